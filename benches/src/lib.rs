@@ -1,0 +1,1 @@
+//! The workloads and reports behind warpline bench.

@@ -1,0 +1,1 @@
+//! The warpline inference engine.

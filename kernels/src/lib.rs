@@ -1,0 +1,1 @@
+//! The operations of a decoder, on CUDA and on the CPU.
