@@ -1,1 +1,17 @@
 //! The operations of a decoder, on CUDA and on the CPU.
+//!
+//! Read [`Backend`] first: it states the mathematics of each operation, and each implementation chooses the
+//! launches. A step's work arrives as a [`Batch`], and weights arrive as [`Part`]s that the backend repacks.
+//! This crate knows shapes; it knows nothing of models, text or requests.
+
+mod backend;
+mod batch;
+mod error;
+mod weights;
+
+pub use backend::{
+    Attention, Backend, Device, Exchange, Heads, Input, KernelTime, KvDtype, KvShape, Limits, Memory, Options, Output,
+};
+pub use batch::{Batch, MAX_TOP_LOGPROBS, Mask, PAGE_TOKENS, Pick, Picked, Sampling, Sequence, Token};
+pub use error::{Error, Result};
+pub use weights::{Code, Dense, Dtype, Part, Quant, Quantized, Stacking, Values, Weights};

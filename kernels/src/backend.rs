@@ -1,0 +1,269 @@
+//! The operations that a forward pass is made of.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Batch, Mask, PAGE_TOKENS, Part, Picked, Result, Stacking};
+
+/// A device that runs a decoder.
+///
+/// Everything is allocated before the first step. Calls queue work and may return before it is done; only
+/// [`collect`](Self::collect) waits. A step is [`load_step`](Self::load_step), the forward pass inside
+/// [`forward`](Self::forward), then [`sample`](Self::sample); two steps may be queued before the older one is
+/// collected.
+///
+/// Buffers have a row for each token and remember how many rows were last written, so an operation's output has
+/// as many rows as its input. A shape that does not match is a bug in the caller, and panics.
+pub trait Backend: Sized {
+    /// The weights and bias of a linear layer, or an embedding table.
+    type Matrix;
+    /// The weights and epsilon of an RMSNorm.
+    type Norm;
+    /// The frequencies of a rotary embedding.
+    type Rope;
+    /// Activations, in the precision that the backend feeds to its linear layers.
+    type Buffer;
+    /// Values in f32: logits, or a rank's share of a sum.
+    type Sums;
+    /// The residual stream, together with its RMSNorm as the next linear layer needs it.
+    type Stream;
+    /// The paged keys and values of every layer, and the token id at each position.
+    type Kv;
+    /// A [`Batch`] as the device sees it.
+    type Step;
+
+    /// What this backend runs on.
+    fn device(&self) -> Device;
+    /// The device's memory right now.
+    fn memory(&self) -> Result<Memory>;
+
+    /// Repacks, and perhaps quantizes, the parts of one matrix. The parts may be dropped afterwards.
+    fn load_matrix(&mut self, parts: &[Part], stacking: Stacking) -> Result<Self::Matrix>;
+    /// The bytes that a product with this matrix must read.
+    fn matrix_bytes(matrix: &Self::Matrix) -> usize;
+    /// `x / sqrt(mean(x²) + epsilon) * weights`.
+    fn load_norm(&mut self, weights: &[f32], epsilon: f32) -> Result<Self::Norm>;
+    /// Values `i` and `i + size / 2` of a head turn by `position * frequencies[i]` and are scaled by `magnitude`.
+    fn load_rope(&mut self, frequencies: &[f32], magnitude: f32) -> Result<Self::Rope>;
+
+    /// Room for `rows` rows of activations.
+    fn new_buffer(&mut self, rows: usize, width: usize) -> Result<Self::Buffer>;
+    /// Room for `rows` rows of f32.
+    fn new_sums(&mut self, rows: usize, width: usize) -> Result<Self::Sums>;
+    /// Room for `rows` rows of the residual stream.
+    fn new_stream(&mut self, rows: usize, width: usize) -> Result<Self::Stream>;
+    /// Room for any batch within `limits`, and the backend's own scratch. Call it once, after the last
+    /// [`load_matrix`](Self::load_matrix) and before the cache is sized from what memory is left.
+    fn new_step(&mut self, limits: &Limits) -> Result<Self::Step>;
+    /// The KV cache.
+    fn new_kv(&mut self, shape: KvShape) -> Result<Self::Kv>;
+
+    /// Prepares everything that `pass` will need at any batch size (kernels, graphs), so that no step waits.
+    fn warm_up(
+        &mut self,
+        _step: &mut Self::Step,
+        _pass: impl FnMut(&mut Self, &Self::Step) -> Result<()>,
+    ) -> Result<()> {
+        Ok(())
+    }
+    /// Makes `batch` the step's work.
+    fn load_step(&mut self, step: &mut Self::Step, batch: &Batch) -> Result<()>;
+    /// Runs `pass`, or replays a recording of it: it must always make the same calls on the same buffers.
+    fn forward(&mut self, step: &Self::Step, pass: impl FnOnce(&mut Self, &Self::Step) -> Result<()>) -> Result<()> {
+        pass(self, step)
+    }
+
+    /// Looks the step's tokens up in `table`, whose first row is token `first_token`; a token outside it gives
+    /// zeros. Records the tokens in their pages.
+    fn embed(
+        &mut self,
+        step: &Self::Step,
+        table: &Self::Matrix,
+        first_token: usize,
+        kv: &mut Self::Kv,
+        out: &mut Self::Sums,
+    ) -> Result<()>;
+    /// `stream = x`, to be read through `norm`.
+    fn start_stream(&mut self, x: &Self::Sums, norm: &Self::Norm, stream: &mut Self::Stream) -> Result<()>;
+    /// `stream += x`, to be read through `norm`.
+    fn add_to_stream(&mut self, x: &Self::Sums, norm: &Self::Norm, stream: &mut Self::Stream) -> Result<()>;
+    /// `matrix · input + bias`, then SwiGLU if the matrix was stacked for it.
+    fn linear(&mut self, input: Input<Self>, matrix: &Self::Matrix, output: Output<Self>) -> Result<()>;
+    /// Takes rows of queries, keys and values; norms and rotates the first two, stores the last two in the cache,
+    /// and attends causally with a scale of `1 / sqrt(size)`. Clobbers `qkv`.
+    fn attention(
+        &mut self,
+        step: &Self::Step,
+        qkv: &mut Self::Buffer,
+        layer: Attention<Self>,
+        kv: &mut Self::Kv,
+        out: &mut Self::Buffer,
+    ) -> Result<()>;
+    /// The rows of `stream` that the step's picks ask for, through `norm`.
+    fn select_picks(
+        &mut self,
+        step: &Self::Step,
+        stream: &Self::Stream,
+        norm: &Self::Norm,
+        out: &mut Self::Buffer,
+    ) -> Result<()>;
+
+    /// Replaces `x` by its sum over the ranks. Does nothing on a backend that has joined no group.
+    fn all_reduce(&mut self, x: &mut Self::Sums) -> Result<()>;
+    /// Puts the ranks' equally wide `share`s side by side, cut to the width of `whole`. On a backend that has
+    /// joined no group, the other ranks' columns are left as they are.
+    fn all_gather(&mut self, share: &Self::Sums, whole: &mut Self::Sums) -> Result<()>;
+
+    /// Makes the step's picks from a row of `logits` each. Call it once for every step, even one without picks.
+    fn sample(&mut self, step: &mut Self::Step, logits: &Self::Sums, kv: &Self::Kv, masks: &[Mask]) -> Result<()>;
+    /// Waits for the oldest step that was not yet collected, and returns its picks.
+    fn collect(&mut self, step: &mut Self::Step) -> Result<Vec<Picked>>;
+
+    /// Runs `pass` several times on the loaded step and says where the time goes.
+    fn profile(
+        &mut self,
+        step: &Self::Step,
+        pass: impl FnMut(&mut Self, &Self::Step) -> Result<()>,
+    ) -> Result<Vec<KernelTime>>;
+    /// Measures how fast the device streams memory that no cache holds, in GB/s.
+    fn read_ceiling_gb_s(&mut self) -> Result<f64>;
+}
+
+/// What a linear layer reads.
+pub enum Input<'a, B: Backend> {
+    Plain(&'a B::Buffer),
+    /// The stream, through the norm that came with its last update.
+    Normed(&'a B::Stream),
+}
+
+/// Where a linear layer's result goes.
+pub enum Output<'a, B: Backend> {
+    Store(&'a mut B::Buffer),
+    /// May be wider than the matrix is high; the other columns are then unspecified.
+    Sums(&'a mut B::Sums),
+    /// [`Backend::add_to_stream`], fused.
+    Residual(&'a mut B::Stream, &'a B::Norm),
+}
+
+/// What differs between the attention of one layer and another's.
+pub struct Attention<'a, B: Backend> {
+    pub layer: usize,
+    pub rope: &'a B::Rope,
+    /// RMSNorms over each query head and each key head, before the rotation.
+    pub qk_norm: Option<(&'a B::Norm, &'a B::Norm)>,
+    /// A token sees this many positions, its own included.
+    pub window: Option<usize>,
+}
+
+/// The attention heads of one rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Heads {
+    /// A multiple of `kv`.
+    pub query: usize,
+    pub kv: usize,
+    pub size: usize,
+}
+
+impl Heads {
+    /// The width of a row of queries, keys and values.
+    pub fn qkv_width(self) -> usize {
+        (self.query + 2 * self.kv) * self.size
+    }
+}
+
+/// How keys and values are stored.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum KvDtype {
+    #[default]
+    Bf16,
+    /// e4m3, unscaled and saturating.
+    Fp8,
+}
+
+impl KvDtype {
+    /// Bytes in one value.
+    pub fn size(self) -> usize {
+        match self {
+            Self::Bf16 => 2,
+            Self::Fp8 => 1,
+        }
+    }
+}
+
+/// The dimensions of a KV cache.
+#[derive(Clone, Copy, Debug)]
+pub struct KvShape {
+    pub layers: usize,
+    pub heads: Heads,
+    pub dtype: KvDtype,
+    pub pages: usize,
+}
+
+impl KvShape {
+    /// The bytes of keys and values in one page, over all layers.
+    pub fn page_bytes(self) -> usize {
+        2 * self.layers * self.heads.kv * self.heads.size * PAGE_TOKENS * self.dtype.size()
+    }
+}
+
+/// The largest batch that a step must hold.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// Tokens in a step, and so the rows of the pass's buffers.
+    pub tokens: usize,
+    /// Sequences in a step.
+    pub sequences: usize,
+    /// Picks in a step, and so the rows of logits. At least `sequences`, at most `tokens`.
+    pub picks: usize,
+    /// Positions in a sequence.
+    pub context_tokens: usize,
+    /// The width of the logits.
+    pub vocabulary: usize,
+    pub heads: Heads,
+    /// Whether steps that verify drafts are common enough to prepare graphs for.
+    pub drafts: bool,
+}
+
+/// Switches that apply to a whole backend.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Options {
+    /// Launch every kernel of every step, with the results that graphs would give.
+    pub no_graphs: bool,
+    /// Make a token's result independent of its batch, bit for bit. The CPU always is.
+    pub deterministic: bool,
+    /// Use only the kernels that every supported card has.
+    pub portable: bool,
+}
+
+/// What a backend runs on.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Device {
+    /// The card's or the processor's name.
+    pub name: String,
+    pub is_gpu: bool,
+    /// Memory bandwidth by the clock and bus width that the card reports.
+    pub datasheet_gb_s: Option<f64>,
+}
+
+/// A device's memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Memory {
+    pub free_bytes: usize,
+    pub total_bytes: usize,
+}
+
+/// One kind of launch in a forward pass. The figures are totals over its launches in one pass.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct KernelTime {
+    pub name: String,
+    pub launches: usize,
+    pub microseconds: f64,
+    /// The least that must move to or from memory.
+    pub bytes: u64,
+    pub flops: u64,
+}
+
+/// Carries values between the ranks of a CPU backend.
+pub trait Exchange: Send {
+    /// Returns every rank's `mine`, in rank order. All ranks pass equally many values.
+    fn all_gather(&mut self, mine: &[f32]) -> Result<Vec<f32>>;
+}

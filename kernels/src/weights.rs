@@ -1,0 +1,136 @@
+//! Weights as a checkpoint hands them to a backend.
+
+use std::ops::Range;
+
+use half::{bf16, f16};
+use serde::{Deserialize, Serialize};
+
+/// The rows that one tensor contributes to a matrix. Rows are outputs, columns are inputs.
+pub struct Part<'a> {
+    pub weights: Weights<'a>,
+    /// One value per row.
+    pub bias: Option<Vec<f32>>,
+}
+
+/// How the parts of a matrix combine. They have equal numbers of columns, but need not share a format.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stacking {
+    /// The outputs of the parts, one after the other.
+    Rows,
+    /// Two parts of equal height, gate and up: the output is `silu(gate x) * (up x)`.
+    SwiGlu,
+}
+
+/// The values of a [`Part`].
+pub enum Weights<'a> {
+    Dense(Dense<'a>),
+    /// Loaded exactly as they are.
+    Quantized(Quantized),
+}
+
+impl Weights<'_> {
+    /// Outputs.
+    pub fn rows(&self) -> usize {
+        match self {
+            Self::Dense(dense) => dense.rows,
+            Self::Quantized(quantized) => quantized.rows,
+        }
+    }
+
+    /// Inputs.
+    pub fn columns(&self) -> usize {
+        match self {
+            Self::Dense(dense) => dense.columns.len(),
+            Self::Quantized(quantized) => quantized.group_of_column.len(),
+        }
+    }
+}
+
+/// Floating-point weights: some columns of `rows` whole rows.
+///
+/// Scales are chosen on whole rows before the columns are cut out, so the ranks of a split model hold the very
+/// codes that one rank would.
+#[derive(Clone)]
+pub struct Dense<'a> {
+    pub values: Values<'a>,
+    pub rows: usize,
+    /// The length of a whole row.
+    pub width: usize,
+    pub columns: Range<usize>,
+    /// Quantize while loading.
+    pub quant: Option<Quant>,
+}
+
+/// Where dense weights come from.
+#[derive(Clone, Copy)]
+pub enum Values<'a> {
+    /// Row-major and little-endian, at any alignment.
+    Stored { dtype: Dtype, bytes: &'a [u8] },
+    /// Made on the device: bf16 values, uniform around zero, a function of seed, row and column alone.
+    Random { seed: u64, deviation: f32, first_row: usize },
+}
+
+/// A floating-point type of a checkpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dtype {
+    Bf16,
+    F16,
+    F32,
+}
+
+impl Dtype {
+    /// Bytes in one value.
+    pub fn size(self) -> usize {
+        match self {
+            Self::Bf16 | Self::F16 => 2,
+            Self::F32 => 4,
+        }
+    }
+
+    /// Widens little-endian values.
+    pub fn decode(self, bytes: &[u8]) -> Vec<f32> {
+        match self {
+            Self::Bf16 => bytes.as_chunks().0.iter().map(|&value| bf16::from_le_bytes(value).to_f32()).collect(),
+            Self::F16 => bytes.as_chunks().0.iter().map(|&value| f16::from_le_bytes(value).to_f32()).collect(),
+            Self::F32 => bytes.as_chunks().0.iter().map(|&value| f32::from_le_bytes(value)).collect(),
+        }
+    }
+}
+
+/// A quantization done while loading.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Quant {
+    /// Symmetric, one scale per row.
+    Int8,
+    /// e4m3, one scale per row.
+    Fp8,
+    /// A scale and a zero point for every `group` columns: a multiple of 32 that divides the width.
+    Int4 { group: usize },
+}
+
+/// What a quantized weight's byte means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Code {
+    /// `(code - zero) * scale`, with the code in 0..=15 and the zero in 0..=16.
+    Int4,
+    /// `code * scale`, with the code in two's complement.
+    Int8,
+    /// `code * scale`, with the code in e4m3.
+    Fp8,
+}
+
+/// Quantized weights, unpacked: one form for every published scheme.
+#[derive(Clone, Debug)]
+pub struct Quantized {
+    pub code: Code,
+    pub rows: usize,
+    /// `[rows, columns]`, one byte per weight.
+    pub codes: Vec<u8>,
+    /// The group of each column, below `groups`. Any assignment is allowed; aligned runs of 32 are fastest.
+    pub group_of_column: Vec<u32>,
+    pub groups: usize,
+    /// `[rows, groups]`.
+    pub scales: Vec<f32>,
+    /// `[rows, groups]` for [`Code::Int4`], otherwise empty.
+    pub zeros: Vec<u8>,
+}
