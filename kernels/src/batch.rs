@@ -44,6 +44,18 @@ pub struct Sequence {
     pub picks: Vec<Pick>,
 }
 
+impl Sequence {
+    /// The position after the last token.
+    pub fn end(&self) -> usize {
+        self.start + self.tokens.len()
+    }
+
+    /// The position of the first token that has a pick.
+    pub fn first_picked(&self) -> usize {
+        self.end() - self.picks.len()
+    }
+}
+
 /// An input token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Token {

@@ -7,6 +7,10 @@
 mod backend;
 mod batch;
 mod error;
+mod host;
+mod numerics;
+mod profile;
+mod quantize;
 mod weights;
 
 pub use backend::{
@@ -14,4 +18,5 @@ pub use backend::{
 };
 pub use batch::{Batch, MAX_TOP_LOGPROBS, Mask, PAGE_TOKENS, Pick, Picked, Sampling, Sequence, Token};
 pub use error::{Error, Result};
+pub use host::{Cpu, Host, Reference};
 pub use weights::{Code, Dense, Dtype, Part, Quant, Quantized, Stacking, Values, Weights};

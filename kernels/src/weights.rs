@@ -21,6 +21,19 @@ pub enum Stacking {
     SwiGlu,
 }
 
+impl Stacking {
+    /// Asserts that the parts fit together, and returns their number of columns.
+    pub(crate) fn check(self, parts: &[Part]) -> usize {
+        let (rows, columns) = (parts[0].weights.rows(), parts[0].weights.columns());
+        for Part { weights, bias } in parts {
+            assert_eq!(weights.columns(), columns, "the parts of a matrix are equally wide");
+            assert!(bias.as_ref().is_none_or(|bias| bias.len() == weights.rows()), "a bias has a value per row");
+        }
+        assert!(self == Self::Rows || (parts.len() == 2 && parts[1].weights.rows() == rows), "gate and up are a pair");
+        columns
+    }
+}
+
 /// The values of a [`Part`].
 pub enum Weights<'a> {
     Dense(Dense<'a>),

@@ -1,0 +1,118 @@
+//! The arithmetic of the CPU backend: threads and SIMD, summing in an order that no batch changes.
+
+use super::packed::{Packed, Product, TILE_ROWS};
+use super::pool::Pool;
+use super::simd::{Isa, Kernel, LANES, dispatch, dots};
+use super::{Arithmetic, Query, Rows};
+use crate::Weights;
+
+/// The inputs that one pass over a matrix multiplies; they should stay in the L2 cache.
+const INPUT_BYTES_PER_PASS: usize = 256 << 10;
+/// Enough tasks that a thread which starts late or runs slowly evens out.
+const TASKS_PER_THREAD: usize = 6;
+
+pub struct Threaded {
+    pool: Pool,
+}
+
+impl Threaded {
+    pub fn new(threads: usize) -> Self {
+        Self { pool: Pool::new(threads) }
+    }
+}
+
+impl Arithmetic for Threaded {
+    type Weights = Packed;
+
+    fn load(weights: &Weights) -> Packed {
+        Packed::new(weights)
+    }
+
+    fn bytes(weights: &Packed) -> usize {
+        weights.bytes()
+    }
+
+    fn row(weights: &Packed, row: usize, out: &mut [f32]) {
+        let mut stored = vec![0.0; weights.stride];
+        weights.widen(row, &mut stored);
+        for (index, value) in stored.into_iter().enumerate() {
+            if let Some(to) = out.get_mut(weights.order.as_ref().map_or(index, |order| order[index] as usize)) {
+                *to = value;
+            }
+        }
+    }
+
+    fn multiply(&mut self, matrix: &Packed, rows: usize, input: &Rows) -> Rows {
+        let mut inputs = vec![0.0; input.count() * matrix.stride];
+        for (to, from) in inputs.chunks_mut(matrix.stride).zip(input.iter()) {
+            match &matrix.order {
+                None => to[..from.len()].copy_from_slice(from),
+                Some(order) => {
+                    to.iter_mut().zip(order).for_each(|(to, &at)| *to = from.get(at as usize).copied().unwrap_or(0.0));
+                }
+            }
+        }
+        let task_rows = rows.div_ceil(self.pool.threads() * TASKS_PER_THREAD).next_multiple_of(TILE_ROWS);
+        let pass_tokens = (INPUT_BYTES_PER_PASS / (4 * matrix.stride)).max(12).next_multiple_of(3);
+        let mut out = Rows::new(rows);
+        for inputs in inputs.chunks(pass_tokens * matrix.stride) {
+            let tokens = inputs.len() / matrix.stride;
+            let mut by_row = vec![0.0; rows.next_multiple_of(TILE_ROWS) * tokens];
+            self.pool.for_each(by_row.chunks_mut(task_rows * tokens).enumerate(), |(task, out)| {
+                dispatch(Product { matrix, first_row: task * task_rows, inputs, out });
+            });
+            for token in 0..tokens {
+                out.values.extend(by_row[token..].iter().step_by(tokens).take(rows));
+            }
+        }
+        out
+    }
+
+    fn attend<'a>(&mut self, queries: impl Iterator<Item = Query<'a>> + Send) {
+        self.pool.for_each(queries, dispatch);
+    }
+
+    fn read_all(&mut self, values: &[u64]) {
+        self.pool.for_each(values.chunks(1 << 17), |chunk| {
+            std::hint::black_box(chunk.iter().fold(0, |all, value| all ^ value));
+        });
+    }
+}
+
+impl Kernel for Query<'_> {
+    #[inline(always)]
+    fn run(self, isa: impl Isa) {
+        let size = self.cache.heads().size;
+        let padded = size.next_multiple_of(LANES);
+        let mut queries = vec![0.0; self.heads.len() / size * padded];
+        for (to, from) in queries.chunks_mut(padded).zip(self.heads.chunks(size)) {
+            to.iter_mut().zip(from).for_each(|(to, from)| *to = from / (size as f32).sqrt());
+        }
+
+        let length = self.visible.len();
+        let mut cached = vec![0.0; padded];
+        let mut weights = vec![0.0; self.heads.len() / size * length];
+        for (index, position) in self.visible.clone().enumerate() {
+            self.cache.key(self.place, position, self.kv_head, &mut cached);
+            for (head, query) in queries.chunks_exact(padded).enumerate() {
+                weights[head * length + index] = dots(isa, [&cached[..]], [query])[0][0];
+            }
+        }
+        for weights in weights.chunks_mut(length) {
+            let largest = weights.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+            // The floor keeps subnormal weights, which are slow, out of the sums.
+            weights.iter_mut().for_each(|weight| *weight = (*weight - largest).max(-60.0).exp());
+            let total: f32 = weights.iter().sum();
+            weights.iter_mut().for_each(|weight| *weight /= total);
+        }
+        for (index, position) in self.visible.enumerate() {
+            self.cache.value(self.place, position, self.kv_head, &mut cached);
+            for (head, out) in self.out.chunks_exact_mut(size).enumerate() {
+                let weight = weights[head * length + index];
+                for (sum, value) in out.iter_mut().zip(&cached) {
+                    *sum += weight * value;
+                }
+            }
+        }
+    }
+}

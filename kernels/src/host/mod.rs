@@ -1,0 +1,383 @@
+//! The backends that run on the host. They share everything but their [`Arithmetic`], the two operations in
+//! which the time goes; activations are f32 throughout.
+
+mod cache;
+mod cpu;
+mod machine;
+mod packed;
+mod pool;
+mod reference;
+mod rows;
+mod sample;
+mod simd;
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::time::Instant;
+
+use cache::{Cache, Place};
+pub(crate) use rows::Rows;
+use rows::{Norm, Rope};
+
+use crate::numerics::silu;
+use crate::profile::{Cost, Profile};
+use crate::{
+    Attention, Backend, Batch, Device, Exchange, Input, KernelTime, KvShape, Limits, Mask, Memory, Output, Part,
+    Picked, Result, Sequence, Stacking, Token, Weights,
+};
+
+/// The CPU backend. A token's result does not depend on its batch, nor on the number of threads.
+pub type Cpu = Host<cpu::Threaded>;
+
+/// A slow, obvious backend for tests.
+pub type Reference = Host<reference::Obvious>;
+
+/// See [`Cpu`] and [`Reference`].
+#[derive(Default)]
+pub struct Host<A> {
+    arithmetic: A,
+    exchange: Option<Box<dyn Exchange>>,
+    profile: Option<Profile>,
+}
+
+impl Cpu {
+    /// A backend that computes on `threads` threads, the caller's included.
+    pub fn new(threads: usize) -> Self {
+        Self { arithmetic: cpu::Threaded::new(threads), exchange: None, profile: None }
+    }
+}
+
+/// Matrix products and attention.
+pub trait Arithmetic {
+    type Weights;
+    fn load(weights: &Weights) -> Self::Weights;
+    fn bytes(weights: &Self::Weights) -> usize;
+    fn row(weights: &Self::Weights, row: usize, out: &mut [f32]);
+    /// The products of each input with the matrix's `rows` rows.
+    fn multiply(&mut self, weights: &Self::Weights, rows: usize, input: &Rows) -> Rows;
+    fn attend<'a>(&mut self, queries: impl Iterator<Item = Query<'a>> + Send);
+    /// Reads memory as fast as possible.
+    fn read_all(&mut self, values: &[u64]);
+}
+
+/// The query heads of one token that share a KV head.
+pub struct Query<'a> {
+    cache: &'a Cache,
+    place: Place<'a>,
+    kv_head: usize,
+    visible: Range<usize>,
+    heads: &'a [f32],
+    /// Starts as zeros.
+    out: &'a mut [f32],
+}
+
+pub struct Matrix<W> {
+    parts: Vec<LoadedPart<W>>,
+    stacking: Stacking,
+    columns: usize,
+}
+
+struct LoadedPart<W> {
+    weights: W,
+    rows: usize,
+    bias: Option<Vec<f32>>,
+}
+
+pub struct Stream {
+    pub(crate) x: Rows,
+    normed: Rows,
+}
+
+#[derive(Default)]
+pub struct Step {
+    batch: Batch,
+    /// The tokens of the last step's picks.
+    picked: Vec<u32>,
+    results: VecDeque<Vec<Picked>>,
+}
+
+impl Step {
+    /// Each token's sequence and position.
+    fn tokens(&self) -> impl Iterator<Item = (&Sequence, usize)> {
+        let sequences = self.batch.sequences.iter();
+        sequences.flat_map(|sequence| (sequence.start..sequence.end()).map(move |position| (sequence, position)))
+    }
+}
+
+impl<A: Arithmetic> Host<A> {
+    /// Makes this backend one rank of several.
+    pub fn join(&mut self, exchange: Box<dyn Exchange>) {
+        self.exchange = Some(exchange);
+    }
+
+    fn record(&mut self, started: Instant, cost: impl FnOnce() -> Cost) {
+        if let Some(profile) = &mut self.profile {
+            profile.add(cost(), started.elapsed().as_secs_f64() * 1e6);
+        }
+    }
+
+    /// Every rank's `x`, in rank order.
+    fn gather(&mut self, name: &str, x: &Rows) -> Result<Vec<Rows>> {
+        let started = Instant::now();
+        let Some(exchange) = self.exchange.as_mut().filter(|_| x.count() > 0) else { return Ok(vec![x.clone()]) };
+        let all = exchange.all_gather(&x.values)?;
+        self.record(started, || Cost::moving(name, size_of_val(&x.values[..])));
+        Ok(all.chunks(x.values.len()).map(|values| Rows { width: x.width, values: values.to_vec() }).collect())
+    }
+
+    fn product(&mut self, matrix: &Matrix<A::Weights>, input: &Rows) -> Rows {
+        assert_eq!(input.width, matrix.columns, "a linear layer's input is as wide as its matrix");
+        let started = Instant::now();
+        let mut outputs = Vec::new();
+        for part in &matrix.parts {
+            let mut output = self.arithmetic.multiply(&part.weights, part.rows, input);
+            if let Some(bias) = &part.bias {
+                output.values.iter_mut().zip(bias.iter().cycle()).for_each(|(value, bias)| *value += bias);
+            }
+            outputs.push(output);
+        }
+        let rows = matrix.parts.iter().map(|part| part.rows).sum();
+        let result = match (matrix.stacking, &outputs[..]) {
+            (Stacking::SwiGlu, [gate, up]) => {
+                let values = gate.values.iter().zip(&up.values).map(|(&gate, up)| silu(gate) * up).collect();
+                Rows { width: gate.width, values }
+            }
+            _ => {
+                let mut result = Rows::new(rows);
+                for token in 0..input.count() {
+                    outputs.iter().for_each(|output| result.values.extend_from_slice(output.row(token)));
+                }
+                result
+            }
+        };
+        self.record(started, || {
+            Cost::linear("linear", rows, matrix.columns, input.count(), Self::matrix_bytes(matrix))
+        });
+        result
+    }
+}
+
+impl<A: Arithmetic> Backend for Host<A> {
+    type Matrix = Matrix<A::Weights>;
+    type Norm = Norm;
+    type Rope = Rope;
+    type Buffer = Rows;
+    type Sums = Rows;
+    type Stream = Stream;
+    type Kv = Cache;
+    type Step = Step;
+
+    fn device(&self) -> Device {
+        Device { name: machine::processor_name(), is_gpu: false, datasheet_gb_s: None }
+    }
+
+    fn memory(&self) -> Result<Memory> {
+        Ok(machine::memory())
+    }
+
+    fn load_matrix(&mut self, parts: &[Part], stacking: Stacking) -> Result<Self::Matrix> {
+        let columns = stacking.check(parts);
+        let load = |part: &Part| LoadedPart {
+            weights: A::load(&part.weights),
+            rows: part.weights.rows(),
+            bias: part.bias.clone(),
+        };
+        Ok(Matrix { parts: parts.iter().map(load).collect(), stacking, columns })
+    }
+
+    fn matrix_bytes(matrix: &Self::Matrix) -> usize {
+        matrix.parts.iter().map(|part| A::bytes(&part.weights)).sum()
+    }
+
+    fn load_norm(&mut self, weights: &[f32], epsilon: f32) -> Result<Norm> {
+        Ok(Norm { weights: weights.to_vec(), epsilon })
+    }
+
+    fn load_rope(&mut self, frequencies: &[f32], magnitude: f32) -> Result<Rope> {
+        Ok(Rope { frequencies: frequencies.to_vec(), magnitude })
+    }
+
+    fn new_buffer(&mut self, _rows: usize, width: usize) -> Result<Rows> {
+        Ok(Rows::new(width))
+    }
+
+    fn new_sums(&mut self, _rows: usize, width: usize) -> Result<Rows> {
+        Ok(Rows::new(width))
+    }
+
+    fn new_stream(&mut self, _rows: usize, width: usize) -> Result<Stream> {
+        Ok(Stream { x: Rows::new(width), normed: Rows::new(width) })
+    }
+
+    fn new_step(&mut self, _limits: &Limits) -> Result<Step> {
+        Ok(Step::default())
+    }
+
+    fn new_kv(&mut self, shape: KvShape) -> Result<Cache> {
+        Ok(Cache::new(shape))
+    }
+
+    fn load_step(&mut self, step: &mut Step, batch: &Batch) -> Result<()> {
+        step.batch.clone_from(batch);
+        Ok(())
+    }
+
+    fn embed(
+        &mut self,
+        step: &Step,
+        table: &Self::Matrix,
+        first_token: usize,
+        kv: &mut Cache,
+        out: &mut Rows,
+    ) -> Result<()> {
+        let table = &table.parts[0];
+        out.reset(step.batch.token_count());
+        for ((sequence, position), out) in step.tokens().zip(out.iter_mut()) {
+            let token = match sequence.tokens[position - sequence.start] {
+                Token::Known(token) => token,
+                Token::Picked(pick) => step.picked[pick as usize],
+            };
+            kv.record_token(&sequence.pages, position, token);
+            if let Some(row) = (token as usize).checked_sub(first_token).filter(|&row| row < table.rows) {
+                A::row(&table.weights, row, out);
+            }
+        }
+        Ok(())
+    }
+
+    fn start_stream(&mut self, x: &Rows, norm: &Norm, stream: &mut Stream) -> Result<()> {
+        stream.x.reset(x.count());
+        self.add_to_stream(x, norm, stream)
+    }
+
+    fn add_to_stream(&mut self, x: &Rows, norm: &Norm, stream: &mut Stream) -> Result<()> {
+        assert_eq!((x.count(), x.width), (stream.x.count(), stream.x.width), "an update has the stream's shape");
+        stream.x.values.iter_mut().zip(&x.values).for_each(|(sum, value)| *sum += value);
+        stream.normed.values.clone_from(&stream.x.values);
+        stream.normed.iter_mut().for_each(|row| norm.apply(row));
+        Ok(())
+    }
+
+    fn linear(&mut self, input: Input<Self>, matrix: &Self::Matrix, output: Output<Self>) -> Result<()> {
+        let input = match input {
+            Input::Plain(buffer) => buffer,
+            Input::Normed(stream) => &stream.normed,
+        };
+        let result = self.product(matrix, input);
+        match output {
+            Output::Store(out) | Output::Sums(out) if out.width == result.width => *out = result,
+            Output::Store(out) | Output::Sums(out) => {
+                assert!(out.width > result.width, "a linear layer's output has room for every row");
+                out.reset(result.count());
+                out.paste(0, &result);
+            }
+            Output::Residual(stream, norm) => self.add_to_stream(&result, norm, stream)?,
+        }
+        Ok(())
+    }
+
+    fn attention(
+        &mut self,
+        step: &Step,
+        qkv: &mut Rows,
+        layer: Attention<Self>,
+        kv: &mut Cache,
+        out: &mut Rows,
+    ) -> Result<()> {
+        let (started, heads) = (Instant::now(), kv.heads());
+        assert_eq!((qkv.width, out.width), (heads.qkv_width(), heads.query * heads.size), "buffers fit the heads");
+        for ((sequence, position), row) in step.tokens().zip(qkv.iter_mut()) {
+            let rotated = &mut row[..(heads.query + heads.kv) * heads.size];
+            if let Some((query_norm, key_norm)) = layer.qk_norm {
+                for (index, head) in rotated.chunks_mut(heads.size).enumerate() {
+                    if index < heads.query { query_norm } else { key_norm }.apply(head);
+                }
+            }
+            layer.rope.apply(rotated, position);
+            kv.store(Place { pages: &sequence.pages, layer: layer.layer }, position, &row[out.width..]);
+        }
+
+        out.reset(qkv.count());
+        let (cache, group_width) = (&*kv, out.width / heads.kv);
+        let Attention { layer, window, .. } = layer;
+        let rows = step.tokens().zip(qkv.iter().zip(out.iter_mut()));
+        self.arithmetic.attend(rows.flat_map(|((sequence, position), (row, out))| {
+            let groups = row.chunks(group_width).zip(out.chunks_mut(group_width)).enumerate();
+            groups.map(move |(kv_head, (heads, out))| {
+                let visible = window.map_or(0, |window| (position + 1).saturating_sub(window))..position + 1;
+                Query { cache, place: Place { pages: &sequence.pages, layer }, kv_head, visible, heads, out }
+            })
+        }));
+        let spans = step.batch.sequences.iter().map(|sequence| sequence.start..sequence.end());
+        self.record(started, || Cost::attention("attention", spans, window, heads, cache.dtype()));
+        Ok(())
+    }
+
+    fn select_picks(&mut self, step: &Step, stream: &Stream, norm: &Norm, out: &mut Rows) -> Result<()> {
+        out.values.clear();
+        for ((sequence, position), row) in step.tokens().zip(stream.x.iter()) {
+            if position >= sequence.first_picked() {
+                out.values.extend_from_slice(row);
+            }
+        }
+        out.iter_mut().for_each(|row| norm.apply(row));
+        Ok(())
+    }
+
+    fn all_reduce(&mut self, x: &mut Rows) -> Result<()> {
+        let shares = self.gather("all_reduce", x)?;
+        x.values.fill(0.0);
+        for share in shares {
+            x.values.iter_mut().zip(share.values).for_each(|(sum, value)| *sum += value);
+        }
+        Ok(())
+    }
+
+    fn all_gather(&mut self, share: &Rows, whole: &mut Rows) -> Result<()> {
+        whole.reset(share.count());
+        for (rank, share) in self.gather("all_gather", share)?.iter().enumerate() {
+            whole.paste(rank * share.width, share);
+        }
+        Ok(())
+    }
+
+    fn sample(&mut self, step: &mut Step, logits: &Rows, kv: &Cache, masks: &[Mask]) -> Result<()> {
+        let mut results = Vec::new();
+        for sequence in &step.batch.sequences {
+            for (position, pick) in (sequence.first_picked()..).zip(&sequence.picks) {
+                let mask = masks.iter().find(|mask| mask.pick == results.len()).map(|mask| &mask.allowed[..]);
+                let history = kv.history(&sequence.pages, position + 1);
+                results.push(sample::pick(logits.row(results.len()), pick, history, position, mask));
+            }
+        }
+        step.picked = results.iter().map(|picked| picked.token.unwrap_or(0)).collect();
+        step.results.push_back(results);
+        Ok(())
+    }
+
+    fn collect(&mut self, step: &mut Step) -> Result<Vec<Picked>> {
+        Ok(step.results.pop_front().expect("a step is in flight"))
+    }
+
+    fn profile(
+        &mut self,
+        step: &Step,
+        mut pass: impl FnMut(&mut Self, &Step) -> Result<()>,
+    ) -> Result<Vec<KernelTime>> {
+        pass(self, step)?;
+        self.profile = Some(Profile::default());
+        let outcome = pass(self, step);
+        let profile = self.profile.take().unwrap_or_default();
+        outcome.map(|()| profile.times)
+    }
+
+    fn read_ceiling_gb_s(&mut self) -> Result<f64> {
+        let values = vec![1_u64; 64 << 20];
+        let seconds = |_| {
+            let started = Instant::now();
+            self.arithmetic.read_all(&values);
+            started.elapsed().as_secs_f64()
+        };
+        Ok(size_of_val(&values[..]) as f64 / 1e9 / (0..4).map(seconds).fold(f64::INFINITY, f64::min))
+    }
+}
