@@ -1,0 +1,177 @@
+//! One sequence's progress, and the table that holds them all.
+
+use std::ops::{Index, IndexMut, Range};
+
+use crate::pages::{Pages, Prefix};
+use crate::{Entry, PAGE_TOKENS, PageId, Pick, Verdict};
+
+/// Names a sequence. Ids are ordered by arrival and never used twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SequenceId {
+    arrival: u64,
+    slot: usize,
+}
+
+/// The start of a sequence.
+#[derive(Clone, Debug, Default)]
+pub struct Prompt {
+    /// At least one.
+    pub tokens: Vec<u32>,
+    /// The most tokens to choose after it.
+    pub max_tokens: usize,
+    /// Make a pick for each of its tokens after the first. The prefix cache cannot supply those.
+    pub scored: bool,
+    /// Run one token a step, and none from the prefix cache.
+    pub by_token: bool,
+}
+
+impl Prompt {
+    /// Whether there is a token to choose or to score.
+    pub fn has_work(&self) -> bool {
+        self.max_tokens > 0 || (self.scored && self.tokens.len() > 1)
+    }
+}
+
+pub(crate) struct Sequence<T> {
+    pub job: T,
+    /// The prompt, and what completed steps chose.
+    pub tokens: Vec<u32>,
+    /// Guesses at the tokens after those.
+    pub draft: Vec<u32>,
+    /// The positions that will ever run: all but that of the last token allowed, which is only chosen.
+    pub max_positions: usize,
+    /// The positions that the pages hold once the steps in flight are done.
+    pub computed: usize,
+    /// The first position whose logits no step has been asked for.
+    pub next_pick: usize,
+    /// The number of its last pick in the latest step that it was in.
+    pub last_pick: usize,
+    pub steps_in_flight: u8,
+    pub by_token: bool,
+    pub started: bool,
+    pub pages: Vec<PageId>,
+    /// How many of `pages` the prefix cache has been told of, and the prefix that they hold.
+    pub published: (usize, Prefix),
+    /// The available pages that it needed when it last failed to get in.
+    pub pages_awaited: usize,
+}
+
+impl<T> Sequence<T> {
+    pub fn new(prompt: Prompt, job: T) -> Self {
+        Self {
+            job,
+            draft: Vec::new(),
+            max_positions: prompt.tokens.len() + prompt.max_tokens - 1,
+            computed: 0,
+            next_pick: if prompt.scored { 0 } else { prompt.tokens.len() - 1 },
+            last_pick: 0,
+            steps_in_flight: 0,
+            by_token: prompt.by_token,
+            started: false,
+            pages: Vec::new(),
+            published: Default::default(),
+            pages_awaited: 0,
+            tokens: prompt.tokens,
+        }
+    }
+
+    /// The positions that can run now, drafts aside. The last may be that of a token still being picked.
+    pub fn ready(&self) -> Range<usize> {
+        self.computed..self.tokens.len().max(self.computed + 1).min(self.max_positions)
+    }
+
+    /// Whether nothing is left to run but its latest token.
+    pub fn is_decoding(&self) -> bool {
+        self.computed + 1 >= self.tokens.len()
+    }
+
+    /// The pages that it lacks for the positions that are ready.
+    pub fn pages_short(&self) -> usize {
+        self.ready().end.div_ceil(PAGE_TOKENS).saturating_sub(self.pages.len())
+    }
+
+    /// Takes pages until it has those of `positions`.
+    pub fn grow(&mut self, positions: usize, pages: &mut Pages) {
+        while self.pages.len() * PAGE_TOKENS < positions {
+            self.pages.push(pages.allocate());
+        }
+    }
+
+    /// Takes the results of its entry in a completed step, and says whether it goes on.
+    pub fn record(&mut self, entry: &Entry, mut judge: impl FnMut(&mut T, Pick) -> Verdict) -> bool {
+        self.steps_in_flight -= 1;
+        let mut drafts = self.draft.drain(..);
+        for pick @ Pick { position, .. } in entry.each_pick() {
+            let Verdict::Continue(token) = judge(&mut self.job, pick) else { return false };
+            if position == self.max_positions {
+                return false;
+            }
+            if position == self.tokens.len() {
+                self.tokens.push(token);
+            }
+            if drafts.next().is_some_and(|draft| draft != token) {
+                (self.computed, self.next_pick) = (position, position);
+                break;
+            }
+        }
+        true
+    }
+
+    /// Tells the prefix cache of each page that is full of known tokens.
+    pub fn publish(&mut self, pages: &mut Pages) {
+        let (count, prefix) = &mut self.published;
+        let full = self.tokens[..self.computed.min(self.tokens.len())].as_chunks().0;
+        while let Some(&tokens) = full.get(*count) {
+            *prefix = pages.publish(self.pages[*count], *prefix, tokens);
+            *count += 1;
+        }
+    }
+}
+
+/// The live sequences, found without hashing.
+pub(crate) struct Table<T> {
+    slots: Vec<Option<(SequenceId, Sequence<T>)>>,
+    vacant: Vec<usize>,
+    arrivals: u64,
+}
+
+impl<T> Table<T> {
+    pub fn new() -> Self {
+        Self { slots: Vec::new(), vacant: Vec::new(), arrivals: 0 }
+    }
+
+    pub fn insert(&mut self, sequence: Sequence<T>) -> SequenceId {
+        let slot = self.vacant.pop().unwrap_or_else(|| {
+            self.slots.push(None);
+            self.slots.len() - 1
+        });
+        self.arrivals += 1;
+        let id = SequenceId { arrival: self.arrivals, slot };
+        self.slots[slot] = Some((id, sequence));
+        id
+    }
+
+    pub fn remove(&mut self, id: SequenceId) -> Option<Sequence<T>> {
+        let (_, sequence) = self.slots[id.slot].take_if(|(holder, _)| *holder == id)?;
+        self.vacant.push(id.slot);
+        Some(sequence)
+    }
+
+    pub fn get_mut(&mut self, id: SequenceId) -> Option<&mut Sequence<T>> {
+        self.slots[id.slot].as_mut().filter(|(holder, _)| *holder == id).map(|(_, sequence)| sequence)
+    }
+}
+
+impl<T> Index<SequenceId> for Table<T> {
+    type Output = Sequence<T>;
+
+    fn index(&self, id: SequenceId) -> &Sequence<T> {
+        &self.slots[id.slot].as_ref().filter(|(holder, _)| *holder == id).expect("the sequence is live").1
+    }
+}
+
+impl<T> IndexMut<SequenceId> for Table<T> {
+    fn index_mut(&mut self, id: SequenceId) -> &mut Sequence<T> {
+        self.get_mut(id).expect("the sequence is live")
+    }
+}

@@ -1,0 +1,122 @@
+//! What the scheduler promises beyond right answers.
+
+use std::ops::Range;
+
+use warpline_scheduler::{Limits, Prompt};
+
+use crate::simulation::Simulation;
+
+const ROOMY: Limits = Limits { pages: 64, sequences: 8, step_tokens: 64, step_picks: 16, prefix_cache: true };
+
+fn prompt(tokens: Range<u32>, max_tokens: usize) -> Prompt {
+    Prompt { tokens: tokens.collect(), max_tokens, ..Prompt::default() }
+}
+
+/// Runs `prompt` to its end, and says how much of it came from the cache.
+fn cached_tokens(simulation: &mut Simulation, prompt: Prompt) -> usize {
+    let index = simulation.add(prompt);
+    simulation.finish();
+    simulation.requests[index].cached_tokens.unwrap()
+}
+
+/// The tokens of each entry of the next step.
+fn step_shape(simulation: &mut Simulation) -> Vec<usize> {
+    simulation.step().unwrap().entries.iter().map(|entry| entry.positions.len()).collect()
+}
+
+#[test]
+fn a_second_turn_reuses_the_first_prompt_and_its_reply() {
+    let mut simulation = Simulation::new(ROOMY);
+    assert_eq!(cached_tokens(&mut simulation, prompt(0..20, 30)), 0);
+    let tokens = [&simulation.requests[0].truth[..], &[7, 8, 9]].concat();
+    assert_eq!(cached_tokens(&mut simulation, Prompt { tokens, ..prompt(0..0, 1) }), 48);
+}
+
+#[test]
+fn prompts_that_arrive_together_pay_for_their_prefix_once() {
+    for (length, tokens_run) in [(40, 40 + 3 * 8), (200, 200 + 3 * 8), (32, 32 + 3 * 16)] {
+        let mut simulation = Simulation::new(ROOMY);
+        for _ in 0..4 {
+            simulation.add(prompt(0..length, 1));
+        }
+        simulation.finish();
+        assert_eq!(simulation.tokens_run, tokens_run);
+    }
+}
+
+#[test]
+fn a_page_is_shared_only_after_the_same_prefix() {
+    let mut simulation = Simulation::new(ROOMY);
+    cached_tokens(&mut simulation, prompt(0..40, 1));
+    assert_eq!(cached_tokens(&mut simulation, prompt(16..40, 1)), 0);
+}
+
+#[test]
+fn a_page_filled_by_a_lone_token_is_not_shared_within_its_step() {
+    let mut simulation = Simulation::new(ROOMY);
+    simulation.add(Prompt { by_token: true, ..prompt(0..17, 1) });
+    (0..15).for_each(|_| assert_eq!(step_shape(&mut simulation), [1]));
+    simulation.add(prompt(0..17, 1));
+    assert_eq!(step_shape(&mut simulation), [1, 17]);
+}
+
+#[test]
+fn scored_prompts_and_a_disabled_cache_skip_nothing() {
+    let mut simulation = Simulation::new(ROOMY);
+    cached_tokens(&mut simulation, prompt(0..40, 1));
+    assert_eq!(cached_tokens(&mut simulation, Prompt { scored: true, ..prompt(0..40, 0) }), 0);
+    assert_eq!(cached_tokens(&mut simulation, Prompt { by_token: true, ..prompt(0..40, 1) }), 0);
+    assert_eq!(cached_tokens(&mut simulation, prompt(0..40, 1)), 32);
+
+    let mut simulation = Simulation::new(Limits { prefix_cache: false, ..ROOMY });
+    cached_tokens(&mut simulation, prompt(0..40, 1));
+    assert_eq!(cached_tokens(&mut simulation, prompt(0..40, 1)), 0);
+}
+
+#[test]
+fn eviction_takes_the_least_recently_used_prefix_from_its_end() {
+    let mut simulation = Simulation::new(Limits { pages: 6, ..ROOMY });
+    for start in [0, 100, 0, 200] {
+        cached_tokens(&mut simulation, prompt(start..start + 33, 1));
+    }
+    assert_eq!(cached_tokens(&mut simulation, prompt(0..33, 1)), 32);
+    assert_eq!(cached_tokens(&mut simulation, prompt(100..133, 1)), 16);
+}
+
+#[test]
+fn running_streams_get_a_token_with_every_chunk_of_a_long_prompt() {
+    let mut simulation = Simulation::new(ROOMY);
+    simulation.add(prompt(0..4, 100));
+    simulation.step();
+    simulation.add(prompt(100..300, 1));
+    for chunk in [63, 63, 63, 11] {
+        assert_eq!(step_shape(&mut simulation), [1, chunk]);
+    }
+}
+
+#[test]
+fn streams_that_fit_only_alone_all_start_and_end_in_order() {
+    let mut simulation = Simulation::new(Limits { pages: 6, ..ROOMY });
+    for start in [0, 100, 200] {
+        simulation.add(prompt(start..start + 6, 90));
+    }
+    assert_eq!(step_shape(&mut simulation), [6, 6, 6]);
+    // However many newcomers there are, none overtakes a request that was preempted.
+    while !simulation.requests[2].ended {
+        simulation.add(prompt(0..1, 90));
+        simulation.step();
+        assert!(simulation.requests.is_sorted_by_key(|request| !request.ended));
+    }
+    assert!(simulation.preemptions > 0);
+}
+
+#[test]
+fn pages_of_a_cancelled_request_return_after_its_step() {
+    let mut simulation = Simulation::new(ROOMY);
+    let index = simulation.add(prompt(0..100, 5));
+    simulation.step();
+    simulation.cancel(index);
+    assert_eq!(simulation.scheduler.pages_in_use(), 7);
+    simulation.collect_until(0);
+    assert_eq!(simulation.scheduler.pages_in_use(), 0);
+}

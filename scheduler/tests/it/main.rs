@@ -1,0 +1,5 @@
+//! The scheduler against a fake device.
+
+mod behavior;
+mod random;
+mod simulation;

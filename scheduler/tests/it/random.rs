@@ -1,0 +1,80 @@
+//! Seeded random arrivals, stops, cancellations and drafts on tight limits. The simulation holds the checks.
+
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+use warpline_scheduler::{Limits, PAGE_TOKENS, Prompt};
+
+use crate::simulation::Simulation;
+
+fn arrive(simulation: &mut Simulation, capacity: usize, rng: &mut StdRng) {
+    // Most prompts start like an earlier prompt or its reply, and many end at or next to the end of a page.
+    let mut tokens = match simulation.requests.get(rng.random_range(0..=simulation.requests.len())) {
+        Some(earlier) => earlier.truth.clone(),
+        None => Vec::new(),
+    };
+    let near_page_end = PAGE_TOKENS * rng.random_range(1..5) + rng.random_range(0..2);
+    let length = if rng.random() { near_page_end } else { rng.random_range(1..70) }.min(capacity - 1);
+    tokens.truncate(if rng.random() { length } else { rng.random_range(0..=length) });
+    tokens.resize_with(length, || rng.random_range(0..5));
+
+    let max_tokens = rng.random_range(0..50).min(capacity - length);
+    let prompt = Prompt { tokens, max_tokens, scored: rng.random_bool(0.2), by_token: rng.random_bool(0.1) };
+    if prompt.has_work() {
+        let index = simulation.add(prompt);
+        if max_tokens > 0 && rng.random() {
+            simulation.requests[index].stop_at = Some(length + rng.random_range(1..=max_tokens));
+        }
+    }
+}
+
+/// Proposes the true continuation with a few tokens spoiled, and running past the length limit.
+fn draft(simulation: &mut Simulation, rng: &mut StdRng) {
+    simulation.collect_until(0);
+    let mut drafts = Vec::new();
+    simulation.scheduler.each_decoding(|id, &mut index, tokens| {
+        let future = simulation.requests[index].truth[tokens.len()..].iter().chain(&[0; 7]);
+        let future = future.take(rng.random_range(0..8));
+        drafts.push((id, future.map(|token| token + u32::from(rng.random_bool(0.2))).collect()));
+    });
+    drafts.into_iter().for_each(|(id, draft)| simulation.scheduler.propose(id, draft));
+}
+
+fn run(seed: u64) -> Simulation {
+    let rng = &mut StdRng::seed_from_u64(seed);
+    let limits = Limits {
+        pages: rng.random_range(1..20),
+        sequences: rng.random_range(1..9),
+        step_tokens: rng.random_range(1..60),
+        step_picks: rng.random_range(1..20),
+        prefix_cache: rng.random_bool(0.8),
+    };
+    let mut simulation = Simulation::new(limits);
+    for _ in 0..150 {
+        while rng.random_bool(0.1) {
+            arrive(&mut simulation, limits.pages * PAGE_TOKENS, rng);
+        }
+        if rng.random_bool(0.05) && !simulation.requests.is_empty() {
+            simulation.cancel(rng.random_range(0..simulation.requests.len()));
+        }
+        if rng.random_bool(0.2) {
+            draft(&mut simulation, rng);
+        }
+        simulation.step();
+    }
+    simulation.finish();
+    simulation
+}
+
+#[test]
+fn every_request_ends_with_its_own_tokens_and_every_page_is_accounted_for() {
+    let mut seen = [0; 4];
+    for seed in 0..300 {
+        println!("seed {seed}");
+        let simulation = run(seed);
+        seen[0] += simulation.preemptions;
+        seen[1] += simulation.drafts_accepted;
+        seen[2] += simulation.ended_in_flight;
+        seen[3] += simulation.requests.iter().filter(|request| request.cached_tokens > Some(0)).count();
+    }
+    assert!(seen.iter().all(|&count| count > 100), "the runs reach the hard cases: {seen:?}");
+}

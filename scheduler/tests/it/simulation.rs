@@ -1,0 +1,182 @@
+//! A step loop and a device, with a toy model whose next token depends on every token before it.
+
+use std::collections::{HashMap, VecDeque};
+
+use warpline_scheduler::{Limits, PAGE_TOKENS, PageId, Prompt, Scheduler, SequenceId, StepPlan, Verdict};
+
+/// Stands for the keys and values of a position: a digest of all tokens up to it.
+fn digest(before: u64, token: u32) -> u64 {
+    (before ^ u64::from(token + 1)).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(23)
+}
+
+fn next_token(digest: u64) -> u32 {
+    (digest % 5) as u32
+}
+
+pub struct Request {
+    pub id: SequenceId,
+    pub prompt: Prompt,
+    /// The prompt and the longest reply, as the model gives them without a scheduler.
+    pub truth: Vec<u32>,
+    digests: Vec<u64>,
+    /// The length at which it meets a stop token.
+    pub stop_at: Option<usize>,
+    /// The position that the next pick must be about.
+    pub next_position: usize,
+    pub cached_tokens: Option<usize>,
+    pub ended: bool,
+}
+
+struct Step {
+    /// For each pick, the digest that it was made from.
+    picks: Vec<u64>,
+    pages: Vec<(SequenceId, PageId)>,
+}
+
+pub struct Simulation {
+    pub scheduler: Scheduler<usize>,
+    pub requests: Vec<Request>,
+    pub tokens_run: usize,
+    pub preemptions: usize,
+    pub drafts_accepted: usize,
+    pub ended_in_flight: usize,
+    limits: Limits,
+    memory: HashMap<(PageId, usize), u64>,
+    in_flight: VecDeque<Step>,
+}
+
+impl Simulation {
+    pub fn new(limits: Limits) -> Self {
+        Self {
+            scheduler: Scheduler::new(limits),
+            requests: Vec::new(),
+            tokens_run: 0,
+            preemptions: 0,
+            drafts_accepted: 0,
+            ended_in_flight: 0,
+            limits,
+            memory: HashMap::new(),
+            in_flight: VecDeque::new(),
+        }
+    }
+
+    /// Returns the request's index.
+    pub fn add(&mut self, prompt: Prompt) -> usize {
+        let (mut truth, mut digests) = (prompt.tokens.clone(), Vec::new());
+        for position in 0..prompt.tokens.len() + prompt.max_tokens {
+            let before = digests.last().copied().unwrap_or(0);
+            if position == truth.len() {
+                truth.push(next_token(before));
+            }
+            digests.push(digest(before, truth[position]));
+        }
+        let next_position = if prompt.scored { 1 } else { prompt.tokens.len() };
+        let id = self.scheduler.add(prompt.clone(), self.requests.len());
+        let request =
+            Request { id, prompt, truth, digests, stop_at: None, next_position, cached_tokens: None, ended: false };
+        self.requests.push(request);
+        self.requests.len() - 1
+    }
+
+    pub fn cancel(&mut self, index: usize) {
+        let was_live = !std::mem::replace(&mut self.requests[index].ended, true);
+        assert_eq!(self.scheduler.cancel(self.requests[index].id), was_live.then_some(index));
+        self.scheduler.audit();
+    }
+
+    /// Queues a step if one can be planned, then collects all but that one.
+    pub fn step(&mut self) -> Option<StepPlan> {
+        let plan = self.scheduler.schedule();
+        if let Some(plan) = &plan {
+            self.execute(plan);
+        }
+        self.scheduler.audit();
+        self.collect_until(usize::from(plan.is_some()));
+        plan
+    }
+
+    /// Steps until every request has ended, and checks that nothing is left.
+    pub fn finish(&mut self) {
+        let mut stalls = 0;
+        while !self.scheduler.is_idle() {
+            stalls = if self.step().is_some() { 0 } else { stalls + 1 };
+            assert!(stalls < 2, "with nothing in flight, somebody runs");
+            assert!(self.tokens_run < 1_000_000, "every request ends");
+        }
+        assert!(self.requests.iter().all(|request| request.ended));
+        assert_eq!(self.scheduler.pages_in_use(), 0);
+    }
+
+    pub fn collect_until(&mut self, in_flight: usize) {
+        while self.in_flight.len() > in_flight {
+            let step = self.in_flight.pop_front().unwrap();
+            let ended = self.scheduler.complete(|&mut index, pick| {
+                let request = &mut self.requests[index];
+                assert!(!request.ended);
+                assert_eq!(pick.position, request.next_position, "each position is picked once, in order");
+                assert_eq!(step.picks[pick.number], request.digests[pick.position - 1], "a pick saw the right tokens");
+                request.next_position += 1;
+                self.drafts_accepted += usize::from(pick.drafts_before.is_some_and(|drafts| drafts > 0));
+                if request.stop_at == Some(request.next_position) {
+                    return Verdict::Finish;
+                }
+                Verdict::Continue(next_token(step.picks[pick.number]))
+            });
+            for index in ended {
+                let request = &mut self.requests[index];
+                assert_eq!(request.next_position, request.stop_at.unwrap_or(request.truth.len()));
+                request.ended = true;
+                let mut touched = self.in_flight.iter().flat_map(|step| &step.pages);
+                self.ended_in_flight += usize::from(touched.any(|&(id, _)| id == request.id));
+            }
+            self.scheduler.audit();
+        }
+    }
+
+    fn execute(&mut self, plan: &StepPlan) {
+        let tokens: usize = plan.entries.iter().map(|entry| entry.positions.len()).sum();
+        assert!(tokens <= self.limits.step_tokens && plan.entries.len() <= self.limits.sequences);
+        self.tokens_run += tokens;
+        self.preemptions += plan.preempted;
+        for &(id, cached_tokens) in &plan.started {
+            let request = &mut self.requests[*self.scheduler.job_mut(id).unwrap()];
+            assert_eq!(request.cached_tokens.replace(cached_tokens), None, "a request starts once");
+        }
+
+        let mut step = Step { picks: Vec::new(), pages: Vec::new() };
+        let mut lone_writes = Vec::new();
+        for entry in &plan.entries {
+            let (inputs, &index) = self.scheduler.inputs(entry);
+            let request = &self.requests[index];
+            let slot = |position: usize| (inputs.pages[position / PAGE_TOKENS], position % PAGE_TOKENS);
+            let picked = entry.picked.map(|pick| next_token(self.in_flight.back().unwrap().picks[pick]));
+            let run: Vec<u32> = inputs.known.iter().chain(&picked).chain(inputs.drafts).copied().collect();
+            assert_eq!(run.len(), entry.positions.len());
+            assert!(entry.positions.end < request.truth.len(), "no step runs past the length limit");
+            assert!(run.len() == 1 || !request.prompt.by_token);
+            assert!(entry.drafts == 0 || entry.picks.len() == run.len());
+            assert_eq!(entry.picks.start, step.picks.len());
+
+            let mut state = 0;
+            for position in 0..entry.positions.start {
+                state = self.memory[&slot(position)];
+                assert_eq!(state, request.digests[position], "a page holds the sequence's own prefix");
+                assert!(!lone_writes.contains(&slot(position)), "a step of lone tokens does not read its own writes");
+            }
+            for (position, token) in entry.positions.clone().zip(run) {
+                let mut touched = self.in_flight.iter().chain(Some(&step)).flat_map(|step| &step.pages);
+                assert!(
+                    !touched.any(|&(id, page)| page == slot(position).0 && id != entry.id),
+                    "a page has one writer"
+                );
+                state = digest(state, token);
+                self.memory.insert(slot(position), state);
+                lone_writes.extend((tokens == plan.entries.len()).then(|| slot(position)));
+                step.picks.extend((position + entry.picks.len() >= entry.positions.end).then_some(state));
+            }
+            step.pages.extend(inputs.pages.iter().map(|&page| (entry.id, page)));
+        }
+        assert!(step.picks.len() <= self.limits.step_picks);
+        self.in_flight.push_back(step);
+    }
+}
