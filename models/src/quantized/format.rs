@@ -1,0 +1,180 @@
+//! `quantization_config`: which published scheme a checkpoint is in.
+
+use serde_json::Value;
+
+use super::int4_bits_per_weight;
+use crate::Result;
+use crate::json::{Fields, whole};
+
+/// A tile that reaches across the whole matrix in this direction.
+const ALL: usize = usize::MAX;
+
+/// How a checkpoint's linear layers are stored. A layer that was left unquantized is told by its tensors.
+#[derive(Clone, Debug)]
+pub(crate) struct Format {
+    pub(super) method: Method,
+    /// The rows and columns that one scale may cover. The shape of a layer's scales says which it uses.
+    pub(super) tiles: Vec<[usize; 2]>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Method {
+    Awq,
+    /// The first version of the format stores each zero point less one.
+    Gptq {
+        zero_offset: u8,
+        desc_act: bool,
+    },
+    /// Packed 4-bit layers, FP8 layers, or some of each.
+    CompressedTensors {
+        int4: bool,
+        zero_points: bool,
+    },
+    Fp8,
+}
+
+impl Format {
+    pub fn parse(config: &Fields) -> Result<Option<Self>> {
+        let Some(fields) = config.object("quantization_config")?.or(config.object("compression_config")?) else {
+            return Ok(None);
+        };
+        let format = match fields.text("quant_method")?.map(str::to_ascii_lowercase).as_deref() {
+            Some("awq") => awq(&fields),
+            Some("gptq") => gptq(&fields),
+            Some("compressed-tensors" | "compressed_tensors") => compressed_tensors(&fields),
+            Some("fp8" | "fbgemm_fp8") => fp8(&fields),
+            _ => Err(fields.refuse("quant_method", "the supported methods are awq, gptq, compressed-tensors and fp8")),
+        };
+        format.map(Some)
+    }
+
+    pub fn name(&self) -> &'static str {
+        match self.method {
+            Method::Awq => "awq",
+            Method::Gptq { .. } => "gptq",
+            Method::CompressedTensors { .. } => "compressed-tensors",
+            Method::Fp8 => "fp8",
+        }
+    }
+
+    pub fn bits_per_weight(&self) -> f64 {
+        match self.method {
+            Method::Fp8 | Method::CompressedTensors { int4: false, .. } => 8.0,
+            _ => int4_bits_per_weight(self.tiles.first().map_or(ALL, |tile| tile[1])),
+        }
+    }
+}
+
+fn awq(fields: &Fields) -> Result<Format> {
+    let only = "only 4-bit AWQ in the gemm layout, with zero points, is supported";
+    expect_bits(fields, &["bits", "w_bit"], 4, only)?;
+    expect_name(fields, &["version", "format", "checkpoint_format"], &["gemm"], only)?;
+    if fields.flag("zero_point")? == Some(false) {
+        return Err(fields.refuse("zero_point", only));
+    }
+    if fields.text("backend")? == Some("llm-awq") {
+        return Err(fields.refuse("backend", only));
+    }
+    let key = if fields.has("q_group_size") { "q_group_size" } else { "group_size" };
+    Ok(Format { method: Method::Awq, tiles: vec![[1, group_size(fields, key)?.unwrap_or(128)]] })
+}
+
+fn gptq(fields: &Fields) -> Result<Format> {
+    let only = "only 4-bit GPTQ in the gptq and gptq_v2 formats is supported";
+    expect_bits(fields, &["bits"], 4, only)?;
+    expect_name(fields, &["checkpoint_format", "format"], &["gptq", "gptq_v2"], only)?;
+    if fields.flag("is_marlin_format")? == Some(true) {
+        return Err(fields.refuse("is_marlin_format", only));
+    }
+    let layout = fields.text("checkpoint_format")?.or(fields.text("format")?);
+    let zero_offset = u8::from(!layout.is_some_and(|name| name.eq_ignore_ascii_case("gptq_v2")));
+    let mut tiles = vec![[1, group_size(fields, "group_size")?.unwrap_or(128)]];
+    // `dynamic` maps patterns of layer names to settings of their own.
+    if let Some(dynamic) = fields.object("dynamic")? {
+        for pattern in dynamic.keys().filter(|pattern| !pattern.starts_with("-:")) {
+            let own = dynamic.require(pattern, Fields::object)?;
+            expect_bits(&own, &["bits"], 4, only)?;
+            tiles.extend(group_size(&own, "group_size")?.map(|group| [1, group]));
+        }
+    }
+    Ok(Format { method: Method::Gptq { zero_offset, desc_act: fields.flag("desc_act")?.unwrap_or(false) }, tiles })
+}
+
+fn fp8(fields: &Fields) -> Result<Format> {
+    expect_name(fields, &["fmt"], &["e4m3"], "only e4m3 FP8 is supported")?;
+    let block = block_size(fields, "weight_block_size")?.unwrap_or([128, 128]);
+    Ok(Format { method: Method::Fp8, tiles: vec![block, [1, ALL], [ALL, ALL]] })
+}
+
+fn compressed_tensors(fields: &Fields) -> Result<Format> {
+    let only = "of the compressed-tensors schemes only W4A16 and FP8 are supported";
+    let layouts = ["pack-quantized", "float-quantized", "naive-quantized", "mixed-precision"];
+    expect_name(fields, &["format"], &layouts, only)?;
+    if let Some(sparsity) = fields.object("sparsity_config")? {
+        expect_name(&sparsity, &["format"], &["dense"], "sparse storage is not supported")?;
+    }
+    if fields.object("transform_config")?.is_some_and(|transforms| transforms.keys().next().is_some()) {
+        return Err(fields.refuse("transform_config", "rotated weights are not supported"));
+    }
+
+    let groups = fields.require("config_groups", Fields::object)?;
+    let (mut tiles, mut int4, mut zero_points) = (Vec::new(), false, false);
+    for name in groups.keys() {
+        let group = groups.require(name, Fields::object)?;
+        expect_name(&group, &["format"], &layouts, only)?;
+        let weights = group.require("weights", Fields::object)?;
+        expect_name(&weights, &["type"], &["int", "float"], only)?;
+        let is_fp8 = weights.text("type")?.is_some_and(|kind| kind.eq_ignore_ascii_case("float"));
+        expect_bits(&weights, &["num_bits"], if is_fp8 { 8 } else { 4 }, only)?;
+        let symmetric = weights.flag("symmetric")?.unwrap_or(true);
+        if is_fp8 && !symmetric {
+            return Err(weights.refuse("symmetric", "FP8 with zero points is not supported"));
+        }
+        if !is_fp8 && group.get("input_activations").is_some() {
+            return Err(group.refuse("input_activations", only));
+        }
+        int4 |= !is_fp8;
+        zero_points |= !symmetric;
+        tiles.push(match (weights.text("strategy")?, group_size(&weights, "group_size")?) {
+            (Some("group") | None, Some(group)) => [1, group],
+            (Some("channel"), _) => [1, ALL],
+            (Some("tensor") | None, _) => [ALL, ALL],
+            (Some("block"), _) => weights.require("block_structure", block_size)?,
+            _ => return Err(weights.refuse("strategy", "a scale must cover a tensor, a channel, a group or a block")),
+        });
+    }
+    Ok(Format { method: Method::CompressedTensors { int4, zero_points }, tiles })
+}
+
+/// Refuses any of `keys` that is there with another value.
+fn expect_bits(fields: &Fields, keys: &[&str], bits: usize, why: &str) -> Result<()> {
+    match keys.iter().find(|key| fields.get(key).is_some_and(|value| whole(value) != Some(bits))) {
+        Some(key) => Err(fields.refuse(key, why)),
+        None => Ok(()),
+    }
+}
+
+/// Refuses any of `keys` that is there with none of `names`.
+fn expect_name(fields: &Fields, keys: &[&str], names: &[&str], why: &str) -> Result<()> {
+    for key in keys {
+        if fields.text(key)?.is_some_and(|value| !names.iter().any(|name| name.eq_ignore_ascii_case(value))) {
+            return Err(fields.refuse(key, why));
+        }
+    }
+    Ok(())
+}
+
+fn group_size(fields: &Fields, key: &str) -> Result<Option<usize>> {
+    fields.typed(key, "a positive whole number, or -1 for whole rows", |value| match value.as_f64() {
+        Some(-1.0) => Some(ALL),
+        _ => whole(value).filter(|&size| size > 0),
+    })
+}
+
+fn block_size(fields: &Fields, key: &str) -> Result<Option<[usize; 2]>> {
+    let side = |value: &Value| whole(value).filter(|&size| size > 0);
+    fields.typed(key, "a list of two sizes", |value| match value.as_array()?.as_slice() {
+        [rows, columns] => Some([side(rows)?, side(columns)?]),
+        _ => None,
+    })
+}

@@ -1,0 +1,199 @@
+//! What templates expect of Python and of transformers, beyond what minijinja has.
+
+use std::fmt::Write;
+
+use minijinja::value::{Kwargs, Rest, ValueKind, from_args};
+use minijinja::{Environment, Error, ErrorKind, State, Value};
+
+use super::guard::GUARDS;
+
+const MAX_JSON_DEPTH: usize = 200;
+const MAX_JSON_BYTES: usize = 64 << 20;
+
+pub(super) fn install(environment: &mut Environment) {
+    environment.set_unknown_method_callback(call_method);
+    environment.add_filter("tojson", tojson);
+    environment.add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
+    environment.add_function("strftime_now", strftime_now);
+    // Python can index and iterate over strings and dicts, and not over None.
+    let is_collection = |value: &Value| {
+        use ValueKind::{Iterable, Map, Seq, String, Undefined};
+        matches!(value.kind(), Undefined | String | Seq | Map | Iterable)
+    };
+    environment.add_test("sequence", is_collection);
+    environment.add_test("iterable", is_collection);
+}
+
+fn invalid(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidOperation, message.into())
+}
+
+fn strftime_now(format: &str) -> Result<String, Error> {
+    let mut text = String::new();
+    write!(text, "{}", chrono::Local::now().format(format))
+        .map_err(|_| invalid("unknown directive in a date format"))?;
+    Ok(text)
+}
+
+fn call_method(state: &mut State, value: &Value, method: &str, args: &[Value]) -> Result<Value, Error> {
+    let needle = || from_args::<(&str,)>(args).map(|(needle,)| needle);
+    match (value.as_str(), method) {
+        (Some(text), "removeprefix") => Ok(text.strip_prefix(needle()?).unwrap_or(text).into()),
+        (Some(text), "removesuffix") => Ok(text.strip_suffix(needle()?).unwrap_or(text).into()),
+        (Some(text), "partition") => {
+            let separator = needle()?;
+            Ok(text
+                .split_once(separator)
+                .map_or([text, "", ""], |(head, tail)| [head, separator, tail])
+                .into_iter()
+                .collect())
+        }
+        (Some(text), "rpartition") => {
+            let separator = needle()?;
+            Ok(text
+                .rsplit_once(separator)
+                .map_or(["", "", text], |(head, tail)| [head, separator, tail])
+                .into_iter()
+                .collect())
+        }
+        (Some(text), "rsplit") => {
+            let (separator, limit): (&str, Option<i64>) = from_args(args)?;
+            let pieces = limit.and_then(|limit| usize::try_from(limit).ok()).map_or(usize::MAX, |limit| limit + 1);
+            state.consume_fuel(text.rsplitn(pieces, separator).count() as u64)?;
+            Ok(text.rsplitn(pieces, separator).collect::<Vec<_>>().into_iter().rev().collect())
+        }
+        (Some(_), "index" | "rindex") => {
+            let found = call_method(state, value, &method.replace("index", "find"), args)?;
+            if found == Value::from(-1) { Err(invalid("substring not found")) } else { Ok(found) }
+        }
+        (None, "index") if value.kind() == ValueKind::Seq => {
+            let (wanted,): (&Value,) = from_args(args)?;
+            state.consume_fuel(value.len().unwrap_or(0) as u64)?;
+            value
+                .try_iter()?
+                .position(|item| item == *wanted)
+                .map(Value::from)
+                .ok_or_else(|| invalid("not in the list"))
+        }
+        _ => minijinja_contrib::pycompat::unknown_method_callback(state, value, method, args),
+    }
+}
+
+/// `json.dumps`, with the arguments and defaults that transformers gives it.
+fn tojson(state: &State, value: &Value, args: Rest<Value>) -> Result<String, Error> {
+    let (positional, named): (&[Value], Kwargs) = from_args(&args)?;
+    let argument = |place: usize, name| -> Result<Value, Error> {
+        Ok(named.get::<Option<Value>>(name)?.or_else(|| positional.get(place).cloned()).unwrap_or(Value::from(())))
+    };
+    let indent = match argument(1, "indent")? {
+        none if none.is_none() => None,
+        text if text.kind() == ValueKind::String => Some(text.to_string()),
+        spaces => Some(" ".repeat(spaces.as_usize().filter(|&n| n <= 256).ok_or_else(|| invalid("bad JSON indent"))?)),
+    };
+    let separators = match argument(2, "separators")? {
+        none if none.is_none() => [if indent.is_some() { "," } else { ", " }, ": "].map(String::from),
+        pair => [pair.get_item_by_index(0)?.to_string(), pair.get_item_by_index(1)?.to_string()],
+    };
+    let (ascii, sort_keys) = (argument(0, "ensure_ascii")?.is_true(), argument(3, "sort_keys")?.is_true());
+    named.assert_all_used()?;
+    let mut writer = JsonWriter { state, text: String::new(), ascii, indent, separators, sort_keys };
+    writer.value(value, 0)?;
+    Ok(writer.text)
+}
+
+struct JsonWriter<'a, 'template, 'env> {
+    state: &'a State<'template, 'env>,
+    text: String,
+    ascii: bool,
+    indent: Option<String>,
+    /// After an item, and after a key.
+    separators: [String; 2],
+    sort_keys: bool,
+}
+
+impl JsonWriter<'_, '_, '_> {
+    fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
+        self.state.consume_fuel(1)?;
+        if depth > MAX_JSON_DEPTH {
+            return Err(invalid("a value is nested too deeply for JSON"));
+        }
+        match value.kind() {
+            ValueKind::None => self.push("null"),
+            ValueKind::Bool => self.push(if value.is_true() { "true" } else { "false" }),
+            ValueKind::Number if value.is_integer() => self.push(&value.to_string()),
+            ValueKind::Number => self.push(&float_repr(f64::try_from(value.clone())?)),
+            ValueKind::String => self.string(value.as_str().unwrap_or_default()),
+            ValueKind::Seq | ValueKind::Iterable => self.items(["[", "]"], value.try_iter()?, None, depth),
+            ValueKind::Map => {
+                let mut keys: Vec<_> = value.try_iter()?.collect();
+                if self.sort_keys {
+                    keys.sort();
+                }
+                self.items(["{", "}"], keys.into_iter(), Some(value), depth)
+            }
+            kind => Err(invalid(format!("a value of type {kind} cannot be written as JSON"))),
+        }
+    }
+
+    /// The items of a list, or the keys of `map` with their values.
+    fn items(
+        &mut self,
+        [open, close]: [&str; 2],
+        items: impl Iterator<Item = Value>,
+        map: Option<&Value>,
+        depth: usize,
+    ) -> Result<(), Error> {
+        self.push(open)?;
+        let mut empty = true;
+        for mut item in items {
+            if !std::mem::take(&mut empty) {
+                self.text.push_str(&self.separators[0]);
+            }
+            self.new_line(depth + 1)?;
+            if let Some(map) = map {
+                self.string(&item.to_string())?;
+                self.text.push_str(&self.separators[1]);
+                item = map.get_item(&item)?;
+            }
+            self.value(&item, depth + 1)?;
+        }
+        if !empty {
+            self.new_line(depth)?;
+        }
+        self.push(close)
+    }
+
+    fn new_line(&mut self, depth: usize) -> Result<(), Error> {
+        let Some(indent) = self.indent.clone() else { return Ok(()) };
+        self.push("\n")?;
+        (0..depth).try_for_each(|_| self.push(&indent))
+    }
+
+    fn string(&mut self, text: &str) -> Result<(), Error> {
+        let quoted = serde_json::Value::from(text).to_string();
+        if !self.ascii {
+            return self.push(&quoted);
+        }
+        quoted.chars().try_for_each(|c| match c {
+            c if c <= '~' || GUARDS.contains(&c) => self.push(c.encode_utf8(&mut [0; 4])),
+            c => c.encode_utf16(&mut [0; 2]).iter().try_for_each(|unit| self.push(&format!("\\u{unit:04x}"))),
+        })
+    }
+
+    fn push(&mut self, text: &str) -> Result<(), Error> {
+        if self.text.len() + text.len() > MAX_JSON_BYTES {
+            return Err(invalid("a value is too large for JSON"));
+        }
+        self.text.push_str(text);
+        Ok(())
+    }
+}
+
+/// Python picks the same digits and notation as Rust, but writes an exponent with a sign and at least two digits.
+fn float_repr(number: f64) -> String {
+    let text = format!("{number:?}");
+    match text.split_once('e').map(|(digits, exponent)| (digits, exponent.parse::<i32>())) {
+        Some((digits, Ok(exponent))) => format!("{digits}e{exponent:+03}"),
+        _ => text.replace("inf", "Infinity"),
+    }
+}

@@ -1,0 +1,164 @@
+//! A checkpoint's tokenizer, together with its chat templates.
+
+use std::collections::{BTreeMap, HashSet};
+use std::path::Path;
+
+use tokenizers::{Model, OffsetType, PreTokenizer};
+
+use super::guard::{Prompt, SpecialTexts};
+use super::settings::Settings;
+use super::template::Template;
+use super::{Chat, TOKENIZER_FILE, vocabulary};
+use crate::json::read_text;
+use crate::{Error, Result};
+
+/// Far beyond any real vocabulary.
+const MAX_TOKEN_ID: u32 = 1 << 22;
+
+const PLAIN_TEMPLATE: &str = "{% for message in messages %}{{ message.role }}: {{ message.content or '' }}\n{% endfor %}\
+                              {% if add_generation_prompt %}assistant:{% endif %}";
+
+/// Turns text and chats into token ids, and back.
+pub struct Tokenizer {
+    /// `None` for a random model, where each byte of a text is a token.
+    inner: Option<tokenizers::Tokenizer>,
+    token_bytes: Vec<Box<[u8]>>,
+    special_ids: HashSet<u32>,
+    special_texts: SpecialTexts,
+    named_tokens: BTreeMap<String, String>,
+    template: Option<Template>,
+    tool_template: Option<Template>,
+}
+
+impl Tokenizer {
+    pub(crate) fn read(folder: &Path, chat_template: Option<&Path>) -> Result<Self> {
+        let path = folder.join(TOKENIZER_FILE);
+        let missing = "no such file; other forms of tokenizer are not supported, but transformers can save one as this";
+        let text = read_text(&path)?.ok_or_else(|| Error::in_file(&path, missing))?;
+        let invalid =
+            |error: tokenizers::Error| Error::in_file(&path, format!("this is not a valid tokenizer: {error}"));
+        // The library unwraps JSON errors in some sections.
+        serde_json::from_str::<serde::de::IgnoredAny>(&text).map_err(|error| invalid(error.into()))?;
+        let mut inner: tokenizers::Tokenizer = text.parse().map_err(invalid)?;
+        // Both are left over from training in many files, and would silently change prompts.
+        inner.with_padding(None).with_truncation(None).map_err(invalid)?;
+
+        let settings = Settings::read(folder)?;
+        let mut known: HashSet<_> = inner.get_added_vocabulary().get_vocab().keys().cloned().collect();
+        let lacking = settings.added_tokens.iter().filter(|token| known.insert(token.content.clone()));
+        inner.add_tokens(lacking.cloned()).map_err(invalid)?;
+
+        let last_id = inner.get_vocab(true).into_values().max().filter(|&id| id < MAX_TOKEN_ID);
+        let last_id =
+            last_id.ok_or_else(|| invalid(format!("it must have tokens, with ids below {MAX_TOKEN_ID}").into()))?;
+        let is_named = |text: &String| settings.named_tokens.values().any(|named| named == text);
+        let added = inner.get_added_tokens_decoder().into_iter();
+        let special = added.filter(|(_, token)| token.special || is_named(&token.content));
+        let (special_ids, texts) = special.map(|(id, token)| (id, token.content)).unzip();
+        let [template, tool_template] = match chat_template {
+            Some(path) => [Some(given_template(path)?), None],
+            None => settings.templates()?,
+        };
+        Ok(Self {
+            token_bytes: vocabulary::of_tokenizer(&inner, last_id as usize + 1),
+            inner: Some(inner),
+            special_ids,
+            special_texts: SpecialTexts::new(texts),
+            named_tokens: settings.named_tokens,
+            template,
+            tool_template,
+        })
+    }
+
+    pub(crate) fn of_bytes(size: usize, chat_template: Option<&Path>) -> Result<Self> {
+        let plain = || Template::compile(Path::new("the plain template"), PLAIN_TEMPLATE);
+        Ok(Self {
+            inner: None,
+            token_bytes: vocabulary::of_bytes(size),
+            special_ids: HashSet::new(),
+            special_texts: SpecialTexts::default(),
+            named_tokens: BTreeMap::new(),
+            template: Some(chat_template.map_or_else(plain, given_template)?),
+            tool_template: None,
+        })
+    }
+
+    /// The ids of a plain text, in which special tokens count as such. `add_special_tokens` adds BOS and the like.
+    pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+        match &self.inner {
+            Some(inner) => Ok(inner.encode_fast(text, add_special_tokens).map_err(failed)?.get_ids().to_vec()),
+            None => Ok(text.bytes().map(u32::from).collect()),
+        }
+    }
+
+    /// The text of `ids`. An id that the tokenizer does not have adds nothing.
+    pub fn decode(&self, ids: &[u32], skip_special: bool) -> Result<String> {
+        let kept = ids.iter().copied().filter(|&id| !(skip_special && self.is_special(id)));
+        let Some(inner) = &self.inner else {
+            let bytes: Vec<u8> = kept.flat_map(|id| self.token_bytes(id)).copied().collect();
+            return Ok(String::from_utf8_lossy(&bytes).into_owned());
+        };
+        inner.decode(&kept.collect::<Vec<_>>(), false).map_err(failed)
+    }
+
+    /// The ids of a chat's prompt. Only the template makes special tokens: in a message, their text stays text.
+    pub fn encode_chat(&self, chat: &Chat) -> Result<Vec<u32>> {
+        let Prompt { text, guard } = self.special_texts.render(chat, |chat| self.render_chat(chat))?;
+        match (&self.inner, guard) {
+            (Some(inner), Some(guard)) => encode_guarded(inner, &text, guard).map_err(failed),
+            _ => self.encode(&text, false),
+        }
+    }
+
+    /// The text of a chat's prompt, to show. Its ids come from [`encode_chat`](Self::encode_chat).
+    pub fn render_chat(&self, chat: &Chat) -> Result<String> {
+        let has_tools = chat.tools.as_ref().is_some_and(|tools| !tools.is_empty());
+        let template = self.tool_template.as_ref().filter(|_| has_tools).or(self.template.as_ref());
+        let none = "this model has no chat template; give one with --chat-template, or send plain text \
+                    (--raw, /v1/completions)";
+        template.ok_or_else(|| Error::Prompt(none.to_owned()))?.render(chat, &self.named_tokens)
+    }
+
+    /// The Jinja source of the chat template: the one for tools, if the model has two.
+    pub fn template_source(&self) -> Option<&str> {
+        self.tool_template.as_ref().or(self.template.as_ref()).map(Template::source)
+    }
+
+    /// What the token adds to a text, which may be part of a character. Empty for an id that the tokenizer lacks.
+    pub fn token_bytes(&self, id: u32) -> &[u8] {
+        self.token_bytes.get(id as usize).map_or(&[], |bytes| bytes)
+    }
+
+    /// Whether this is a control token, which replies leave out.
+    pub fn is_special(&self, id: u32) -> bool {
+        self.special_ids.contains(&id)
+    }
+
+    /// The id of the token that is spelled `text` in the vocabulary.
+    pub fn token_id(&self, text: &str) -> Option<u32> {
+        match (&self.inner, text.as_bytes()) {
+            (Some(inner), _) => inner.token_to_id(text),
+            (None, &[byte]) => Some(byte.into()),
+            (None, _) => None,
+        }
+    }
+}
+
+fn given_template(path: &Path) -> Result<Template> {
+    Template::read(path)?.ok_or_else(|| Error::in_file(path, "no such file; --chat-template takes a Jinja file"))
+}
+
+/// The library's own stages, with the guards dropped once it has looked for added tokens.
+fn encode_guarded(inner: &tokenizers::Tokenizer, text: &str, guard: char) -> tokenizers::Result<Vec<u32>> {
+    let mut pieces = inner.get_added_vocabulary().extract_and_normalize(inner.get_normalizer(), text);
+    pieces.normalize(|piece| piece.replace(guard, ""))?;
+    if let Some(pre_tokenizer) = inner.get_pre_tokenizer() {
+        pre_tokenizer.pre_tokenize(&mut pieces)?;
+    }
+    pieces.tokenize(|word| inner.get_model().tokenize(word.get()))?;
+    Ok(pieces.into_encoding(None, 0, OffsetType::None)?.get_ids().to_vec())
+}
+
+fn failed(error: tokenizers::Error) -> Error {
+    Error::Prompt(format!("the tokenizer failed: {error}"))
+}
