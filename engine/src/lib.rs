@@ -1,1 +1,34 @@
-//! The warpline inference engine.
+//! The warpline inference engine: load a model, submit requests, read their events.
+//!
+//! Read [`Engine`] first. It is a handle to a thread that owns the scheduler and the devices, and that runs all live
+//! requests together, a step at a time. This crate knows nothing of HTTP.
+//!
+//! ```no_run
+#![doc = include_str!("../examples/generate.rs")]
+//! ```
+#![warn(missing_docs)]
+
+mod config;
+mod engine;
+mod error;
+mod executor;
+mod generation;
+mod grammar;
+mod job;
+mod ngram;
+mod ranks;
+mod request;
+mod status;
+mod step_loop;
+mod text;
+
+pub use config::{Config, DeviceChoice, Speculate};
+pub use engine::Engine;
+pub use error::{Error, Result};
+pub use generation::{Event, FinishReason, Generation, Scores};
+pub use grammar::{Grammar, GrammarSpec};
+pub use ranks::{RankOptions, Secret, WorkerOptions};
+pub use request::{MAX_STOP_BYTES, MAX_STOP_STRINGS, MAX_TOKEN_LIST, Request, SamplingParams};
+pub use status::{Info, Stats};
+pub use warpline_kernels::{Device, KernelTime, KvDtype, MAX_TOP_LOGPROBS, PAGE_TOKENS};
+pub use warpline_models::{Chat, Error as ModelError, NoProgress, Progress, Scheme, Tokenizer};

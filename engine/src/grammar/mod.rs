@@ -1,0 +1,118 @@
+//! Constrained output, through llguidance: a grammar becomes a mask of allowed tokens at each position.
+
+mod masks;
+mod schema;
+
+use std::sync::{Arc, OnceLock};
+
+use llguidance::api::TopLevelGrammar;
+use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{Matcher, ParserFactory};
+use serde_json::{Value, json};
+use warpline_models::Tokenizer;
+
+pub(crate) use masks::{Constraint, MaskTask, compute_masks};
+
+use crate::{Error, Info, Result};
+
+/// llguidance recurses over schemas and regular expressions. Its stack must not depend on who calls.
+const COMPILER_STACK_BYTES: usize = 256 << 20;
+/// How much of llguidance's message a refusal shows. It may quote the whole grammar.
+const MAX_MESSAGE_CHARS: usize = 400;
+
+/// What a reply must look like.
+///
+/// JSON may have a space, or a line break and its indentation, between its tokens, and no more. A schema may have
+/// 256 KiB and 64 levels, and a Lark grammar 1 MiB.
+#[derive(Clone, Debug, PartialEq)]
+pub enum GrammarSpec {
+    /// Any JSON object.
+    JsonObject,
+    /// JSON that is valid under this schema. A schema that cannot be enforced in full is refused.
+    JsonSchema(Value),
+    /// A grammar in llguidance's dialect of Lark. `%json { … }` embeds a schema, under the rules above, and `<name>`
+    /// or `<[id]>` stands for a special token.
+    Lark(String),
+}
+
+/// A compiled [`GrammarSpec`], for any number of requests to the engine that made it. Cheap to clone.
+#[derive(Clone)]
+pub struct Grammar(Arc<Matcher>);
+
+impl Grammar {
+    /// The state of a new reply, which shares no lock with the others. One of `stop_tokens` may end it wherever
+    /// the grammar allows an end.
+    pub(crate) fn start(&self, stop_tokens: Vec<u32>, vocabulary: usize) -> Constraint {
+        Constraint::new(self.0.deep_clone(), stop_tokens, vocabulary)
+    }
+}
+
+impl std::fmt::Debug for Grammar {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("Grammar").finish_non_exhaustive()
+    }
+}
+
+/// Compiles grammars for one vocabulary, which is indexed when the first is asked for.
+#[derive(Default)]
+pub(crate) struct Compiler(OnceLock<std::result::Result<ParserFactory, String>>);
+
+impl Compiler {
+    pub fn compile(&self, spec: &GrammarSpec, tokenizer: &Tokenizer, info: &Info) -> Result<Grammar> {
+        let compile = || {
+            let grammar = match spec {
+                GrammarSpec::JsonObject => {
+                    TopLevelGrammar::from_json_schema(schema::prepare(&json!({"type": "object"}))?)
+                }
+                GrammarSpec::JsonSchema(schema) => TopLevelGrammar::from_json_schema(schema::prepare(schema)?),
+                GrammarSpec::Lark(text) => TopLevelGrammar::from_lark(schema::prepare_lark(text)?),
+            };
+            let factory = self.0.get_or_init(|| index_vocabulary(tokenizer, info)).as_ref().map_err(String::clone)?;
+            let mut matcher = Matcher::new(factory.create_parser(grammar));
+            if let Some(warning) = matcher.grammar_warnings().into_iter().next() {
+                return Err(warning);
+            }
+            // The first mask shows up what is too costly or allows nothing, and warms the lexer for every reply.
+            matcher.compute_mask().map_err(|error| error.to_string())?;
+            Ok(Grammar(Arc::new(matcher)))
+        };
+        let outcome = std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new().stack_size(COMPILER_STACK_BYTES).spawn_scoped(scope, compile);
+            thread.map_err(|error| error.to_string())?.join().unwrap_or_else(|_| Err("it cannot be compiled".into()))
+        });
+        outcome.map_err(|reason| {
+            let (param, what) = match spec {
+                GrammarSpec::Lark(_) => ("grammar", "grammar"),
+                _ => ("response_format", "schema"),
+            };
+            Error::invalid(param, format!("the {what} cannot be enforced: {}", brief(&reason)))
+        })
+    }
+}
+
+/// Builds llguidance's trie of token bytes.
+///
+/// Which tokens end a reply differs between requests, and some models have none. So the trie gets a token of its own
+/// for that, just past the vocabulary, and [`Constraint`] puts the request's stop tokens in its place.
+fn index_vocabulary(tokenizer: &Tokenizer, info: &Info) -> std::result::Result<ParserFactory, String> {
+    const MARKER: u8 = TokTrie::SPECIAL_TOKEN_MARKER;
+    let end = info.vocabulary as u32;
+    let word = |id: u32| match tokenizer.token_bytes(id) {
+        _ if id == end || info.eos_token_ids.contains(&id) => Vec::new(),
+        bytes if tokenizer.is_special(id) => [&[MARKER], bytes].concat(),
+        [MARKER, ..] => Vec::new(),
+        bytes => bytes.to_vec(),
+    };
+    let trie = TokTrie::from(&TokRxInfo::new(end + 1, end), &(0..=end).map(word).collect::<Vec<_>>());
+    let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
+    let mut factory = ParserFactory::new_simple(&environment).map_err(|error| error.to_string())?;
+    // Verbose errors quote the reply so far.
+    factory.quiet().limits_mut().verbose_errors = false;
+    Ok(factory)
+}
+
+/// The start of one of llguidance's messages, on one line.
+fn brief(message: &str) -> String {
+    let words = message.split_whitespace().flat_map(|word| std::iter::once(' ').chain(word.chars()));
+    words.skip(1).take(MAX_MESSAGE_CHARS).collect()
+}

@@ -1,0 +1,110 @@
+//! Drafts from the context: where the latest tokens repeat earlier ones, guess that what followed then follows now.
+//!
+//! A draft never changes the output. Each of its positions gets a pick with that position's own noise, and a pick
+//! counts only if the drafts before it were what the picks before it chose.
+
+use std::collections::HashMap;
+
+/// The most tokens in a draft.
+const MAX_DRAFT_TOKENS: usize = 7;
+/// The most tokens in a step with drafts. Up to about here a step costs little more than reading the weights.
+const MAX_STEP_TOKENS: usize = 64;
+/// Above this many sequences, drafts cost the others more than they can gain.
+const MAX_SEQUENCES: usize = 16;
+/// The shortest repeat that is worth a draft.
+const MIN_MATCH: usize = 3;
+/// Repeats are measured up to this length, and no run of misses makes the drafter ask for more.
+const MAX_MATCH: usize = 24;
+/// How much longer a repeat must be after each draft that missed at once.
+const BACK_OFF: usize = 2;
+/// How many earlier occurrences are compared, latest first.
+const CANDIDATES: usize = 16;
+
+/// The most tokens that each of `sequences` running together may draft.
+pub(crate) fn draft_limit(sequences: usize) -> usize {
+    match sequences {
+        1..=MAX_SEQUENCES => MAX_DRAFT_TOKENS.min(MAX_STEP_TOKENS / sequences - 1),
+        _ => 0,
+    }
+}
+
+/// An index of one sequence's tokens.
+pub(crate) struct Drafter {
+    /// For each run of tokens, the latest position that it comes just before.
+    latest: HashMap<[u32; MIN_MATCH], usize>,
+    /// For each position, the previous one that comes after the same run.
+    previous: Vec<Option<usize>>,
+    /// The shortest repeat that gets a draft.
+    required_match: usize,
+}
+
+impl Drafter {
+    pub fn new(prompt: &[u32]) -> Self {
+        let mut drafter = Self { latest: HashMap::new(), previous: Vec::new(), required_match: MIN_MATCH };
+        drafter.index(prompt);
+        drafter
+    }
+
+    /// At most `limit` tokens that may follow `tokens`, which only ever grow. A short repeat gets a short draft.
+    pub fn draft(&mut self, tokens: &[u32], limit: usize) -> Vec<u32> {
+        self.index(tokens);
+        let earlier = std::iter::successors(self.previous[tokens.len()], |&position| self.previous[position]);
+        let match_before = |position: usize| {
+            let pairs = tokens[..position].iter().rev().zip(tokens.iter().rev());
+            pairs.take(MAX_MATCH).take_while(|(then, now)| then == now).count()
+        };
+        match earlier.take(CANDIDATES).map(|position| (match_before(position), position)).max() {
+            // A repeat that runs into the present is a loop, and goes round again.
+            Some((length, position)) if length >= self.required_match => {
+                tokens[position..].iter().copied().cycle().take(limit.min(length + 1)).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    /// Learns from each pick of a drafted step that counted. A draft is a miss until its first token proves right.
+    pub fn record(&mut self, drafts_right: usize) {
+        self.required_match = match drafts_right {
+            0 => MAX_MATCH.min(self.required_match + BACK_OFF),
+            _ => MIN_MATCH.max(self.required_match - BACK_OFF),
+        };
+    }
+
+    fn index(&mut self, tokens: &[u32]) {
+        for position in self.previous.len()..=tokens.len() {
+            let run = tokens[..position].last_chunk();
+            self.previous.push(run.and_then(|&run| self.latest.insert(run, position)));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn draft(tokens: &[u32]) -> Vec<u32> {
+        Drafter::new(&tokens[..1]).draft(tokens, MAX_DRAFT_TOKENS)
+    }
+
+    #[test]
+    fn drafts_what_followed_the_longest_repeat() {
+        assert_eq!(draft(&[9, 1, 2, 3, 4, 5, 6, 7, 8, 1, 2, 3, 0, 9, 1, 2, 3]), [4, 5, 6, 7, 8]);
+        assert_eq!(draft(&[1, 2, 1, 2, 1]), [2, 1, 2, 1]);
+        assert!(draft(&[1, 2, 3, 4, 2, 3]).is_empty());
+    }
+
+    #[test]
+    fn backs_off_after_a_miss_and_recovers_after_a_hit() {
+        let tokens = [1, 2, 3, 4, 1, 2, 3];
+        let mut drafter = Drafter::new(&tokens);
+        drafter.record(0);
+        assert!(drafter.draft(&tokens, 2).is_empty());
+        (0..3).for_each(|right| drafter.record(right));
+        assert_eq!(drafter.draft(&tokens, 2), [4, 1]);
+    }
+
+    #[test]
+    fn large_batches_draft_less_and_then_not_at_all() {
+        assert_eq!([1, 8, 16, 17].map(draft_limit), [7, 7, 3, 0]);
+    }
+}

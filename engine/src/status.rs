@@ -1,0 +1,122 @@
+//! What an engine is, and what it is doing.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::Duration;
+
+use warpline_kernels::Device;
+
+use crate::{Error, Result};
+
+/// What was loaded, and the limits that came of it.
+#[derive(Clone, Debug)]
+pub struct Info {
+    /// The model as it was named.
+    pub model: String,
+    /// Whether the weights are random, and so only good for measuring.
+    pub is_random: bool,
+    /// What the first rank runs on.
+    pub device: Device,
+    /// Why that device was chosen.
+    pub device_reason: String,
+    /// The format of the weights; `none` if they are not quantized.
+    pub quant: String,
+    /// The number of tensor-parallel ranks.
+    pub tp: usize,
+    /// The most tokens in a prompt and its reply.
+    pub max_model_len: usize,
+    /// The most requests that run at once.
+    pub max_num_seqs: usize,
+    /// The most tokens in a step.
+    pub max_num_batched_tokens: usize,
+    /// Every token id is below this.
+    pub vocabulary: usize,
+    /// The tokens that end a reply.
+    pub eos_token_ids: Vec<u32>,
+    /// The tokens that the KV cache holds.
+    pub kv_cache_tokens: usize,
+    /// The weights that a step reads, over all ranks.
+    pub step_weight_bytes: usize,
+    /// The keys and values of one token.
+    pub kv_bytes_per_token: usize,
+}
+
+/// Gauges, and counters since the engine started, as of the latest step.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Stats {
+    /// Requests that hold pages.
+    pub running: usize,
+    /// Requests that have not started, or were preempted.
+    pub waiting: usize,
+    /// Pages of live requests; cached pages do not count.
+    pub kv_pages_in_use: usize,
+    /// Steps run.
+    pub steps: u64,
+    /// Tokens in the prompts of the requests that started.
+    pub prompt_tokens: u64,
+    /// Those of them that the prefix cache supplied.
+    pub cached_tokens: u64,
+    /// Tokens in replies.
+    pub generated_tokens: u64,
+    /// Times that a request gave up its pages.
+    pub preemptions: u64,
+    /// Steps that verified drafts.
+    pub draft_steps: u64,
+    /// Tokens drafted.
+    pub draft_tokens: u64,
+    /// Drafted tokens that were right.
+    pub accepted_draft_tokens: u64,
+    /// The least that the steps had to read: weights and live KV.
+    pub bytes_moved: u64,
+    /// Time with a step in flight.
+    pub busy: Duration,
+}
+
+/// The state that the step loop shares with its callers.
+#[derive(Default)]
+pub(crate) struct Status {
+    stats: Mutex<Stats>,
+    /// Requests submitted and not yet ended.
+    live: AtomicUsize,
+    pub failure: OnceLock<String>,
+}
+
+impl Status {
+    pub fn stats(&self) -> Stats {
+        let stats = *self.lock();
+        Stats { waiting: self.live.load(Ordering::Relaxed).saturating_sub(stats.running), ..stats }
+    }
+
+    pub fn publish(&self, stats: Stats) {
+        *self.lock() = stats;
+    }
+
+    /// Counts `count` more requests as live, unless more than `max_queue` would then have to wait.
+    pub fn take_tickets(self: &Arc<Self>, count: usize, max_num_seqs: usize, max_queue: usize) -> Result<Vec<Ticket>> {
+        // Requests that the next step will start do not wait. Once some were left over, no more than those running fit.
+        let stats = *self.lock();
+        let room = max_queue.saturating_add(if stats.waiting > 0 { stats.running } else { max_num_seqs });
+        self.live
+            .try_update(Ordering::Relaxed, Ordering::Relaxed, |live| Some(live + count).filter(|&live| live <= room))
+            .map_err(|_| Error::QueueFull)?;
+        Ok((0..count).map(|_| Ticket(self.clone())).collect())
+    }
+
+    /// Why the step loop no longer answers.
+    pub fn why_gone(&self) -> String {
+        self.failure.get().map_or("the engine was shut down", String::as_str).to_owned()
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Stats> {
+        self.stats.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Counts a request as live until it is dropped.
+pub(crate) struct Ticket(Arc<Status>);
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.0.live.fetch_sub(1, Ordering::Relaxed);
+    }
+}

@@ -1,0 +1,309 @@
+//! The engine's thread: schedule a step, queue it, record the one before.
+//!
+//! The device is kept a step ahead of the host. Step n+1 is queued before step n is collected, and takes its input
+//! tokens from step n's picks on the device. So a stop is seen a step late, and that step's pick is thrown away.
+
+use std::collections::HashMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
+use std::time::{Duration, Instant};
+
+use warpline_kernels::{Batch, KernelTime, Mask, PAGE_TOKENS, Sequence, Token};
+use warpline_models::Tokenizer;
+use warpline_scheduler::{Limits, Prompt, Scheduler, SequenceId, StepPlan};
+
+use crate::executor::Executor;
+use crate::grammar::{MaskTask, compute_masks};
+use crate::job::Job;
+use crate::ngram::draft_limit;
+use crate::status::Status;
+use crate::{Error, Info, Result, Stats};
+
+const _: () = assert!(PAGE_TOKENS == warpline_scheduler::PAGE_TOKENS);
+
+/// How often an idle loop checks that its ranks are alive.
+const IDLE_CHECK: Duration = Duration::from_millis(100);
+
+/// What callers ask of the loop.
+pub(crate) enum Command {
+    Submit(Vec<(Prompt, Job)>),
+    /// By the key of the job's caller.
+    Cancel(u64),
+    Profile(Batch, Sender<Result<Vec<KernelTime>>>),
+    ReadCeiling(Sender<Result<f64>>),
+    Stop,
+}
+
+pub(crate) struct StepLoop {
+    // Fields drop in this order: callers hear that the loop is gone before the devices are let go, which can be slow.
+    commands: Receiver<Command>,
+    scheduler: Scheduler<Job>,
+    executor: Box<dyn Executor>,
+    sequence_of_key: HashMap<u64, SequenceId>,
+    /// Kept between steps for the sake of its allocations.
+    batch: Batch,
+    speculate: bool,
+    stats: Stats,
+    busy_since: Instant,
+    shared: Shared,
+}
+
+/// What the loop and its callers both hold.
+#[derive(Clone)]
+pub(crate) struct Shared {
+    pub info: Arc<Info>,
+    pub tokenizer: Arc<Tokenizer>,
+    pub status: Arc<Status>,
+}
+
+impl StepLoop {
+    pub fn new(
+        executor: Box<dyn Executor>,
+        limits: Limits,
+        speculate: bool,
+        commands: Receiver<Command>,
+        shared: Shared,
+    ) -> Self {
+        Self {
+            commands,
+            scheduler: Scheduler::new(limits),
+            executor,
+            sequence_of_key: HashMap::new(),
+            batch: Batch::default(),
+            speculate,
+            stats: Stats::default(),
+            busy_since: Instant::now(),
+            shared,
+        }
+    }
+
+    /// Serves until told to stop, or until something fails. Dropping the jobs then tells each caller why.
+    pub fn run(mut self) {
+        let failure = match catch_unwind(AssertUnwindSafe(|| self.serve())) {
+            Ok(Ok(())) => return,
+            Ok(Err(error)) => error.to_string(),
+            Err(panic) => {
+                let text = panic.downcast_ref::<String>().map(String::as_str);
+                format!("the step loop panicked: {}", text.or(panic.downcast_ref().copied()).unwrap_or("no message"))
+            }
+        };
+        tracing::error!(error = failure, "the engine has failed");
+        self.shared.status.failure.set(failure).ok();
+        self.shared.status.publish(Stats { running: 0, waiting: 0, kv_pages_in_use: 0, ..self.stats });
+    }
+
+    fn serve(&mut self) -> Result<()> {
+        loop {
+            while let Some(command) = self.next_command()? {
+                match command {
+                    Command::Submit(jobs) => jobs.into_iter().for_each(|(prompt, job)| self.add(prompt, job)),
+                    Command::Cancel(key) => self.cancel(key),
+                    Command::Profile(batch, reply) => self.between_steps(&reply, |this| this.profile(&batch))?,
+                    Command::ReadCeiling(reply) => {
+                        self.between_steps(&reply, |this| this.executor.read_ceiling_gb_s())?
+                    }
+                    Command::Stop => return self.collect_until(0),
+                }
+            }
+            self.step()?;
+        }
+    }
+
+    /// A command that has arrived. With nothing else to do, waits for one.
+    fn next_command(&mut self) -> Result<Option<Command>> {
+        while self.scheduler.is_idle() {
+            match self.commands.recv_timeout(IDLE_CHECK) {
+                Ok(command) => return Ok(Some(command)),
+                Err(RecvTimeoutError::Timeout) => self.executor.check_idle()?,
+                Err(RecvTimeoutError::Disconnected) => return Ok(Some(Command::Stop)),
+            }
+        }
+        Ok(self.commands.try_recv().ok())
+    }
+
+    fn step(&mut self) -> Result<()> {
+        if self.speculate {
+            self.propose_drafts()?;
+        }
+        let Some(plan) = self.scheduler.schedule() else { return self.collect_until(0) };
+        let is_constrained = self.fill_batch(&plan);
+        self.count(&plan);
+        self.executor.forward(&self.batch)?;
+        if is_constrained {
+            // Masks depend on the tokens of the step before. They are made while the device runs this step's pass.
+            self.collect_until(1)?;
+            let masks = self.masks(&plan);
+            self.executor.sample(&masks)
+        } else {
+            self.executor.sample(&[])?;
+            self.collect_until(1)
+        }
+    }
+
+    /// Writes the plan out for the device, and says whether a grammar is involved.
+    fn fill_batch(&mut self, plan: &StepPlan) -> bool {
+        let empty = || Sequence { start: 0, tokens: Vec::new(), pages: Vec::new(), picks: Vec::new() };
+        self.batch.sequences.resize_with(plan.entries.len(), empty);
+        let mut is_constrained = false;
+        for (entry, sequence) in plan.entries.iter().zip(&mut self.batch.sequences) {
+            let (inputs, job) = self.scheduler.inputs(entry);
+            let tokens = inputs.known.iter().chain(inputs.drafts).map(|&token| Token::Known(token));
+            sequence.start = entry.positions.start;
+            refill(&mut sequence.tokens, tokens.chain(entry.picked.map(|pick| Token::Picked(pick as u32))));
+            refill(&mut sequence.pages, inputs.pages.iter().map(|page| page.0));
+            refill(&mut sequence.picks, entry.each_pick().map(|pick| job.pick(pick.position, inputs.history)));
+            is_constrained |= job.constraint.is_some();
+        }
+        is_constrained
+    }
+
+    /// Counts a step that is about to be queued, and tells the requests that start with it.
+    fn count(&mut self, plan: &StepPlan) {
+        if self.scheduler.steps_in_flight() == 1 {
+            self.busy_since = Instant::now();
+        }
+        let (stats, info) = (&mut self.stats, &self.shared.info);
+        let kv_tokens: usize = plan.entries.iter().map(|entry| entry.positions.end).sum();
+        let drafts: usize = plan.entries.iter().map(|entry| entry.drafts).sum();
+        stats.steps += 1;
+        stats.bytes_moved += (info.step_weight_bytes + kv_tokens * info.kv_bytes_per_token) as u64;
+        stats.draft_steps += u64::from(drafts > 0);
+        stats.draft_tokens += drafts as u64;
+        stats.preemptions += plan.preempted as u64;
+        stats.waiting = self.scheduler.waiting();
+        self.publish();
+        for &(id, cached_tokens) in &plan.started {
+            let job = self.scheduler.job_mut(id).expect("a sequence that starts is live");
+            self.stats.prompt_tokens += job.prompt_tokens as u64;
+            self.stats.cached_tokens += cached_tokens as u64;
+            job.start(cached_tokens);
+        }
+    }
+
+    /// Waits for the oldest steps, and records their picks, until no more than `in_flight` are left.
+    fn collect_until(&mut self, in_flight: usize) -> Result<()> {
+        while self.scheduler.steps_in_flight() > in_flight {
+            let mut picked = self.executor.collect()?;
+            let now = Instant::now();
+            self.stats.busy += now - std::mem::replace(&mut self.busy_since, now);
+            let ended = self.scheduler.complete(|job, pick| {
+                if let (Some(drafter), Some(drafts_right)) = (&mut job.drafter, pick.drafts_before) {
+                    drafter.record(drafts_right);
+                    self.stats.accepted_draft_tokens += u64::from(drafts_right > 0);
+                }
+                self.stats.generated_tokens += u64::from(pick.position >= job.prompt_tokens);
+                job.record(pick.position, &mut picked[pick.number], &self.shared.tokenizer)
+            });
+            self.end(ended);
+        }
+        Ok(())
+    }
+
+    /// Sends each job's last message, once the figures that its caller may go on to read are up to date.
+    fn end(&mut self, jobs: Vec<Job>) {
+        for job in &jobs {
+            self.sequence_of_key.remove(&job.caller.key);
+        }
+        let endings: Vec<_> = jobs.into_iter().map(Job::end).collect();
+        self.publish();
+        for (messages, message) in endings {
+            messages.send(message).ok();
+        }
+    }
+
+    fn publish(&mut self) {
+        self.stats.running = self.scheduler.running();
+        self.stats.waiting = self.stats.waiting.min(self.scheduler.waiting());
+        self.stats.kv_pages_in_use = self.scheduler.pages_in_use();
+        self.shared.status.publish(self.stats);
+    }
+
+    fn add(&mut self, prompt: Prompt, job: Job) {
+        if prompt.has_work() {
+            self.sequence_of_key.insert(job.caller.key, self.scheduler.add(prompt, job));
+        } else {
+            job.start(0);
+            self.end(vec![job]);
+        }
+    }
+
+    fn cancel(&mut self, key: u64) {
+        if let Some(id) = self.sequence_of_key.remove(&key) {
+            self.scheduler.cancel(id);
+            self.publish();
+        }
+    }
+
+    /// A step with drafts can overlap neither the step before it nor the one after, so the loop falls behind the
+    /// device only when the tokens that it already has promise a draft.
+    fn propose_drafts(&mut self) -> Result<()> {
+        let mut drafts = self.drafts();
+        if !drafts.is_empty() && self.scheduler.steps_in_flight() > 0 {
+            self.collect_until(0)?;
+            drafts = self.drafts();
+        }
+        drafts.into_iter().for_each(|(id, draft)| self.scheduler.propose(id, draft));
+        Ok(())
+    }
+
+    /// The running sequences' drafts, if together they could at least double the step's tokens.
+    fn drafts(&mut self) -> Vec<(SequenceId, Vec<u32>)> {
+        let running = self.scheduler.running();
+        let limit = draft_limit(running);
+        let mut drafts = Vec::new();
+        if limit > 0 {
+            self.scheduler.each_decoding(|id, job, tokens| {
+                let draft = job.drafter.as_mut().map(|drafter| drafter.draft(tokens, limit));
+                drafts.extend(draft.filter(|draft| !draft.is_empty()).map(|draft| (id, draft)));
+            });
+        }
+        if drafts.iter().map(|(_, draft)| draft.len()).sum::<usize>() < running {
+            drafts.clear();
+        }
+        drafts
+    }
+
+    /// The masks of the step's picks that choose a token under a grammar.
+    fn masks(&mut self, plan: &StepPlan) -> Vec<Mask> {
+        let (mut ids, mut tasks) = (Vec::new(), Vec::new());
+        for entry in &plan.entries {
+            let Some(job) = self.scheduler.job_mut(entry.id) else { continue };
+            let Some(pick) = entry.each_pick().find(|pick| pick.position >= job.prompt_tokens) else { continue };
+            let Some(constraint) = job.constraint.take() else { continue };
+            ids.push(entry.id);
+            tasks.push(MaskTask::new(constraint, pick.number, self.scheduler.inputs(entry).0.drafts));
+        }
+        compute_masks(&mut tasks);
+        let mut masks = Vec::with_capacity(tasks.len());
+        for (id, task) in ids.into_iter().zip(tasks) {
+            let job = self.scheduler.job_mut(id).expect("no sequence ends while masks are made");
+            job.constraint = Some(task.constraint);
+            match task.masks {
+                Ok(made) => masks.extend(made),
+                Err(message) => job.fail(message),
+            }
+        }
+        masks
+    }
+
+    /// Answers a question that needs the device to itself.
+    fn between_steps<T>(&mut self, reply: &Sender<Result<T>>, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<()> {
+        self.collect_until(0)?;
+        reply.send(work(self)).ok();
+        Ok(())
+    }
+
+    fn profile(&mut self, batch: &Batch) -> Result<Vec<KernelTime>> {
+        if !self.scheduler.is_idle() {
+            return Err(Error::invalid("profile", "a profile overwrites the KV cache: wait until no request is live"));
+        }
+        self.scheduler.forget_pages();
+        self.executor.profile(batch)
+    }
+}
+
+fn refill<T>(vector: &mut Vec<T>, items: impl Iterator<Item = T>) {
+    vector.clear();
+    vector.extend(items);
+}
