@@ -1,0 +1,96 @@
+//! Timing a workload through the engine's public API.
+
+use std::time::Instant;
+
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+use warpline_engine::{Engine, Event, Generation, Request, SamplingParams};
+
+use crate::{Error, Kind, Result, Workload};
+
+/// A warm-up has the workload's batch, but at most this many prompt tokens in all, and this many in a reply.
+const WARM_UP_PROMPT_TOKENS: usize = 2048;
+const WARM_UP_REPLY_TOKENS: usize = 8;
+
+/// How workloads are run.
+#[derive(Clone, Debug)]
+pub struct Method {
+    /// Timed runs of each workload, at least one. Their median is reported.
+    pub repeats: usize,
+    pub sampling: SamplingParams,
+    /// Whether the engine drafts tokens, so that a step is no longer one token for each request.
+    pub speculates: bool,
+    /// Whether to time the kernels of each workload's step as well.
+    pub profile: bool,
+}
+
+/// The workload's figure in each timed run, after a warm-up.
+pub(crate) fn runs(engine: &Engine, workload: &Workload, method: &Method) -> Result<Vec<f64>> {
+    let mut rng = StdRng::seed_from_u64(0);
+    let vocabulary = engine.info().vocabulary as u32;
+    let mut seconds = |prompt_tokens: usize, reply_tokens: usize| {
+        let requests = (0..workload.batch).map(|_| Request {
+            prompt: (0..prompt_tokens).map(|_| rng.random_range(0..vocabulary)).collect(),
+            max_tokens: Some(reply_tokens),
+            ignore_eos: true,
+            sampling: method.sampling.clone(),
+            ..Request::default()
+        });
+        time_batch(engine, requests.collect(), reply_tokens)
+    };
+
+    let (prompt_tokens, reply_tokens) = (workload.prompt_tokens, workload.reply_tokens());
+    seconds(prompt_tokens.min(WARM_UP_PROMPT_TOKENS.div_ceil(workload.batch)), reply_tokens.min(WARM_UP_REPLY_TOKENS))?;
+
+    let timed_tokens = (workload.batch * workload.tokens) as f64;
+    let run = |_| {
+        let whole = seconds(prompt_tokens, reply_tokens)?;
+        Ok(match workload.kind {
+            Kind::Decode => timed_tokens / (whole - seconds(prompt_tokens, 1)?),
+            Kind::FirstToken => whole * 1e3,
+            Kind::Throughput => timed_tokens / whole,
+        })
+    };
+    (0..method.repeats).map(run).collect()
+}
+
+/// The seconds from submitting `requests` until the last has its `reply_tokens`.
+fn time_batch(engine: &Engine, requests: Vec<Request>, reply_tokens: usize) -> Result<f64> {
+    let start = Instant::now();
+    let mut unfinished = engine.submit_all(requests)?;
+    // Waiting on one request wakes this thread once a step, not once a token. Emptying the others' queues then,
+    // while the next step runs, leaves nothing to read when the last one ends.
+    while let Some(last) = unfinished.last_mut() {
+        let event = last.blocking_next().ok_or_else(|| Error::Failed("the engine stopped during a run".into()))?;
+        if is_finished(event, reply_tokens)? {
+            unfinished.pop();
+        }
+        for index in (0..unfinished.len()).rev() {
+            if drain(&mut unfinished[index], reply_tokens)? {
+                unfinished.remove(index);
+            }
+        }
+    }
+    Ok(start.elapsed().as_secs_f64())
+}
+
+/// Reads the events that are ready, and says whether the reply is complete.
+fn drain(generation: &mut Generation, reply_tokens: usize) -> Result<bool> {
+    while let Some(event) = generation.try_next() {
+        if is_finished(event, reply_tokens)? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+fn is_finished(event: Event, reply_tokens: usize) -> Result<bool> {
+    match event {
+        Event::Finished { completion_tokens, .. } if completion_tokens == reply_tokens => Ok(true),
+        Event::Finished { completion_tokens, .. } => {
+            Err(Error::Failed(format!("a reply ended after {completion_tokens} of its {reply_tokens} tokens")))
+        }
+        Event::Failed(message) => Err(Error::Failed(message)),
+        _ => Ok(false),
+    }
+}
