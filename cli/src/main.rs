@@ -1,1 +1,120 @@
-fn main() {}
+//! The `warpline` binary.
+//!
+//! A module for each command turns flags into an engine [`Config`](warpline_engine::Config) and presents the
+//! result. Read [`run`] first: it is the shortest path from a prompt to a reply. Results go to stdout through
+//! [`terminal`], and everything else to stderr.
+
+mod bench;
+mod chat;
+mod loading;
+mod model_flags;
+mod reply;
+mod run;
+mod score;
+mod terminal;
+
+use std::io::{self, IsTerminal};
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
+use tracing_subscriber::EnvFilter;
+
+use crate::loading::load;
+
+/// What `serve` and `chat` load when no model is named.
+const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
+
+/// A decode-focused LLM inference engine.
+#[derive(Parser)]
+#[command(name = "warpline", version, propagate_version = true)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// How log lines on stderr are written; WARPLINE_LOG sets their level
+    #[arg(long, global = true, value_enum, default_value_t = LogFormat::Text, env = "WARPLINE_LOG_FORMAT")]
+    #[arg(help_heading = "Logs", value_name = "FORMAT")]
+    log_format: LogFormat,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Chat with a model in the terminal
+    Chat(chat::Args),
+    /// Print one reply
+    Run(run::Args),
+    /// Score JSON lines from stdin: perplexity, or each token's log-probability
+    Score(score::Args),
+    /// Measure the engine, single kernels, or a running server
+    Bench(bench::Args),
+    /// Print a script that completes warpline's commands and flags
+    Completions {
+        #[arg(value_enum)]
+        shell: clap_complete::Shell,
+    },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    start_logging(cli.log_format);
+    match dispatch(cli.command) {
+        Ok(()) => ExitCode::SUCCESS,
+        // Whoever was reading, such as `head`, has all that it wanted.
+        Err(error) if error.is::<terminal::StdoutClosed>() => ExitCode::SUCCESS,
+        Err(error) => {
+            terminal::note(&format!("error: {}", describe(&error)));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn dispatch(command: Command) -> anyhow::Result<()> {
+    match command {
+        Command::Chat(args) => chat::run(args),
+        Command::Run(args) => run::run(args),
+        Command::Score(args) => score::run(args),
+        Command::Bench(args) => bench::run(args),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "warpline", &mut script);
+            terminal::print(&String::from_utf8_lossy(&script))
+        }
+    }
+}
+
+fn start_logging(format: LogFormat) {
+    let filter = EnvFilter::try_from_env("WARPLINE_LOG").unwrap_or_else(|_| EnvFilter::new("warn,warpline=info"));
+    // Reporting a failed write would write to the same closed stderr, and panic.
+    let logger = tracing_subscriber::fmt().with_env_filter(filter).with_writer(io::stderr).log_internal_errors(false);
+    match format {
+        LogFormat::Json => logger.json().flatten_event(true).init(),
+        LogFormat::Text if io::stderr().is_terminal() => logger.with_target(false).without_time().init(),
+        LogFormat::Text => logger.with_target(false).with_ansi(false).init(),
+    }
+}
+
+/// An error and its causes, less those that it already quotes.
+fn describe(error: &anyhow::Error) -> String {
+    let mut text = error.to_string();
+    for cause in error.chain().skip(1).map(ToString::to_string) {
+        if !text.contains(&cause) {
+            text = format!("{text}: {cause}");
+        }
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn flags_do_not_clash() {
+        Cli::command().debug_assert();
+    }
+}

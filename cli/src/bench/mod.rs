@@ -1,0 +1,110 @@
+//! `warpline bench`.
+
+mod serve;
+
+use std::fs::{self, OpenOptions};
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use warpline_benches::{Method, Report, Workload, html};
+use warpline_engine::{Config, Speculate};
+
+use crate::model_flags::{ModelFlags, positive};
+use crate::reply::SamplingFlags;
+use crate::terminal;
+
+#[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true)]
+pub struct Args {
+    #[command(subcommand)]
+    target: Option<Target>,
+    /// A Hugging Face id, a folder, or random:SHAPE
+    #[arg(default_value = "random:smollm2-135m")]
+    model: String,
+    /// Any of decode_bN, decode_bN_long, ttft_N and throughput, with commas between
+    /// [default: the whole table on a GPU, three short ones on a CPU]
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    workload: Vec<Workload>,
+    /// The timed tokens of each reply [default: 256; 32 in a CPU's default workloads]
+    #[arg(long, value_name = "N", value_parser = positive)]
+    tokens: Option<usize>,
+    /// The length of each prompt in decode and throughput workloads [default: 128; long 8192; throughput 512]
+    #[arg(long, value_name = "N", value_parser = positive)]
+    prompt_tokens: Option<usize>,
+    /// Timed runs of each workload, of which the median is reported
+    #[arg(long, value_name = "N", default_value_t = 3, value_parser = positive)]
+    repeats: usize,
+    /// Show where a step's time goes, kernel by kernel
+    #[arg(long)]
+    profile: bool,
+    /// Also write a page with a roofline plot, tokens/s against batch, and the profile
+    #[arg(long, value_name = "FILE.html")]
+    report: Option<PathBuf>,
+    /// Run only rank 0's shard of a --tp split, with no all-reduce, to project the speed of several cards
+    #[arg(long)]
+    shard_alone: bool,
+    /// Print the results as one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    sampling: SamplingFlags,
+    #[command(flatten)]
+    flags: ModelFlags,
+}
+
+#[derive(clap::Subcommand)]
+enum Target {
+    /// Load any OpenAI-style server with streamed requests
+    Serve(Box<serve::Args>),
+}
+
+pub fn run(args: Args) -> Result<()> {
+    if let Some(Target::Serve(args)) = args.target {
+        return serve::run(*args);
+    }
+    let cannot_write = |path: &PathBuf| format!("cannot write the report to {}", path.display());
+    if let Some(path) = &args.report {
+        // Better to find out now than after the workloads have run.
+        OpenOptions::new().create(true).append(true).open(path).with_context(|| cannot_write(path))?;
+    }
+
+    let mut config = Config { no_prefix_cache: true, ..args.flags.config(&args.model) };
+    let largest_batch = args.workload.iter().chain(&Workload::defaults(true)).map(|workload| workload.batch).max();
+    config.max_num_seqs = config.max_num_seqs.or(largest_batch);
+    config.ranks.shard_alone = args.shard_alone;
+    let method = Method {
+        repeats: args.repeats,
+        sampling: args.sampling.params(0.0),
+        speculates: config.speculate != Speculate::Off,
+        profile: args.profile || args.report.is_some(),
+    };
+    let start = Instant::now();
+    let engine = crate::load(&config)?;
+    let mut report = Report::begin(&engine, &config, &method, start.elapsed())?;
+
+    // Each row is shown as soon as it is known; under --json, on stderr.
+    let show = |text: &str| {
+        if !args.json {
+            return terminal::print(text);
+        }
+        terminal::note(text.trim_end());
+        Ok(())
+    };
+    show(&report.heading())?;
+    let workloads =
+        if args.workload.is_empty() { Workload::defaults(engine.info().device.is_gpu) } else { args.workload };
+    for workload in workloads {
+        show(&report.measure(&engine, workload.resized(args.prompt_tokens, args.tokens), &method)?)?;
+    }
+
+    if let Some(path) = &args.report {
+        fs::write(path, html::page(&report)).with_context(|| cannot_write(path))?;
+        tracing::info!("wrote {}", path.display());
+    }
+    if args.json {
+        terminal::print_json(&report)?;
+    }
+    ensure!(!report.results.is_empty(), "every workload was skipped, each for the reason above");
+    Ok(())
+}

@@ -1,0 +1,161 @@
+//! `warpline chat`.
+//!
+//! Each turn submits the whole conversation; the engine's prefix cache holds the KV of the turns before it.
+
+mod input;
+mod interrupt;
+
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use serde_json::Value;
+use warpline_engine::{Engine, FinishReason, Generation, Request, SamplingParams};
+
+use self::input::{Input, Line};
+use self::interrupt::Interrupt;
+use crate::model_flags::{ModelFlags, positive};
+use crate::reply::{self, Reply, SamplingFlags};
+use crate::terminal;
+
+const TEMPERATURE: f32 = 0.6;
+/// Old turns are forgotten until a reply has this many tokens of room, or a quarter of a small context.
+const REPLY_ROOM_TOKENS: usize = 1024;
+/// How long a reply waits for a token before it looks for Ctrl-C again.
+const POLL: Duration = Duration::from_millis(1);
+const HELP: &str = "/system TEXT sets the system message, /reset forgets the conversation, /exit or Ctrl-D leaves.
+Ctrl-C stops a reply.";
+
+#[derive(clap::Args)]
+#[command(after_help = HELP)]
+pub struct Args {
+    /// A Hugging Face id, a folder, or random:SHAPE
+    #[arg(default_value = crate::DEFAULT_MODEL)]
+    model: String,
+    /// The system message
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    system: Option<String>,
+    /// The most tokens in a reply [default: to the end of the context]
+    #[arg(long, value_name = "N", value_parser = positive)]
+    max_tokens: Option<usize>,
+    #[command(flatten)]
+    sampling: SamplingFlags,
+    #[command(flatten)]
+    flags: ModelFlags,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let mut conversation = Conversation {
+        engine: crate::load(&args.flags.config(&args.model))?,
+        sampling: args.sampling.params(TEMPERATURE),
+        max_tokens: args.max_tokens,
+        system: args.system,
+        messages: Vec::new(),
+    };
+    // A model that cannot chat is refused before anything is typed.
+    reply::chat_prompt(&conversation.engine, conversation.system.as_deref(), &[reply::message("user", "Hello")])?;
+
+    let mut input = Input::open()?;
+    if input.is_interactive() {
+        terminal::note(HELP);
+    }
+    while let Some(line) = input.next_line()? {
+        match Line::parse(&line) {
+            Line::Blank => {}
+            Line::Exit => break,
+            Line::Help => terminal::note(HELP),
+            Line::Unknown(name) => terminal::note(&format!("there is no command /{name}\n{HELP}")),
+            Line::Reset => {
+                conversation.messages.clear();
+                terminal::note("[the conversation is forgotten]");
+            }
+            Line::System(text) => {
+                conversation.system = text.map(str::to_owned);
+                terminal::note(&format!("[the system message is {}]", text.map_or("the model's own", |_| "set")));
+            }
+            Line::Message(text) => conversation.answer(text)?,
+        }
+    }
+    Ok(())
+}
+
+struct Conversation {
+    engine: Engine,
+    sampling: SamplingParams,
+    max_tokens: Option<usize>,
+    system: Option<String>,
+    /// The user's and the model's, in turn.
+    messages: Vec<Value>,
+}
+
+impl Conversation {
+    /// Streams the reply to `text` and remembers both. Fails only if the chat cannot go on.
+    fn answer(&mut self, text: &str) -> Result<()> {
+        let (mut messages, prompt) = match self.fit(text) {
+            Ok(fitted) => fitted,
+            Err(error) => {
+                terminal::note(&format!("[not sent: {error}]"));
+                return Ok(());
+            }
+        };
+        let forgotten_turns = (self.messages.len() + 1 - messages.len()) / 2;
+        if forgotten_turns > 0 {
+            terminal::note(&format!("[the context is full; oldest turns forgotten: {forgotten_turns}]"));
+        }
+
+        let prompt_tokens = prompt.len();
+        let room = self.engine.info().max_model_len - prompt_tokens;
+        let max_tokens = self.max_tokens.unwrap_or(room).min(room);
+        let sampling = self.sampling.clone();
+        let request = Request { prompt, max_tokens: Some(max_tokens), sampling, ..Request::default() };
+        let reply = stream(self.engine.submit(request)?)?;
+
+        let speed = reply.tokens_per_second().map(|speed| format!(", {speed:.1} tokens/s")).unwrap_or_default();
+        let ending = match reply.finish_reason {
+            None => "; stopped",
+            Some(FinishReason::Stop) => "",
+            Some(FinishReason::Length) if max_tokens == room => "; cut at the end of the context",
+            Some(FinishReason::Length) => "; cut at --max-tokens",
+        };
+        let (count, cached) = (reply.tokens.len(), reply.cached_tokens);
+        terminal::note(&format!("[{count} tokens{speed}; prompt of {prompt_tokens}, {cached} cached{ending}]"));
+
+        if reply.finish_reason.is_some() || count > 0 {
+            messages.push(reply::message("assistant", &reply.text));
+            self.messages = messages;
+        }
+        Ok(())
+    }
+
+    /// The latest messages that leave room for a reply, ending with `text`, and their prompt.
+    fn fit(&self, text: &str) -> Result<(Vec<Value>, Vec<u32>)> {
+        let context = self.engine.info().max_model_len;
+        let room = self.max_tokens.unwrap_or(usize::MAX).min(REPLY_ROOM_TOKENS).min(context.div_ceil(4));
+        let mut messages = self.messages.clone();
+        messages.push(reply::message("user", text));
+        loop {
+            let prompt = reply::chat_prompt(&self.engine, self.system.as_deref(), &messages)?;
+            if messages.len() > 1 && prompt.len() + room > context {
+                messages.drain(..2);
+            } else if prompt.len() < context {
+                return Ok((messages, prompt));
+            } else {
+                bail!("this message alone makes {} tokens, and the context holds {context}; shorten it", prompt.len());
+            }
+        }
+    }
+}
+
+/// Prints a reply as it comes, until it ends or the user presses Ctrl-C.
+fn stream(mut generation: Generation) -> Result<Reply> {
+    let interrupt = Interrupt::catch();
+    let mut reply = Reply::default();
+    while reply.finish_reason.is_none() && !interrupt.happened() {
+        match generation.try_next() {
+            Some(event) => terminal::print(&reply.record(event)?)?,
+            None => thread::sleep(POLL),
+        }
+    }
+    terminal::print("\n")?;
+    Ok(reply)
+}

@@ -1,0 +1,216 @@
+//! The flags of every command that loads a model.
+
+use std::env;
+use std::ffi::OsStr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::ValueEnum;
+use clap::builder::TypedValueParser;
+use clap::error::ErrorKind;
+use warpline_engine::{Config, DeviceChoice, KvDtype, RankOptions, Scheme, Secret, Speculate};
+
+/// Where and how a model runs.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Model and device")]
+pub struct ModelFlags {
+    /// Where to run; auto takes a GPU if one works, and cuda never falls back to the CPU
+    #[arg(long, value_enum, default_value_t = DeviceFlag::Auto)]
+    device: DeviceFlag,
+    /// The GPUs to use, such as 0,1; naming one twice shares it between ranks, for testing
+    #[arg(long, value_name = "ORDINALS", value_delimiter = ',')]
+    devices: Option<Vec<usize>>,
+    /// Split the model over N GPUs, or N processes on the CPU [default: as many as --devices names, or 1]
+    #[arg(long, visible_alias = "tensor-parallel-size", value_name = "N", value_parser = positive)]
+    tp: Option<usize>,
+    /// Threads of the CPU backend [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = positive)]
+    threads: Option<usize>,
+    /// Quantize the weights while they load; a quantized checkpoint needs no flag
+    #[arg(long, alias = "quantization", value_enum, default_value_t = QuantFlag::None)]
+    quant: QuantFlag,
+    /// Weights that share a scale under --quant int4 [default: 128, else 64 or 32, whichever divides the width]
+    #[arg(long, value_name = "N", value_parser = positive)]
+    group_size: Option<usize>,
+    /// The most tokens in a prompt and its reply [default: the model's context, fitted to the KV cache]
+    #[arg(long, value_name = "TOKENS", value_parser = positive)]
+    max_model_len: Option<usize>,
+    /// The most sequences in a step
+    #[arg(long, value_name = "N", value_parser = positive)]
+    max_num_seqs: Option<usize>,
+    /// The most tokens in a step; a longer prompt is read in chunks
+    #[arg(long, value_name = "TOKENS", value_parser = positive)]
+    max_num_batched_tokens: Option<usize>,
+    /// The size of the KV cache [default: from free memory]
+    #[arg(long, value_name = "TOKENS", value_parser = positive)]
+    kv_cache_tokens: Option<usize>,
+    /// The share of each GPU's memory that weights and KV cache may fill
+    #[arg(long, value_name = "SHARE", default_value_t = Config::default().gpu_memory_utilization, value_parser = share)]
+    gpu_memory_utilization: f64,
+    /// How keys and values are stored; auto is bf16, and fp8 holds twice the tokens
+    #[arg(long, value_name = "DTYPE", value_enum, default_value_t = KvDtypeFlag::Auto)]
+    kv_cache_dtype: KvDtypeFlag,
+    /// Draft tokens from the context and verify them in one step
+    #[arg(long, value_name = "METHOD", value_enum, default_value_t = SpeculateFlag::Off)]
+    speculate: SpeculateFlag,
+    /// Make a request's output bit-identical whatever else is in its batch
+    #[arg(long)]
+    deterministic: bool,
+    /// Do not reuse the KV of prompts seen before
+    #[arg(long, alias = "no-enable-prefix-caching")]
+    no_prefix_cache: bool,
+    /// Launch each kernel of each step instead of replaying CUDA graphs
+    #[arg(long, alias = "enforce-eager")]
+    no_graphs: bool,
+    /// Use only the kernels that every supported card has
+    #[arg(long)]
+    portable_kernels: bool,
+    /// A Jinja chat template to use instead of the checkpoint's
+    #[arg(long, value_name = "FILE")]
+    chat_template: Option<PathBuf>,
+    #[command(flatten)]
+    ranks: RankFlags,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Ranks under --tp")]
+struct RankFlags {
+    /// Wait here for ranks on other machines, each a `warpline worker --join`
+    #[arg(long, value_name = "HOST:PORT", requires = "secret")]
+    listen: Option<String>,
+    #[command(flatten)]
+    secret: SecretFlag,
+    /// With --listen, the ranks on this machine [default: as many as --devices names, or 1]
+    #[arg(long, value_name = "N", value_parser = positive, requires = "listen")]
+    local_ranks: Option<usize>,
+    /// How long a rank may stay silent, or hold a step up, before it counts as lost
+    #[arg(long, value_name = "SECONDS", value_parser = positive)]
+    #[arg(default_value_t = RankOptions::default().timeout.as_secs() as usize)]
+    rank_timeout: usize,
+    /// How long to wait for the other ranks to join, to load, and to warm up
+    #[arg(long, value_name = "SECONDS", value_parser = positive)]
+    #[arg(default_value_t = RankOptions::default().start_timeout.as_secs() as usize)]
+    rank_start_timeout: usize,
+}
+
+/// The secret that rank 0 and its workers share.
+#[derive(clap::Args)]
+pub struct SecretFlag {
+    /// What a worker must know to join; prefer the variable, since other users can see a command line
+    #[arg(long, env = "WARPLINE_SECRET", hide_env_values = true, value_parser = SecretParser)]
+    pub secret: Option<Secret>,
+}
+
+/// Unlike clap's own parsers, does not quote the value that it refuses.
+#[derive(Clone)]
+struct SecretParser;
+
+impl TypedValueParser for SecretParser {
+    type Value = Secret;
+
+    fn parse_ref(&self, _: &clap::Command, _: Option<&clap::Arg>, value: &OsStr) -> Result<Secret, clap::Error> {
+        value.to_string_lossy().parse().map_err(|cause| clap::Error::raw(ErrorKind::InvalidValue, format!("{cause}\n")))
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum DeviceFlag {
+    Auto,
+    Cpu,
+    Cuda,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum QuantFlag {
+    None,
+    Int8,
+    Int4,
+    Fp8,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum KvDtypeFlag {
+    Auto,
+    Fp8,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum SpeculateFlag {
+    Off,
+    Ngram,
+}
+
+impl ModelFlags {
+    /// The engine's configuration for `model`.
+    pub fn config(&self, model: &str) -> Config {
+        Config {
+            model: model.to_owned(),
+            device: match self.device {
+                DeviceFlag::Auto => DeviceChoice::Auto,
+                DeviceFlag::Cpu => DeviceChoice::Cpu,
+                DeviceFlag::Cuda => DeviceChoice::Cuda,
+            },
+            devices: self.devices.clone(),
+            tp: self.tp.or(self.devices.as_ref().map(Vec::len)).unwrap_or(1),
+            threads: self.threads,
+            quant: match self.quant {
+                QuantFlag::None => None,
+                QuantFlag::Int8 => Some(Scheme::Int8),
+                QuantFlag::Int4 => Some(Scheme::Int4),
+                QuantFlag::Fp8 => Some(Scheme::Fp8),
+            },
+            group_size: self.group_size,
+            max_model_len: self.max_model_len,
+            max_num_seqs: self.max_num_seqs,
+            max_num_batched_tokens: self.max_num_batched_tokens,
+            kv_cache_tokens: self.kv_cache_tokens,
+            gpu_memory_utilization: self.gpu_memory_utilization,
+            kv_cache_dtype: match self.kv_cache_dtype {
+                KvDtypeFlag::Auto => KvDtype::Bf16,
+                KvDtypeFlag::Fp8 => KvDtype::Fp8,
+            },
+            speculate: match self.speculate {
+                SpeculateFlag::Off => Speculate::Off,
+                SpeculateFlag::Ngram => Speculate::Ngram,
+            },
+            deterministic: self.deterministic,
+            no_prefix_cache: self.no_prefix_cache,
+            no_graphs: self.no_graphs,
+            portable_kernels: self.portable_kernels,
+            chat_template: self.chat_template.clone(),
+            max_queue: None,
+            ranks: self.ranks.options(),
+        }
+    }
+}
+
+impl RankFlags {
+    fn options(&self) -> RankOptions {
+        let default = RankOptions::default();
+        RankOptions {
+            listen: self.listen.clone(),
+            secret: self.secret.secret.clone(),
+            local_ranks: self.local_ranks,
+            timeout: Duration::from_secs(self.rank_timeout as u64),
+            start_timeout: Duration::from_secs(self.rank_start_timeout as u64),
+            worker_program: env::current_exe().unwrap_or(default.worker_program),
+            ..default
+        }
+    }
+}
+
+/// Parses a count of at least 1, small enough that sizes derived from it cannot overflow.
+pub fn positive(text: &str) -> Result<usize, String> {
+    match text.parse::<u32>() {
+        Ok(count @ 1..) => Ok(count as usize),
+        _ => Err(format!("expected a whole number from 1 to {}", u32::MAX)),
+    }
+}
+
+/// Parses a share of a whole.
+pub fn share(text: &str) -> Result<f64, String> {
+    match text.parse::<f64>() {
+        Ok(share) if share > 0.0 && share <= 1.0 => Ok(share),
+        _ => Err("expected a number above 0 and at most 1, such as 0.9".to_owned()),
+    }
+}

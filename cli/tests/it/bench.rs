@@ -1,0 +1,62 @@
+//! `warpline bench`.
+
+use std::fs;
+
+use serde_json::Value;
+
+use crate::support::{json_lines, refusal, succeed, tiny};
+
+fn bench(flags: &[&str]) -> Value {
+    let arguments = ["bench", &tiny("llama"), "--device", "cpu", "--json", "--prompt-tokens", "2"];
+    let [report] = json_lines(&succeed(&[&arguments, flags].concat(), "").0).try_into().unwrap();
+    report
+}
+
+#[test]
+fn the_report_has_each_workload_or_why_not() {
+    let folder = tempfile::tempdir().unwrap();
+    let page = folder.path().join("report.html");
+    let workloads = "decode_b1,ttft_32,decode_b3,ttft_2048,decode_b9";
+    let limits = ["--max-model-len", "128", "--max-num-seqs", "8", "--tokens", "100"];
+    let report = bench(&[&limits[..], &["--workload", workloads, "--report", page.to_str().unwrap()]].concat());
+
+    let field = |list: &str, name: &str| {
+        report[list].as_array().unwrap().iter().map(|entry| entry[name].clone()).collect::<Vec<_>>()
+    };
+    assert_eq!(field("results", "name"), ["decode_b1", "ttft_32", "decode_b3"]);
+    assert_eq!(field("results", "unit"), ["tokens/s", "ms", "tokens/s"]);
+    assert_eq!(field("skipped", "name"), ["ttft_2048", "decode_b9"]);
+    assert!(report["skipped"][1]["reason"].as_str().unwrap().contains("--max-num-seqs 9"));
+    assert_eq!(report["quant"], "none");
+
+    let decode = &report["results"][2];
+    let number = |value: &Value| value.as_f64().unwrap();
+    let gb_s = number(&decode["step_bytes"]) * number(&decode["value"]) / 3.0 / 1e9;
+    let utilization = gb_s / number(&report["ceiling_gb_s"]);
+    assert!((number(&decode["bandwidth_utilization"]) / utilization - 1.0).abs() < 1e-9, "{report}");
+    assert!(number(&decode["step_bytes"]) > number(&report["results"][0]["step_bytes"]), "live KV counts");
+    assert_eq!(decode["runs"].as_array().unwrap().len(), 3);
+
+    let page = fs::read_to_string(page).unwrap();
+    let kernel = decode["profile"]["kernels"][0]["name"].as_str().unwrap();
+    assert!(page.contains(&format!("<td>{kernel}</td>")) && page.matches("<svg").count() == 2, "{page}");
+}
+
+#[test]
+fn several_ranks_report_their_all_reduce() {
+    let report = bench(&["--tp", "2", "--workload", "ttft_8", "--repeats", "1"]);
+    assert!(report["results"][0]["all_reduce_us"].as_f64().unwrap() > 0.0, "{report}");
+}
+
+#[test]
+fn random_weights_are_declared() {
+    let model = format!("random:{}/config.json", tiny("llama"));
+    let (stdout, _) = succeed(&["bench", &model, "--device", "cpu", "--workload", "ttft_8"], "");
+    assert!(stdout.contains("The weights are random") && stdout.contains(" ms"), "{stdout}");
+}
+
+#[test]
+fn a_run_with_no_figure_fails() {
+    let stderr = refusal(&["bench", &tiny("llama"), "--device", "cpu", "--workload", "ttft_4000000"], "");
+    assert!(stderr.contains("every workload was skipped"), "{stderr}");
+}

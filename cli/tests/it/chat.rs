@@ -1,0 +1,68 @@
+//! `warpline chat`, from a pipe.
+
+use std::io::{Read, Write};
+
+use crate::support::{REAL_MODEL, succeed, tiny, warpline};
+
+/// The stdout and stderr of a greedy chat.
+fn chat(model: &str, flags: &[&str], input: &str) -> (String, String) {
+    succeed(&[&["chat", model, "--device", "cpu", "--temperature", "0"], flags].concat(), input)
+}
+
+/// For each reply, the length of its prompt and how much of that was cached.
+fn prompts(stderr: &str) -> Vec<(usize, usize)> {
+    let counts =
+        stderr.lines().filter_map(|line| line.split_once("prompt of ")?.1.split_once(" cached")?.0.split_once(", "));
+    counts.map(|(length, cached)| (length.parse().unwrap(), cached.parse().unwrap())).collect()
+}
+
+#[test]
+fn a_later_turn_remembers_and_reuses_the_earlier_ones() {
+    let (stdout, stderr) = chat(REAL_MODEL, &["--max-tokens", "12"], "My name is Ada.\nWhat is my name?\n");
+    assert!(stdout.lines().last().unwrap().contains("Ada"), "{stdout}");
+    let [(first, 0), (_, cached)] = prompts(&stderr)[..] else { panic!("{stderr}") };
+    assert!(cached >= first / 16 * 16 && cached > 0, "{stderr}");
+    assert!(stderr.contains("tokens/s"), "{stderr}");
+}
+
+#[test]
+fn commands_change_the_prompt_and_are_not_sent() {
+    let system = "Be brief. ".repeat(20);
+    let input = format!("Hi\r\n\nHi\n/reset\nHi\n/reset\n/system {system}\nHi\n/nope\n/exit\nHi\n");
+    let (_, stderr) = chat(&tiny("qwen2"), &["--max-tokens", "4"], &input);
+    let [(first, _), (second, _), (after_reset, _), (with_system, _)] = prompts(&stderr)[..] else {
+        panic!("{stderr}")
+    };
+    assert!(second > first && after_reset == first && with_system > first, "{stderr}");
+    assert!(stderr.contains("there is no command /nope"), "{stderr}");
+}
+
+#[test]
+fn a_full_context_forgets_old_turns_and_goes_on() {
+    let input = format!("{}{}\nBye\n", "Tell me more about that.\n".repeat(8), "word ".repeat(200));
+    let (_, stderr) = chat(&tiny("qwen2"), &["--max-tokens", "8", "--max-model-len", "128"], &input);
+    assert_eq!(prompts(&stderr).len(), 9, "{stderr}");
+    assert!(stderr.contains("oldest turns forgotten") && stderr.contains("[not sent: this message alone"), "{stderr}");
+}
+
+#[test]
+fn ctrl_c_stops_the_reply_and_not_the_chat() {
+    // Random weights have no stop token, so this reply is far from over when the signal comes.
+    let mut child = warpline(&["chat", "random:smollm2-135m", "--device", "cpu", "--seed", "1"]).spawn().unwrap();
+    child.stdin.take().unwrap().write_all(b"Hi\n/reset\n").unwrap();
+    child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    // SAFETY: the child has not been waited for, so the id is still its own.
+    assert_eq!(unsafe { libc::kill(child.id() as i32, libc::SIGINT) }, 0);
+    let output = child.wait_with_output().unwrap();
+    let stderr = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.success() && stderr.contains("; stopped]\n[the conversation is forgotten]"), "{stderr}");
+}
+
+#[test]
+fn control_characters_from_the_model_are_spelled_out() {
+    let flags = ["--device", "cpu", "--temperature", "2", "--seed", "1", "--max-tokens", "50"];
+    let (stdout, _) =
+        succeed(&[&["chat", &tiny("llama")], &flags[..]].concat(), &"Hi\n/reset\nHo\n/reset\nHa\n".repeat(2));
+    assert!(stdout.contains("\\x0") || stdout.contains("\\x1"), "the model wrote no control character: {stdout}");
+    assert!(!stdout.contains(|character: char| character.is_control() && !"\n\t".contains(character)), "{stdout:?}");
+}

@@ -1,0 +1,8 @@
+//! Tests of the real `warpline` binary.
+
+mod bench;
+mod chat;
+mod commands;
+mod run;
+mod score;
+mod support;
