@@ -27,7 +27,7 @@ pub use engine::Engine;
 pub use error::{Error, Result};
 pub use generation::{Event, FinishReason, Generation, Scores};
 pub use grammar::{Grammar, GrammarSpec};
-pub use ranks::{RankOptions, Secret, WorkerOptions};
+pub use ranks::{RankOptions, Secret, WorkerOptions, run_worker};
 pub use request::{MAX_STOP_BYTES, MAX_STOP_STRINGS, MAX_TOKEN_LIST, Request, SamplingParams};
 pub use status::{Info, Stats};
 pub use warpline_kernels::{Device, KernelTime, KvDtype, MAX_TOP_LOGPROBS, PAGE_TOKENS};

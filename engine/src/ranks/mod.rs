@@ -1,24 +1,79 @@
 //! The devices that run a model: one rank in this process, and under tensor parallelism a worker for each other.
+//!
+//! Read [`rank`] first: it is a backend with its shard of the model, and with one rank it is all there is. With
+//! several, the [`leader`] repeats each call to every [`worker`] over the [`wire`], and the [`watchdog`] ends the
+//! group when one of them is lost.
 
+mod device;
+mod group;
+mod handshake;
+mod launch;
+mod layout;
+mod leader;
 mod options;
+mod rank;
+mod sizing;
+mod watchdog;
+mod wire;
+mod worker;
 
+use warpline_kernels::{Device, Limits};
+use warpline_models::{Checkpoint, Progress, Shard};
+
+use crate::executor::Executor;
+use crate::{Config, Result};
+use device::Member;
+pub(crate) use device::{Opened, choose};
+pub(crate) use layout::Layout;
+use leader::Leader;
 pub use options::{RankOptions, Secret, WorkerOptions};
+pub(crate) use rank::Rank;
+pub use worker::run_worker;
 
 /// A model that is ready for its first step.
 pub(crate) struct Started {
-    pub executor: Box<dyn crate::executor::Executor>,
-    pub device: warpline_kernels::Device,
+    pub executor: Box<dyn Executor>,
+    pub device: Device,
     pub device_reason: String,
-    pub limits: warpline_kernels::Limits,
+    /// The context is fitted to the cache.
+    pub limits: Limits,
     pub kv_pages: usize,
+    /// Over all ranks.
     pub step_weight_bytes: usize,
+    /// Over all ranks.
     pub kv_bytes_per_token: usize,
 }
 
-pub(crate) fn start(
-    _: &crate::Config,
-    _: &warpline_models::Checkpoint,
-    _: &dyn crate::Progress,
-) -> crate::Result<Started> {
-    Err(crate::Error::Config("this build has no executor".into()))
+/// Opens the devices and loads the model. Local workers die with the calling thread.
+pub(crate) fn start(config: &Config, checkpoint: &Checkpoint, progress: &dyn Progress) -> Result<Started> {
+    let layout = Layout::new(config)?;
+    checkpoint.config().split(layout.ranks)?;
+    match choose(config, &layout)? {
+        (Opened::Cpu(cpu), reason) => start_on(cpu, reason, config, &layout, checkpoint, progress),
+    }
+}
+
+fn start_on<B: Member>(
+    backend: B,
+    device_reason: String,
+    config: &Config,
+    layout: &Layout,
+    checkpoint: &Checkpoint,
+    progress: &dyn Progress,
+) -> Result<Started> {
+    let device = backend.device();
+    if layout.ranks > 1 && !config.ranks.shard_alone {
+        let leader = Leader::start(backend, config, layout, checkpoint, progress)?;
+        return Ok(Started::new(leader.rank().sizes(), Box::new(leader), device, device_reason));
+    }
+    let shard = Shard { rank: 0, ranks: layout.ranks };
+    let rank = Rank::alone(backend, config, shard, layout.seat(0, device.is_gpu), checkpoint, progress)?;
+    Ok(Started::new(rank.sizes(), Box::new(rank), device, device_reason))
+}
+
+impl Started {
+    fn new(sizes: rank::Sizes, executor: Box<dyn Executor>, device: Device, device_reason: String) -> Self {
+        let rank::Sizes { limits, kv_pages, step_weight_bytes, kv_bytes_per_token } = sizes;
+        Self { executor, device, device_reason, limits, kv_pages, step_weight_bytes, kv_bytes_per_token }
+    }
 }

@@ -2,10 +2,11 @@
 
 use std::fmt;
 use std::path::PathBuf;
-use std::str::FromStr;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+
+use crate::{Error, Result};
 
 /// Where the ranks of a split model run. Ignored when there is one rank.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -50,9 +51,9 @@ pub struct WorkerOptions {
     pub secret: Option<Secret>,
     /// Where this machine keeps the checkpoint, if not under rank 0's name for it.
     pub model: Option<String>,
-    /// The card to use; by default the first.
-    pub card: Option<usize>,
-    /// Threads of the CPU backend; by default one for each core.
+    /// The card of each rank to supply; by default one rank, on the first card.
+    pub cards: Vec<usize>,
+    /// Threads of each CPU rank; by default one for each core.
     pub threads: Option<usize>,
 }
 
@@ -60,18 +61,23 @@ pub struct WorkerOptions {
 #[derive(Clone)]
 pub struct Secret(pub(super) String);
 
-impl FromStr for Secret {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
+impl Secret {
+    /// The secret that `flag` needs.
+    pub(super) fn required<'a>(secret: Option<&'a Self>, flag: &str) -> Result<&'a Self> {
         // Whoever records a handshake can try guesses against it at leisure.
         const SHORTEST: usize = 16;
-        if text.len() < SHORTEST {
-            return Err(format!(
-                "the secret must have at least {SHORTEST} characters; `openssl rand -hex 16` makes one"
-            ));
-        }
-        Ok(Self(text.to_owned()))
+        secret.filter(|secret| secret.0.len() >= SHORTEST).ok_or_else(|| {
+            Error::Config(format!(
+                "{flag} needs a shared secret of at least {SHORTEST} characters\n  \
+                 set WARPLINE_RANK_SECRET to the same on every machine; `openssl rand -hex 16` makes one"
+            ))
+        })
+    }
+}
+
+impl From<String> for Secret {
+    fn from(text: String) -> Self {
+        Self(text)
     }
 }
 

@@ -1,0 +1,127 @@
+//! Rank 0 of several: it repeats each call to the workers, then makes it itself.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use warpline_kernels::{Batch, KernelTime, Mask, Picked};
+use warpline_models::{Checkpoint, Progress, Shard};
+
+use super::device::{self, Member};
+use super::group::{Group, Hub};
+use super::layout::Layout;
+use super::rank::Rank;
+use super::sizing::Room;
+use super::wire::{Assignment, Command, Report};
+use crate::executor::Executor;
+use crate::{Config, RankOptions, Result};
+
+pub(super) struct Leader<B: Member> {
+    // Fields drop in order: the workers are still there while rank 0 leaves the communicator.
+    rank: Rank<B>,
+    group: Arc<Group>,
+    /// How long a call may take. A CPU rank computes inside its calls, so there the [`Hub`] times its waits instead.
+    step_limit: Option<Duration>,
+    start_limit: Duration,
+}
+
+impl<B: Member> Leader<B> {
+    pub fn start(
+        backend: B,
+        config: &Config,
+        layout: &Layout,
+        checkpoint: &Checkpoint,
+        progress: &dyn Progress,
+    ) -> Result<Self> {
+        let on_gpu = backend.device().is_gpu;
+        let (shard, seat) = (Shard { rank: 0, ranks: layout.ranks }, layout.seat(0, on_gpu));
+        if on_gpu && (0..layout.cards.len()).any(|rank| layout.seat(rank, true).sharers > 1) {
+            tracing::warn!(
+                "--devices names a card twice: that is for testing, as an all-reduce then takes milliseconds"
+            );
+        }
+        device::prepare_nccl(0, seat, layout.is_all_local());
+        let nccl_id = B::new_id()?;
+        let group = Arc::new(Group::gather(&config.ranks, layout)?);
+        let ranks = RankOptions { timeout: config.ranks.timeout, ..RankOptions::default() };
+        for rank in 1..layout.ranks {
+            let assignment = Assignment {
+                config: Config { chat_template: None, ranks: ranks.clone(), ..config.clone() },
+                checkpoint_identity: checkpoint.identity(),
+                rank,
+                seat: (rank < layout.cards.len()).then(|| layout.seat(rank, on_gpu)),
+                is_all_local: layout.is_all_local(),
+                nccl_id: nccl_id.clone(),
+            };
+            group.send(Some(rank), &Command::Load(Box::new(assignment)))?;
+        }
+
+        let (watchdog, start_limit) = (group.watchdog.clone(), config.ranks.start_timeout);
+        let rank =
+            watchdog.guard("loading", None, || Rank::load(backend, config, shard, seat, checkpoint, progress))?;
+        let mut leader = Self { rank, step_limit: on_gpu.then_some(group.timeout), start_limit, group: group.clone() };
+        drop(group);
+        let Self { rank, group, .. } = &mut leader;
+        group.receive("loading", start_limit, |report| matches!(report, Report::Loaded).then_some(()))?;
+
+        group.send(None, &Command::Join)?;
+        let hub = Box::new(Hub(group.clone()));
+        let room = watchdog.guard("starting NCCL", Some(start_limit), || {
+            watchdog.set_abort(rank.backend.join_group(shard, nccl_id.as_ref(), hub)?);
+            rank.room(config)
+        })?;
+        let rooms = group.receive("joining", start_limit, |report| match report {
+            Report::Joined(room) => Some(room),
+            _ => None,
+        })?;
+        let pages = rooms.into_iter().fold(room, Room::least).pages(config, &rank.limits);
+        let pages = pages.inspect_err(|error| drop(watchdog.fail(error.to_string())))?;
+
+        group.send(None, &Command::Allocate { pages })?;
+        watchdog.guard("warming up", Some(start_limit), || rank.allocate(pages))?;
+        group.receive("warming up", start_limit, |report| matches!(report, Report::Ready).then_some(()))?;
+        Ok(leader)
+    }
+
+    pub fn rank(&self) -> &Rank<B> {
+        &self.rank
+    }
+
+    fn step<T>(&mut self, command: &Command, call: impl FnOnce(&mut Rank<B>) -> Result<T>) -> Result<T> {
+        self.group.send(None, command)?;
+        self.group.watchdog.guard("a step", self.step_limit, || call(&mut self.rank))
+    }
+}
+
+impl<B: Member> Executor for Leader<B> {
+    fn forward(&mut self, batch: &Batch) -> Result<()> {
+        self.step(&Command::Forward(batch.clone()), |rank| rank.forward(batch))
+    }
+
+    fn sample(&mut self, masks: &[Mask]) -> Result<()> {
+        self.step(&Command::Sample(masks.to_vec()), |rank| rank.sample(masks))
+    }
+
+    fn collect(&mut self) -> Result<Vec<Picked>> {
+        self.step(&Command::Collect, Rank::collect)
+    }
+
+    fn check_idle(&mut self) -> Result<()> {
+        self.group.watchdog.check()
+    }
+
+    fn profile(&mut self, batch: &Batch) -> Result<Vec<KernelTime>> {
+        self.group.send(None, &Command::Profile(batch.clone()))?;
+        self.group.watchdog.guard("profiling", Some(self.start_limit), || self.rank.profile(batch))
+    }
+
+    fn read_ceiling_gb_s(&mut self) -> Result<f64> {
+        self.rank.read_ceiling_gb_s()
+    }
+}
+
+impl<B: Member> Drop for Leader<B> {
+    fn drop(&mut self) {
+        self.group.watchdog.dismiss(self.group.timeout);
+        let _ = self.group.send(None, &Command::Stop);
+    }
+}
