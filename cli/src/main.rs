@@ -12,6 +12,7 @@ mod reply;
 mod run;
 mod score;
 mod terminal;
+mod worker;
 
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
@@ -46,6 +47,8 @@ enum Command {
     Score(score::Args),
     /// Measure the engine, single kernels, or a running server
     Bench(bench::Args),
+    /// Supply tensor-parallel ranks to a warpline on another machine
+    Worker(worker::Args),
     /// Print a script that completes warpline's commands and flags
     Completions {
         #[arg(value_enum)]
@@ -79,6 +82,7 @@ fn dispatch(command: Command) -> anyhow::Result<()> {
         Command::Run(args) => run::run(args),
         Command::Score(args) => score::run(args),
         Command::Bench(args) => bench::run(args),
+        Command::Worker(args) => worker::run(args),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "warpline", &mut script);

@@ -1,13 +1,10 @@
 //! The flags of every command that loads a model.
 
 use std::env;
-use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::ValueEnum;
-use clap::builder::TypedValueParser;
-use clap::error::ErrorKind;
 use warpline_engine::{Config, DeviceChoice, KvDtype, RankOptions, Scheme, Secret, Speculate};
 
 /// Where and how a model runs.
@@ -76,7 +73,7 @@ pub struct ModelFlags {
 #[command(next_help_heading = "Ranks under --tp")]
 struct RankFlags {
     /// Wait here for ranks on other machines, each a `warpline worker --join`
-    #[arg(long, value_name = "HOST:PORT", requires = "secret")]
+    #[arg(long, value_name = "HOST:PORT")]
     listen: Option<String>,
     #[command(flatten)]
     secret: SecretFlag,
@@ -97,20 +94,8 @@ struct RankFlags {
 #[derive(clap::Args)]
 pub struct SecretFlag {
     /// What a worker must know to join; prefer the variable, since other users can see a command line
-    #[arg(long, env = "WARPLINE_SECRET", hide_env_values = true, value_parser = SecretParser)]
+    #[arg(long = "rank-secret", value_name = "SECRET", env = "WARPLINE_RANK_SECRET", hide_env_values = true)]
     pub secret: Option<Secret>,
-}
-
-/// Unlike clap's own parsers, does not quote the value that it refuses.
-#[derive(Clone)]
-struct SecretParser;
-
-impl TypedValueParser for SecretParser {
-    type Value = Secret;
-
-    fn parse_ref(&self, _: &clap::Command, _: Option<&clap::Arg>, value: &OsStr) -> Result<Secret, clap::Error> {
-        value.to_string_lossy().parse().map_err(|cause| clap::Error::raw(ErrorKind::InvalidValue, format!("{cause}\n")))
-    }
 }
 
 #[derive(Clone, Copy, ValueEnum)]

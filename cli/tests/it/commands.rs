@@ -20,7 +20,7 @@ fn refusals_name_their_cause() {
         (&["score", &model], "nothing to score"),
         (&["bench", &model, "--workload", "decode"], "decode_bN"),
         (&["bench", &model, "--report", "/no/such/folder/report.html"], "cannot write the report"),
-        (&["worker", "--join", "127.0.0.1:0"], "--secret"),
+        (&["worker", "--join", "127.0.0.1:0"], "WARPLINE_RANK_SECRET"),
     ] {
         let stderr = refusal(arguments, "");
         assert!(stderr.contains(cause), "{arguments:?}: {stderr}");
@@ -29,7 +29,7 @@ fn refusals_name_their_cause() {
 
 #[test]
 fn a_refused_secret_is_not_repeated() {
-    let stderr = refusal(&["worker", "--secret", "hunter2"], "");
+    let stderr = refusal(&["worker", "--join", "127.0.0.1:0", "--rank-secret", "hunter2"], "");
     assert!(stderr.contains("at least 16") && !stderr.contains("hunter2"), "{stderr}");
 }
 
