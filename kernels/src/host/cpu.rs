@@ -68,7 +68,7 @@ impl Arithmetic for Threaded {
         out
     }
 
-    fn attend<'a>(&mut self, queries: impl Iterator<Item = Query<'a>> + Send) {
+    fn attend(&mut self, queries: &mut (dyn Iterator<Item = Query> + Send)) {
         self.pool.for_each(queries, dispatch);
     }
 

@@ -55,7 +55,8 @@ pub trait Arithmetic {
     fn row(weights: &Self::Weights, row: usize, out: &mut [f32]);
     /// The products of each input with the matrix's `rows` rows.
     fn multiply(&mut self, weights: &Self::Weights, rows: usize, input: &Rows) -> Rows;
-    fn attend<'a>(&mut self, queries: impl Iterator<Item = Query<'a>> + Send);
+    /// Not generic, so that it is compiled here, with this crate's optimization, and not in the caller's crate.
+    fn attend(&mut self, queries: &mut (dyn Iterator<Item = Query> + Send));
     /// Reads memory as fast as possible.
     fn read_all(&mut self, values: &[u64]);
 }
@@ -301,7 +302,7 @@ impl<A: Arithmetic> Backend for Host<A> {
         let (cache, group_width) = (&*kv, out.width / heads.kv);
         let Attention { layer, window, .. } = layer;
         let rows = step.tokens().zip(qkv.iter().zip(out.iter_mut()));
-        self.arithmetic.attend(rows.flat_map(|((sequence, position), (row, out))| {
+        self.arithmetic.attend(&mut rows.flat_map(|((sequence, position), (row, out))| {
             let groups = row.chunks(group_width).zip(out.chunks_mut(group_width)).enumerate();
             groups.map(move |(kv_head, (heads, out))| {
                 let visible = window.map_or(0, |window| (position + 1).saturating_sub(window))..position + 1;

@@ -38,7 +38,7 @@ impl Arithmetic for Obvious {
         Rows { width: rows, values }
     }
 
-    fn attend<'a>(&mut self, queries: impl Iterator<Item = Query<'a>> + Send) {
+    fn attend(&mut self, queries: &mut (dyn Iterator<Item = Query> + Send)) {
         for Query { cache, place, kv_head, visible, heads, out } in queries {
             let size = cache.heads().size;
             let mut cached = vec![0.0; size];
