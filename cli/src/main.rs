@@ -7,10 +7,12 @@
 mod bench;
 mod chat;
 mod loading;
+mod log_queue;
 mod model_flags;
 mod reply;
 mod run;
 mod score;
+mod serve;
 mod terminal;
 mod worker;
 
@@ -19,8 +21,10 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
 use tracing_subscriber::EnvFilter;
+use tracing_subscriber::fmt::writer::BoxMakeWriter;
 
 use crate::loading::load;
+use crate::log_queue::LogQueue;
 
 /// What `serve` and `chat` load when no model is named.
 const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
@@ -39,6 +43,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Serve a model over OpenAI's HTTP API
+    Serve(serve::Args),
     /// Chat with a model in the terminal
     Chat(chat::Args),
     /// Print one reply
@@ -64,8 +70,11 @@ enum LogFormat {
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    start_logging(cli.log_format);
-    match dispatch(cli.command) {
+    let log_queue = matches!(cli.command, Command::Serve(_)).then(LogQueue::start);
+    start_logging(cli.log_format, log_queue.clone());
+    let outcome = dispatch(cli.command);
+    log_queue.inspect(LogQueue::finish);
+    match outcome {
         Ok(()) => ExitCode::SUCCESS,
         // Whoever was reading, such as `head`, has all that it wanted.
         Err(error) if error.is::<terminal::StdoutClosed>() => ExitCode::SUCCESS,
@@ -78,6 +87,7 @@ fn main() -> ExitCode {
 
 fn dispatch(command: Command) -> anyhow::Result<()> {
     match command {
+        Command::Serve(args) => serve::run(args),
         Command::Chat(args) => chat::run(args),
         Command::Run(args) => run::run(args),
         Command::Score(args) => score::run(args),
@@ -91,10 +101,11 @@ fn dispatch(command: Command) -> anyhow::Result<()> {
     }
 }
 
-fn start_logging(format: LogFormat) {
+fn start_logging(format: LogFormat, queue: Option<LogQueue>) {
+    let stderr = queue.map_or(BoxMakeWriter::new(io::stderr), |queue| BoxMakeWriter::new(move || queue.clone()));
     let filter = EnvFilter::try_from_env("WARPLINE_LOG").unwrap_or_else(|_| EnvFilter::new("warn,warpline=info"));
     // Reporting a failed write would write to the same closed stderr, and panic.
-    let logger = tracing_subscriber::fmt().with_env_filter(filter).with_writer(io::stderr).log_internal_errors(false);
+    let logger = tracing_subscriber::fmt().with_env_filter(filter).with_writer(stderr).log_internal_errors(false);
     match format {
         LogFormat::Json => logger.json().flatten_event(true).init(),
         LogFormat::Text if io::stderr().is_terminal() => logger.with_target(false).without_time().init(),

@@ -1,1 +1,175 @@
-//! An OpenAI-style HTTP server over the warpline engine.
+//! OpenAI's HTTP API over a warpline [`Engine`].
+//!
+//! Read [`Server`] first, then follow a request: `routes::chat` reads its fields, `prompt` turns the conversation
+//! into tokens and a grammar, `reply` takes the engine's events and hands them back to the route's format, whole or
+//! as a stream. `http` holds what is the same for every route. This crate knows nothing of tensors or devices.
+//!
+//! The async workers only move bytes and tokens. Whatever grows with a request's size (parsing, templates,
+//! tokenizing, grammars, whole replies) runs on other threads, a few at a time, so `/health` always answers.
+
+mod app;
+mod error;
+mod field;
+mod http;
+mod metrics;
+mod nesting;
+mod prompt;
+mod reply;
+mod routes;
+mod sampling;
+
+use std::io;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use tokio::runtime::Runtime;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::JoinHandle;
+use tokio::time::{sleep, timeout};
+use warpline_engine::Engine;
+
+use crate::app::{App, Model, Phase};
+
+const FAILURE_POLL: Duration = Duration::from_millis(100);
+/// How long errors have to reach their clients before the server goes on to exit.
+const LAST_WORDS: Duration = Duration::from_secs(1);
+
+/// How a [`Server`] behaves.
+#[derive(Clone)]
+pub struct Options {
+    /// A name or address of this machine.
+    pub host: String,
+    /// Zero picks a free one.
+    pub port: u16,
+    /// What requests call the model.
+    pub model_name: String,
+    /// The bearer token that every route but `/health` and `/metrics` asks for.
+    pub api_key: Option<String>,
+    /// The origins whose web pages may call the server; `*` is any.
+    pub allowed_origins: Vec<String>,
+    /// How long a request's head may take, its body stall, or a connection sit idle.
+    pub read_timeout: Duration,
+    /// How long a stream may be silent before it gets a comment. Not zero.
+    pub stream_keep_alive: Duration,
+    /// How long requests may go on after SIGTERM.
+    pub drain_timeout: Duration,
+}
+
+/// Why the server did not start, or stopped.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The address cannot be listened on.
+    #[error("cannot listen on {host}:{port}: {cause}; {}", advice(cause))]
+    Listen {
+        /// [`Options::host`].
+        host: String,
+        /// [`Options::port`].
+        port: u16,
+        /// What the system said.
+        cause: io::Error,
+    },
+    /// The system gave no threads or signal handlers.
+    #[error("cannot start the server: {0}")]
+    System(#[from] io::Error),
+    /// The engine can serve nothing more.
+    #[error("the engine failed: {0}")]
+    Engine(String),
+}
+
+fn advice(cause: &io::Error) -> &'static str {
+    match cause.kind() {
+        io::ErrorKind::AddrInUse => "stop the program that has this port, or choose another with --port",
+        io::ErrorKind::PermissionDenied => "choose a --port above 1023",
+        _ => "--host must be an address of this machine, such as 127.0.0.1 or 0.0.0.0",
+    }
+}
+
+/// A server that has its port, and answers 503 until it is given an engine.
+pub struct Server {
+    runtime: Runtime,
+    app: Arc<App>,
+    address: SocketAddr,
+    /// Ends once the port is closed and every connection is done.
+    connections: JoinHandle<()>,
+}
+
+impl Server {
+    /// Takes the port, so that a busy one is reported before any model is loaded.
+    pub fn listen(options: Options) -> Result<Self, Error> {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads((cores / 2).clamp(2, 8))
+            .thread_name("warpline-http")
+            .enable_all()
+            .build()?;
+        let bind = || {
+            let _context = runtime.enter();
+            let addresses = (options.host.trim_matches(['[', ']']), options.port).to_socket_addrs()?;
+            http::listener::bind(addresses.min_by_key(SocketAddr::is_ipv6).ok_or(io::ErrorKind::AddrNotAvailable)?)
+        };
+        let listener =
+            bind().map_err(|cause| Error::Listen { host: options.host.clone(), port: options.port, cause })?;
+        let address = listener.local_addr()?;
+        let app = Arc::new(App::new(options, cores));
+        let (router, stop) = (routes::router(&app), app.reached(Phase::Draining));
+        let connections = runtime.spawn(http::listener::serve(listener, router, app.options.read_timeout, stop));
+        Ok(Self { runtime, app, address, connections })
+    }
+
+    /// Serves until SIGTERM or SIGINT and then drains, or until the engine fails. A second signal ends the draining.
+    pub fn serve(self, engine: Engine) -> Result<(), Error> {
+        let Self { runtime, app, address, mut connections } = self;
+        match engine.read_ceiling_gb_s() {
+            Ok(gb_s) => app.metrics.set_ceiling(gb_s),
+            Err(error) => tracing::warn!("the metrics will lack the bandwidth ceiling: {error}"),
+        }
+        let outcome = runtime.block_on(async {
+            let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+            let mut signalled = async || tokio::select! { _ = terminate.recv() => {} _ = interrupt.recv() => {} };
+            app.start(Model::new(engine.clone(), &app.options.model_name));
+            tokio::spawn(metrics::keep_up(app.clone(), engine.clone()));
+            tracing::info!("serving {} at http://{address}", app.options.model_name);
+
+            tokio::select! {
+                () = signalled() => tracing::info!("draining for up to {:?}", app.options.drain_timeout),
+                () = failed(&engine) => sleep(LAST_WORDS).await,
+            }
+            app.advance(Phase::Draining);
+            let is_drained = tokio::select! {
+                drained = timeout(app.options.drain_timeout, &mut connections) => drained.is_ok(),
+                () = signalled() => false,
+                () = failed(&engine) => false,
+            };
+            if !is_drained {
+                tracing::warn!("ending the requests that are left");
+                app.advance(Phase::Stopped);
+                let _ = timeout(LAST_WORDS, connections).await;
+            }
+            engine.failure().map_or(Ok(()), |cause| Err(Error::Engine(cause)))
+        });
+        runtime.shutdown_timeout(LAST_WORDS);
+        outcome
+    }
+}
+
+async fn failed(engine: &Engine) {
+    while engine.failure().is_none() {
+        sleep(FAILURE_POLL).await;
+    }
+}
+
+fn new_id(prefix: &str) -> String {
+    format!("{prefix}{:024x}", rand::random::<u128>() >> 32)
+}
+
+fn unix_seconds() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs())
+}
+
+/// The same cases on every run.
+#[cfg(test)]
+fn seeded_cases(cases: u32) -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}

@@ -1,0 +1,105 @@
+//! The listening socket and its connections.
+
+use std::io;
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::time::Duration;
+
+use axum::Router;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+/// The system lowers this to its own limit (`net.core.somaxconn`).
+const BACKLOG: u32 = 8192;
+const MAX_HEAD_BYTES: usize = 64 << 10;
+const LINGER: Duration = Duration::from_secs(5);
+const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+
+pub(crate) fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    raise_open_file_limit();
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
+/// Serves connections until `stop`, then closes the port and waits for the requests that are under way.
+pub(crate) async fn serve(listener: TcpListener, router: Router, read_timeout: Duration, stop: impl Future) {
+    // Each connection hears through this that it should end, and lets go of it once it has.
+    let closing = watch::Sender::new(());
+    let accept = async {
+        loop {
+            match listener.accept().await {
+                Ok((stream, _)) => {
+                    tokio::spawn(converse(stream, router.clone(), read_timeout, closing.subscribe()));
+                }
+                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+                Err(error) => {
+                    tracing::warn!("cannot accept a connection: {error}; if files ran out, raise `ulimit -n`");
+                    sleep(ACCEPT_RETRY).await;
+                }
+            }
+        }
+    };
+    tokio::select! {
+        _ = accept => {}
+        _ = stop => {}
+    }
+    drop(listener);
+    closing.send_replace(());
+    closing.closed().await;
+}
+
+async fn converse(mut stream: TcpStream, router: Router, read_timeout: Duration, mut closing: watch::Receiver<()>) {
+    // A token must not wait for the one before it to be acknowledged.
+    let _ = stream.set_nodelay(true);
+    #[cfg(target_os = "linux")]
+    drop_when_unread(&stream);
+    let connection = http1::Builder::new()
+        .timer(TokioTimer::new())
+        .header_read_timeout(read_timeout)
+        .max_header_size(MAX_HEAD_BYTES)
+        .serve_connection(TokioIo::new(&mut stream), TowerToHyperService::new(router));
+    let outcome = {
+        let mut connection = pin!(connection);
+        tokio::select! {
+            biased;
+            outcome = connection.as_mut() => outcome,
+            _ = closing.changed() => {
+                connection.as_mut().graceful_shutdown();
+                connection.await
+            }
+        }
+    };
+    drop(closing);
+    if outcome.is_ok() {
+        // Closing on unread input resets the connection, and a client that is still sending would lose our refusal.
+        let _ = timeout(LINGER, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await;
+    }
+}
+
+/// Has the system end a connection whose peer takes none of our data for two minutes.
+#[cfg(target_os = "linux")]
+fn drop_when_unread(stream: &TcpStream) {
+    use std::os::fd::AsRawFd;
+    let milliseconds: libc::c_uint = 120_000;
+    let (value, size) = ((&raw const milliseconds).cast(), size_of_val(&milliseconds) as libc::socklen_t);
+    // SAFETY: the descriptor is open, and `value` points to `size` bytes that outlive the call.
+    unsafe { libc::setsockopt(stream.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_USER_TIMEOUT, value, size) };
+}
+
+/// Every stream is an open file, and the usual soft limit is 1,024.
+fn raise_open_file_limit() {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: both calls touch only `limit`, which outlives them.
+    unsafe {
+        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 {
+            limit.rlim_cur = limit.rlim_cur.max(limit.rlim_max.min(1 << 20));
+            libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! What happens around every route: request ids, the log line, the API key and CORS.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use axum::extract::{MatchedPath, Request, State};
+use axum::http::{HeaderName, HeaderValue, Method, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::Response;
+use sha2::{Digest, Sha256};
+use subtle::ConstantTimeEq;
+use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
+use tracing::Instrument;
+
+use crate::app::App;
+use crate::error::{ApiError, Result};
+
+const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+const MAX_REQUEST_ID_BYTES: usize = 128;
+
+/// Gives the request an id, and logs and counts its answer. Of the client's own words only a plain id is logged.
+pub(crate) async fn observe(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
+    let arrived = Instant::now();
+    let given = request.headers().get(REQUEST_ID).and_then(|id| id.to_str().ok()).filter(|id| is_plain_id(id));
+    let id = given.map_or_else(|| crate::new_id("req_"), str::to_owned);
+    let route = request.extensions().get::<MatchedPath>().map_or("unknown", MatchedPath::as_str).to_owned();
+    let span = tracing::info_span!("request", %id, %route);
+
+    let mut response = next.run(request).instrument(span.clone()).await;
+
+    response.headers_mut().insert(REQUEST_ID, HeaderValue::try_from(id).expect("a plain id is a header value"));
+    let (status, ms) = (response.status().as_u16(), arrived.elapsed().as_millis() as u64);
+    match response.extensions().get::<ApiError>() {
+        Some(error) if route != "/health" => {
+            tracing::info!(parent: &span, status, code = error.code, param = error.param, ms, "refused");
+        }
+        _ => tracing::debug!(parent: &span, status, ms, "answered"),
+    }
+    app.metrics.count_response(route, status);
+    response
+}
+
+fn is_plain_id(id: &str) -> bool {
+    (1..=MAX_REQUEST_ID_BYTES).contains(&id.len())
+        && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte))
+}
+
+/// Asks for the key, if there is one, on every route but the two that monitoring uses.
+pub(crate) async fn authorize(State(app): State<Arc<App>>, request: Request, next: Next) -> Result<Response> {
+    if let Some(key) = &app.options.api_key
+        && !matches!(request.uri().path(), "/health" | "/metrics")
+    {
+        let given = request.headers().get(header::AUTHORIZATION).and_then(bearer_token).unwrap_or_default();
+        // Digests have one length, so the time taken does not give away the key's.
+        if !bool::from(Sha256::digest(given).ct_eq(&Sha256::digest(key))) {
+            let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`";
+            return Err(ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message));
+        }
+    }
+    Ok(next.run(request).await)
+}
+
+fn bearer_token(authorization: &HeaderValue) -> Option<&[u8]> {
+    let (scheme, token) = authorization.as_bytes().split_at_checked("bearer ".len())?;
+    scheme.eq_ignore_ascii_case(b"bearer ").then(|| token.trim_ascii())
+}
+
+pub(crate) fn cors(origins: Vec<String>) -> CorsLayer {
+    let allows = move |origin: &HeaderValue, _: &_| {
+        origins.iter().any(|allowed| allowed == "*" || origin == allowed.trim_end_matches('/'))
+    };
+    CorsLayer::new()
+        .allow_origin(AllowOrigin::predicate(allows))
+        .allow_methods([Method::GET, Method::POST])
+        .allow_headers(AllowHeaders::mirror_request())
+        .expose_headers([REQUEST_ID, header::RETRY_AFTER])
+}

@@ -1,0 +1,113 @@
+//! What `/metrics` reports.
+
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use metrics::{Histogram, Key, Label, Level, Metadata, Recorder};
+use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusRecorder};
+use warpline_engine::{Engine, Stats};
+
+use crate::app::App;
+
+const METADATA: Metadata = Metadata::new("warpline", Level::INFO, None);
+const UPKEEP: Duration = Duration::from_secs(1);
+const BUCKET_SECONDS: [f64; 18] =
+    [0.0005, 0.001, 0.002, 0.004, 0.007, 0.01, 0.02, 0.04, 0.07, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 120.0];
+
+pub(crate) struct Metrics {
+    recorder: PrometheusRecorder,
+    ceiling_bytes_per_second: OnceLock<f64>,
+    pub queue_time: Histogram,
+    pub time_to_first_token: Histogram,
+    pub time_between_tokens: Histogram,
+}
+
+impl Metrics {
+    pub fn new() -> Self {
+        let recorder =
+            PrometheusBuilder::new().set_buckets(&BUCKET_SECONDS).expect("there are buckets").build_recorder();
+        let histogram = |name: &'static str, help: &'static str| {
+            recorder.describe_histogram(name.into(), None, help.into());
+            recorder.register_histogram(&Key::from_static_name(name), &METADATA)
+        };
+        recorder.describe_counter("warpline_http_responses_total".into(), None, "Responses begun".into());
+        Self {
+            queue_time: histogram("warpline_queue_time_seconds", "From submission to the first step"),
+            time_to_first_token: histogram("warpline_time_to_first_token_seconds", "From arrival to the first token"),
+            time_between_tokens: histogram("warpline_time_between_tokens_seconds", "From one token to the next"),
+            ceiling_bytes_per_second: OnceLock::new(),
+            recorder,
+        }
+    }
+
+    pub fn set_ceiling(&self, gb_s: f64) {
+        let ceiling = *self.ceiling_bytes_per_second.get_or_init(|| gb_s * 1e9);
+        self.gauge("warpline_bandwidth_ceiling_bytes_per_second", "One device's measured read bandwidth", ceiling);
+        self.set_utilization(0.0);
+    }
+
+    pub fn count_response(&self, route: String, status: u16) {
+        let labels = vec![Label::new("route", route), Label::new("status", status.to_string())];
+        let key = Key::from_parts("warpline_http_responses_total", labels);
+        self.recorder.register_counter(&key, &METADATA).increment(1);
+    }
+
+    pub fn render(&self, engine: Option<&Engine>) -> String {
+        if let Some(engine) = engine {
+            self.copy(&engine.stats(), engine.info().kv_cache_tokens);
+        }
+        self.recorder.handle().render()
+    }
+
+    fn copy(&self, stats: &Stats, kv_cache_tokens: usize) {
+        for (name, help, value) in [
+            ("warpline_requests_running", "Replies that hold pages", stats.running),
+            ("warpline_requests_waiting", "Replies that are queued or preempted", stats.waiting),
+            ("warpline_kv_pages_in_use", "Pages of live requests, not cached ones", stats.kv_pages_in_use),
+            ("warpline_kv_cache_tokens", "Tokens that the KV cache holds", kv_cache_tokens),
+        ] {
+            self.gauge(name, help, value as f64);
+        }
+        for (name, help, value) in [
+            ("warpline_prompt_tokens_total", "Tokens in prompts", stats.prompt_tokens),
+            ("warpline_generation_tokens_total", "Tokens in replies", stats.generated_tokens),
+            ("warpline_prefix_cache_hit_tokens_total", "Prompt tokens from the prefix cache", stats.cached_tokens),
+            ("warpline_preemptions_total", "Times that a request gave up its pages", stats.preemptions),
+            ("warpline_draft_tokens_total", "Tokens drafted", stats.draft_tokens),
+            ("warpline_accepted_draft_tokens_total", "Drafted tokens that were right", stats.accepted_draft_tokens),
+            ("warpline_steps_total", "Steps run", stats.steps),
+            ("warpline_bytes_moved_total", "Weights and live KV that the steps had to read", stats.bytes_moved),
+        ] {
+            self.recorder.describe_counter(name.into(), None, help.into());
+            self.recorder.register_counter(&Key::from_static_name(name), &METADATA).absolute(value);
+        }
+    }
+
+    fn set_utilization(&self, share: f64) {
+        self.gauge("warpline_bandwidth_utilization", "Share of the ceiling that the latest steps reached", share);
+    }
+
+    fn gauge(&self, name: &'static str, help: &'static str, value: f64) {
+        self.recorder.describe_gauge(name.into(), None, help.into());
+        self.recorder.register_gauge(&Key::from_static_name(name), &METADATA).set(value);
+    }
+}
+
+/// Follows the bandwidth, and folds samples into their buckets, which would otherwise pile up until a scrape.
+pub(crate) async fn keep_up(app: Arc<App>, engine: Engine) {
+    let mut before = engine.stats();
+    loop {
+        tokio::time::sleep(UPKEEP).await;
+        let now = engine.stats();
+        let busy_seconds = now.busy.saturating_sub(before.busy).as_secs_f64();
+        if let Some(ceiling) = app.metrics.ceiling_bytes_per_second.get()
+            && busy_seconds > 0.0
+        {
+            let bytes_per_rank = (now.bytes_moved - before.bytes_moved) as f64 / engine.info().tp as f64;
+            app.metrics.set_utilization(bytes_per_rank / busy_seconds / ceiling);
+        }
+        before = now;
+        let handle = app.metrics.recorder.handle();
+        let _ = tokio::task::spawn_blocking(move || handle.run_upkeep()).await;
+    }
+}

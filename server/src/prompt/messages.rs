@@ -1,0 +1,120 @@
+//! The turns of a conversation, whichever route they came by.
+
+use serde_json::Value;
+
+use crate::error::Result;
+use crate::field::Field;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Role {
+    System,
+    Developer,
+    #[default]
+    User,
+    Assistant,
+    Tool,
+}
+
+impl Role {
+    const ALL: [Self; 5] = [Self::System, Self::Developer, Self::User, Self::Assistant, Self::Tool];
+    const NAMES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
+
+    pub fn parse(field: &Field) -> Result<Self> {
+        let name = field.required(|field| field.one_of(&Self::NAMES))?;
+        Ok(Self::ALL.into_iter().find(|role| role.name() == name).expect("every name has a role"))
+    }
+
+    pub fn name(self) -> &'static str {
+        Self::NAMES[self as usize]
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Message {
+    pub role: Role,
+    pub content: String,
+    pub name: Option<String>,
+    pub reasoning: Option<String>,
+    pub calls: Vec<Call>,
+    /// The call that a tool's turn answers.
+    pub call_id: Option<String>,
+}
+
+/// A call that the model made earlier.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Call {
+    pub id: String,
+    pub name: String,
+    /// Parsed, as templates expect, if the text was a JSON object.
+    pub arguments: Value,
+}
+
+impl Message {
+    /// The most turns, and the most parts or calls in a turn.
+    pub const MAX_COUNT: usize = 10_000;
+
+    pub fn new(role: Role, content: impl Into<String>) -> Self {
+        Self { role, content: content.into(), ..Self::default() }
+    }
+
+    /// Reads the `messages` of a chat request.
+    pub fn parse_all(messages: &Field) -> Result<Vec<Self>> {
+        messages.required(|messages| messages.list(Self::MAX_COUNT, Self::parse))
+    }
+
+    fn parse(message: &Field) -> Result<Self> {
+        message.required(Field::object)?;
+        message.refuse(&[("function_call", "use `tool_calls`"), ("audio", "this model reads only text")])?;
+        let role = Role::parse(&message.get("role"))?;
+        let text = |key| message.get(key).string().map(|text| text.map(str::to_owned));
+        let read_call = |call: &Field| {
+            call.required(Field::object)?;
+            call.get("type").one_of(&["function"])?;
+            Call::parse(&call.get("id"), &call.get("function"))
+        };
+        let calls = message.get("tool_calls").list(Self::MAX_COUNT, read_call)?.unwrap_or_default();
+        if !calls.is_empty() && role != Role::Assistant {
+            return Err(message.get("tool_calls").invalid("belongs in an assistant's turn"));
+        }
+        let content = match role {
+            Role::Assistant => text_content(&message.get("content"))?.unwrap_or_default(),
+            _ => message.get("content").required(text_content)?,
+        };
+        let reasoning = text("reasoning_content")?.or(text("reasoning")?);
+        Ok(Self { role, content, name: text("name")?, reasoning, calls, call_id: text("tool_call_id")? })
+    }
+}
+
+impl Call {
+    /// Reads the `name` and `arguments` of `function`.
+    pub fn parse(id: &Field, function: &Field) -> Result<Self> {
+        function.required(Field::object)?;
+        let read = |value: &Value| match value {
+            Value::String(text) if text.trim().is_empty() => Some(Value::Object(Default::default())),
+            Value::String(text) => Some(crate::http::body::parse(text.as_bytes()).unwrap_or_else(|_| value.clone())),
+            _ => value.is_object().then(|| value.clone()),
+        };
+        Ok(Self {
+            id: id.string()?.unwrap_or_default().to_owned(),
+            name: function.get("name").required(Field::string)?.to_owned(),
+            arguments: function.get("arguments").required(|field| field.read("a string of JSON", read))?,
+        })
+    }
+}
+
+/// A string, or text parts joined by newlines.
+pub(crate) fn text_content(content: &Field) -> Result<Option<String>> {
+    let read_part = |part: &Field| {
+        part.required(Field::object)?;
+        match part.get("type").required(Field::string)? {
+            "text" | "input_text" | "output_text" | "reasoning_text" => part.get("text"),
+            "refusal" => part.get("refusal"),
+            _ => return Err(part.get("type").invalid("must be a kind of text: this model reads nothing else")),
+        }
+        .required(|text| Ok(text.string()?.map(str::to_owned)))
+    };
+    match content.value() {
+        Some(Value::Array(_)) => Ok(content.list(Message::MAX_COUNT, read_part)?.map(|parts| parts.join("\n"))),
+        _ => content.read("a string or an array of text parts", |text| text.as_str().map(str::to_owned)),
+    }
+}

@@ -1,0 +1,201 @@
+//! The engine's events for all of a request's choices, as one stream of what is new.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Instant;
+
+use axum::http::StatusCode;
+use futures_util::future::BoxFuture;
+use futures_util::stream::{self, BoxStream, SelectAll};
+use futures_util::{FutureExt, Stream, StreamExt};
+use warpline_engine::{Event, FinishReason, Request, Scores};
+
+use super::scanner::{Expect, Part, Scanner};
+use crate::app::{App, Model, Phase};
+use crate::error::{ApiError, Result};
+
+/// What one choice has added.
+#[derive(Debug, Default)]
+pub(crate) struct Delta {
+    pub choice: usize,
+    /// Of the prompt's tokens after the first, in a choice's first delta, if they were asked for.
+    pub prompt_scores: Vec<Scores>,
+    pub parts: Vec<Part>,
+    /// The new tokens, if their scores were asked for.
+    pub scored: Vec<(u32, Scores)>,
+    pub finish: Option<Finish>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Finish {
+    Stop,
+    Length,
+    ToolCalls,
+}
+
+/// Each prompt counts once, however many replies it has.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Usage {
+    pub prompt_tokens: usize,
+    pub cached_tokens: usize,
+    pub completion_tokens: usize,
+    pub reasoning_tokens: usize,
+}
+
+impl Delta {
+    pub fn new(choice: usize) -> Self {
+        Self { choice, ..Self::default() }
+    }
+
+    pub fn append(&mut self, later: Self) {
+        self.prompt_scores.extend(later.prompt_scores);
+        self.scored.extend(later.scored);
+        self.finish = later.finish;
+        later.parts.into_iter().for_each(|part| part.append_to(&mut self.parts));
+    }
+}
+
+/// Ends when every choice has finished, or with an error. Dropping it cancels the choices and logs the outcome.
+pub(crate) struct Deltas {
+    app: Arc<App>,
+    model: Arc<Model>,
+    events: SelectAll<BoxStream<'static, (usize, Event)>>,
+    stopped: BoxFuture<'static, ()>,
+    choices: Vec<Choice>,
+    n: usize,
+    unfinished: usize,
+    skips_special: bool,
+    usage: Usage,
+    arrived: Instant,
+    first_token_ms: Option<u64>,
+    failure: Option<&'static str>,
+    span: tracing::Span,
+}
+
+struct Choice {
+    scanner: Scanner,
+    prompt_scores: Vec<Scores>,
+    latest_token: Option<Instant>,
+}
+
+impl Deltas {
+    pub fn submit(
+        app: Arc<App>,
+        model: Arc<Model>,
+        requests: Vec<Request>,
+        n: usize,
+        expect: &Expect,
+        arrived: Instant,
+    ) -> Result<Self> {
+        let prompt_tokens = requests.iter().step_by(n).map(|request| request.prompt.len()).sum();
+        let skips_special = requests.iter().any(|request| request.skip_special_tokens);
+        let generations = model.engine.submit_all(requests)?;
+        let choice =
+            |_| Choice { scanner: Scanner::new(expect.clone()), prompt_scores: Vec::new(), latest_token: None };
+        let choices: Vec<_> = (0..generations.len()).map(choice).collect();
+        let events = generations.into_iter().enumerate().map(|(index, mut generation)| {
+            stream::poll_fn(move |context| generation.poll_next(context)).map(move |event| (index, event)).boxed()
+        });
+        Ok(Self {
+            events: events.collect(),
+            stopped: app.reached(Phase::Stopped).boxed(),
+            unfinished: choices.len(),
+            usage: Usage { prompt_tokens, ..Usage::default() },
+            first_token_ms: None,
+            failure: None,
+            span: tracing::Span::current(),
+            app,
+            model,
+            choices,
+            n,
+            skips_special,
+            arrived,
+        })
+    }
+
+    pub fn usage(&self) -> Usage {
+        self.usage
+    }
+
+    fn take(&mut self, index: usize, event: Event) -> Result<Option<Delta>> {
+        let (choice, metrics) = (&mut self.choices[index], &self.app.metrics);
+        let mut delta = Delta::new(index);
+        match event {
+            Event::Started { cached_tokens, queued } => {
+                metrics.queue_time.record(queued);
+                self.usage.cached_tokens += if index.is_multiple_of(self.n) { cached_tokens } else { 0 };
+                return Ok(None);
+            }
+            Event::PromptScores(scores) => {
+                choice.prompt_scores.extend(scores);
+                return Ok(None);
+            }
+            Event::Token { id, mut text, scores } => {
+                let now = Instant::now();
+                match choice.latest_token.replace(now) {
+                    Some(latest) => metrics.time_between_tokens.record(now - latest),
+                    None => metrics.time_to_first_token.record(now - self.arrived),
+                }
+                self.first_token_ms.get_or_insert_with(|| (now - self.arrived).as_millis() as u64);
+
+                let tokenizer = self.model.engine.tokenizer();
+                if self.skips_special && tokenizer.is_special(id) {
+                    text.extend(
+                        str::from_utf8(tokenizer.token_bytes(id)).ok().filter(|&text| choice.scanner.wants(text)),
+                    );
+                }
+                let was_thinking = choice.scanner.is_thinking();
+                delta.parts = choice.scanner.push(text);
+                delta.scored.extend(scores.map(|scores| (id, scores)));
+                self.usage.completion_tokens += 1;
+                self.usage.reasoning_tokens += usize::from(was_thinking || choice.scanner.is_thinking());
+            }
+            Event::Finished { reason, text, .. } => {
+                delta.parts = choice.scanner.finish(&text);
+                delta.finish = Some(match reason {
+                    FinishReason::Length => Finish::Length,
+                    FinishReason::Stop if choice.scanner.has_called() => Finish::ToolCalls,
+                    FinishReason::Stop => Finish::Stop,
+                });
+                self.unfinished -= 1;
+            }
+            Event::Failed(cause) => return Err(ApiError::engine_failed(StatusCode::INTERNAL_SERVER_ERROR, &cause)),
+        }
+        delta.prompt_scores = std::mem::take(&mut choice.prompt_scores);
+        Ok(Some(delta))
+    }
+
+    fn poll_delta(&mut self, context: &mut Context) -> Poll<Result<Delta>> {
+        while let Poll::Ready(event) = self.events.poll_next_unpin(context) {
+            let (index, event) = event.unwrap_or((0, Event::Failed("it left a reply unfinished".into())));
+            if let Some(delta) = self.take(index, event).transpose() {
+                return Poll::Ready(delta);
+            }
+        }
+        self.stopped.poll_unpin(context).map(|()| Err(ApiError::shutting_down()))
+    }
+}
+
+impl Stream for Deltas {
+    type Item = Result<Delta>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Self::Item>> {
+        if self.unfinished == 0 || self.failure.is_some() {
+            return Poll::Ready(None);
+        }
+        let delta = ready!(self.poll_delta(context));
+        self.failure = delta.as_ref().err().map(|error| error.code.unwrap_or("failed"));
+        Poll::Ready(Some(delta))
+    }
+}
+
+impl Drop for Deltas {
+    fn drop(&mut self) {
+        let Usage { prompt_tokens, cached_tokens, completion_tokens, .. } = self.usage;
+        let outcome = self.failure.unwrap_or(if self.unfinished == 0 { "finished" } else { "client_left" });
+        let (first_token_ms, ms) = (self.first_token_ms, self.arrived.elapsed().as_millis() as u64);
+        tracing::info!(parent: &self.span, outcome, prompt_tokens, cached_tokens, completion_tokens, first_token_ms, ms, "replied");
+    }
+}

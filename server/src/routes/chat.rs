@@ -1,0 +1,195 @@
+//! `/v1/chat/completions`.
+
+use std::sync::Arc;
+
+use serde::Serialize;
+use serde_json::{Value, json};
+use warpline_engine::{MAX_TOP_LOGPROBS, Request, Scores};
+
+use super::envelope::{Delivery, Envelope};
+use crate::app::Model;
+use crate::error::Result;
+use crate::field::Field;
+use crate::prompt::{Conversation, Dialect, Message};
+use crate::reply::logprobs::{self, Entry};
+use crate::reply::{Delta, Events, Finish, Format, Job, Part, Usage};
+use crate::sampling;
+
+/// A chat request whose every field has been checked.
+#[derive(Debug)]
+pub(super) struct ChatRequest {
+    conversation: Conversation,
+    generation: Request,
+    n: usize,
+    delivery: Delivery,
+}
+
+impl ChatRequest {
+    pub fn parse(request: &Field, vocabulary: usize) -> Result<Self> {
+        request.refuse(&[
+            ("audio", "this model writes only text"),
+            ("echo", "use /v1/completions"),
+            ("web_search_options", "offer a search function in `tools`"),
+        ])?;
+        request.get("modalities").list(usize::MAX, |modality| modality.one_of(&["text"]))?;
+        let limit = |key| request.get(key).count(1..=usize::MAX);
+        let top = request.get("top_logprobs");
+        let logprobs = match (request.get("logprobs").flag()?, top.count(0..=MAX_TOP_LOGPROBS)?.unwrap_or(0)) {
+            (true, count) => Some(count),
+            (false, 0) => None,
+            (false, _) => return Err(top.invalid("needs `logprobs` to be true")),
+        };
+        Ok(Self {
+            conversation: Conversation::parse(request, Message::parse_all(&request.get("messages"))?, Dialect::Chat)?,
+            generation: Request {
+                max_tokens: limit("max_completion_tokens")?.or(limit("max_tokens")?),
+                logprobs,
+                ..sampling::parse(request, vocabulary)?
+            },
+            n: sampling::parse_n(request)?,
+            delivery: Delivery::parse(request)?,
+        })
+    }
+}
+
+pub(super) fn prepare(model: &Arc<Model>, request: &Field) -> Result<Job<ChatFormat>> {
+    let ChatRequest { conversation, generation, n, delivery } =
+        ChatRequest::parse(request, model.engine.info().vocabulary)?;
+    let prompt = conversation.prompt(model)?;
+    let object = if delivery.stream { "chat.completion.chunk" } else { "chat.completion" };
+    Ok(Job {
+        model: model.clone(),
+        requests: sampling::choices(&generation, &prompt.tokens, n).collect(),
+        n,
+        constraint: prompt.constraint,
+        expect: prompt.expect,
+        stream: delivery.stream,
+        format: ChatFormat {
+            envelope: Envelope::new(model, "chatcmpl-", object, delivery),
+            sent: vec![Sent::default(); n],
+        },
+    })
+}
+
+pub(super) struct ChatFormat {
+    envelope: Envelope,
+    sent: Vec<Sent>,
+}
+
+/// What the stream has said of one choice.
+#[derive(Clone, Default)]
+struct Sent {
+    role: bool,
+    calls: usize,
+}
+
+#[derive(Serialize)]
+struct Choice<'a> {
+    index: usize,
+    #[serde(flatten)]
+    said: Said,
+    logprobs: Option<Logprobs<'a>>,
+    finish_reason: Option<Finish>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Said {
+    Message(Value),
+    Delta(Value),
+}
+
+#[derive(Serialize)]
+struct Logprobs<'a> {
+    content: Vec<Entry<'a>>,
+    refusal: (),
+}
+
+impl ChatFormat {
+    fn choice(&self, index: usize, said: Said, scored: &[(u32, Scores)], finish_reason: Option<Finish>) -> Choice<'_> {
+        let content = logprobs::entries(self.envelope.model.engine.tokenizer(), scored);
+        Choice {
+            index,
+            said,
+            logprobs: (!content.is_empty()).then_some(Logprobs { content, refusal: () }),
+            finish_reason,
+        }
+    }
+}
+
+impl Format for ChatFormat {
+    fn whole(self, choices: Vec<Delta>, usage: Usage) -> Vec<u8> {
+        let choice = |all: Delta| self.choice(all.choice, Said::Message(message(all.parts)), &all.scored, all.finish);
+        self.envelope.whole(choices.into_iter().map(choice), usage)
+    }
+
+    fn stream(&mut self, Delta { choice: index, parts, mut scored, finish, .. }: Delta, events: &mut Events) {
+        let sent = &mut self.sent[index];
+        let mut changes: Vec<_> = parts.into_iter().map(|part| change(part, &mut sent.calls)).collect();
+        if changes.is_empty() && !scored.is_empty() {
+            changes.push(json!({}));
+        }
+        // The role waits for the first token, since load testers take the first chunk's time as that token's.
+        let mut role = None;
+        if !std::mem::replace(&mut sent.role, true) {
+            match changes.first_mut() {
+                Some(call) if sent.calls > 0 => call["role"] = "assistant".into(),
+                Some(text) if text["content"].is_string() => role = Some(json!({"role": "assistant", "content": ""})),
+                _ => role = Some(json!({"role": "assistant"})),
+            }
+        }
+        let mut send = |change, scored: &[_], finish| {
+            self.envelope.chunk(self.choice(index, Said::Delta(change), scored, finish), events);
+        };
+        role.into_iter().for_each(|role| send(role, &[], None));
+        changes.into_iter().for_each(|change| send(change, &std::mem::take(&mut scored), None));
+        if finish.is_some() {
+            send(json!({}), &[], finish);
+        }
+    }
+
+    fn close_stream(&mut self, usage: Usage, events: &mut Events) {
+        self.envelope.close(usage, events);
+    }
+}
+
+fn new_call(name: String) -> Value {
+    json!({"id": crate::new_id("call_"), "type": "function", "function": {"name": name, "arguments": ""}})
+}
+
+/// The `delta` of a chunk, for a choice that has begun this many calls.
+fn change(part: Part, calls: &mut usize) -> Value {
+    let mut call = match part {
+        Part::Reasoning(text) => return json!({"reasoning_content": text}),
+        Part::Content(text) => return json!({"content": text}),
+        Part::Arguments(text) => json!({"function": {"arguments": text}}),
+        Part::Call(name) => {
+            *calls += 1;
+            new_call(name)
+        }
+    };
+    call["index"] = (*calls - 1).into();
+    json!({"tool_calls": [call]})
+}
+
+fn message(parts: Vec<Part>) -> Value {
+    let mut message = json!({"role": "assistant", "content": null, "refusal": null});
+    let (mut content, mut calls) = (String::new(), Vec::new());
+    for part in parts {
+        match part {
+            Part::Reasoning(text) => message["reasoning_content"] = text.into(),
+            Part::Content(text) => content += &text,
+            Part::Call(name) => calls.push(new_call(name)),
+            Part::Arguments(text) => {
+                calls.last_mut().expect("arguments follow a call")["function"]["arguments"] = text.into()
+            }
+        }
+    }
+    if !content.is_empty() || calls.is_empty() {
+        message["content"] = content.into();
+    }
+    if !calls.is_empty() {
+        message["tool_calls"] = calls.into();
+    }
+    message
+}

@@ -1,0 +1,83 @@
+//! The routes, and the few that are too small for a file.
+
+mod chat;
+mod completions;
+mod envelope;
+mod responses;
+#[cfg(test)]
+mod tests;
+mod tokenize;
+
+use std::sync::Arc;
+
+use axum::extract::rejection::PathRejection;
+use axum::extract::{Path, State};
+use axum::http::{Method, StatusCode, Uri, header};
+use axum::middleware::from_fn_with_state;
+use axum::response::IntoResponse;
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use serde_json::{Value, json};
+
+use crate::app::{App, Model};
+use crate::error::{ApiError, Result};
+use crate::http::middleware;
+use crate::reply::answer;
+
+pub(crate) fn router(app: &Arc<App>) -> Router {
+    let mut router = Router::new()
+        .route("/v1/chat/completions", post(|State(app), body| answer(app, body, chat::prepare)))
+        .route("/v1/completions", post(|State(app), body| answer(app, body, completions::prepare)))
+        .route("/v1/responses", post(|State(app), body| answer(app, body, responses::prepare)))
+        .route("/v1/models", get(list_models))
+        .route("/v1/models/{*id}", get(show_model))
+        .route("/tokenize", post(tokenize::tokenize))
+        .route("/detokenize", post(tokenize::detokenize))
+        .route("/health", get(health))
+        .route("/metrics", get(metrics))
+        .fallback(async |method: Method, uri: Uri| no_route(StatusCode::NOT_FOUND, "unknown_route", &method, &uri))
+        .method_not_allowed_fallback(async |method: Method, uri: Uri| {
+            no_route(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", &method, &uri)
+        })
+        .layer(from_fn_with_state(app.clone(), middleware::authorize));
+    if !app.options.allowed_origins.is_empty() {
+        router = router.layer(middleware::cors(app.options.allowed_origins.clone()));
+    }
+    router.layer(from_fn_with_state(app.clone(), middleware::observe)).with_state(app.clone())
+}
+
+fn no_route(status: StatusCode, code: &'static str, method: &Method, uri: &Uri) -> ApiError {
+    let known = "POST /v1/chat/completions, /v1/completions, /v1/responses, /tokenize and /detokenize, \
+                 and GET /v1/models, /health and /metrics";
+    ApiError::new(status, code, format!("there is no route {method} {:.200}; this server has {known}", uri.path()))
+}
+
+async fn health(State(app): State<Arc<App>>) -> Result<Json<Value>> {
+    app.model().map(|_| Json(json!({"status": "ok"})))
+}
+
+async fn metrics(State(app): State<Arc<App>>) -> impl IntoResponse {
+    let text = tokio::task::block_in_place(|| app.metrics.render(app.engine()));
+    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text)
+}
+
+async fn list_models(State(app): State<Arc<App>>) -> Result<Json<Value>> {
+    Ok(Json(json!({"object": "list", "data": [describe(&*app.model()?)]})))
+}
+
+async fn show_model(State(app): State<Arc<App>>, id: Result<Path<String>, PathRejection>) -> Result<Json<Value>> {
+    let model = app.model()?;
+    let Path(id) = id.map_err(|_| ApiError::invalid("model", "the model's id is not valid UTF-8"))?;
+    model.check_name(&id)?;
+    Ok(Json(describe(&model)))
+}
+
+fn describe(model: &Model) -> Value {
+    json!({
+        "id": model.name,
+        "object": "model",
+        "created": model.created,
+        "owned_by": "warpline",
+        "max_model_len": model.engine.info().max_model_len,
+    })
+}

@@ -1,0 +1,135 @@
+//! `/v1/responses`. Nothing is stored: a client sends the output items of earlier turns back as input.
+
+mod output;
+
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+use warpline_engine::{MAX_TOP_LOGPROBS, Request};
+
+use self::output::ResponseFormat;
+use crate::app::Model;
+use crate::error::Result;
+use crate::field::Field;
+use crate::prompt::{Call, Conversation, Dialect, Message, Role, text_content};
+use crate::reply::Job;
+use crate::sampling;
+
+const STATELESS: &str = "nothing is stored here, so send the earlier items in `input`";
+
+/// A request for a response whose every field has been checked.
+#[derive(Debug)]
+pub(super) struct ResponseRequest {
+    conversation: Conversation,
+    generation: Request,
+    stream: bool,
+}
+
+impl ResponseRequest {
+    pub fn parse(request: &Field, vocabulary: usize) -> Result<Self> {
+        request.refuse(&[
+            ("previous_response_id", STATELESS),
+            ("conversation", STATELESS),
+            ("background", "use `stream`"),
+            ("prompt", "send its text in `instructions`"),
+            ("context_management", "shorten `input` before sending it"),
+        ])?;
+        request.get("truncation").one_of(&["disabled"])?;
+        request.get("n").count(1..=1)?;
+        request.get("metadata").object()?;
+        request.get("store").boolean()?;
+        let included =
+            request.get("include").list(usize::MAX, |name| name.required(Field::string))?.unwrap_or_default();
+        let top = request.get("top_logprobs").count(0..=MAX_TOP_LOGPROBS)?.unwrap_or(0);
+        let generation = Request {
+            max_tokens: request.get("max_output_tokens").count(1..=usize::MAX)?,
+            logprobs: (top > 0 || included.contains(&"message.output_text.logprobs")).then_some(top),
+            ..sampling::parse(request, vocabulary)?
+        };
+        let conversation = Conversation::parse(request, messages(request)?, Dialect::Responses)?;
+        Ok(Self { conversation, generation, stream: request.get("stream").flag()? })
+    }
+}
+
+fn messages(request: &Field) -> Result<Vec<Message>> {
+    let input = request.get("input");
+    let mut turns: Vec<Message> = Vec::new();
+    if let Some(Value::String(text)) = input.value() {
+        turns.push(Message::new(Role::User, text));
+    } else {
+        // The reasoning, text and calls of one turn are separate items.
+        for item in input.required(|input| input.list(Message::MAX_COUNT, item))? {
+            match turns.last_mut() {
+                Some(turn)
+                    if turn.role == Role::Assistant && item.role == Role::Assistant && item.reasoning.is_none() =>
+                {
+                    let gap = if turn.content.is_empty() || item.content.is_empty() { "" } else { "\n" };
+                    turn.content.extend([gap, &item.content]);
+                    turn.calls.extend(item.calls);
+                }
+                _ => turns.push(item),
+            }
+        }
+    }
+    if let Some(instructions) = request.get("instructions").string()? {
+        turns.insert(0, Message::new(Role::System, instructions));
+    }
+    Ok(turns)
+}
+
+fn item(item: &Field) -> Result<Message> {
+    item.required(Field::object)?;
+    let (assistant, call_id) = (Message::new(Role::Assistant, ""), item.get("call_id"));
+    Ok(match item.get("type").one_of(&["message", "reasoning", "function_call", "function_call_output"])? {
+        Some("reasoning") => Message { reasoning: text_content(&item.get("content"))?, ..assistant },
+        Some("function_call") => Message { calls: vec![Call::parse(&call_id, item)?], ..assistant },
+        Some("function_call_output") => Message {
+            call_id: Some(call_id.required(Field::string)?.to_owned()),
+            ..Message::new(Role::Tool, item.get("output").required(text_content)?)
+        },
+        _ => Message::new(Role::parse(&item.get("role"))?, item.get("content").required(text_content)?),
+    })
+}
+
+pub(super) fn prepare(model: &Arc<Model>, request: &Field) -> Result<Job<ResponseFormat>> {
+    let ResponseRequest { conversation, generation, stream } =
+        ResponseRequest::parse(request, model.engine.info().vocabulary)?;
+    let prompt = conversation.prompt(model)?;
+    let mut response = json!({
+        "id": crate::new_id("resp_"),
+        "object": "response",
+        "created_at": crate::unix_seconds(),
+        "status": "in_progress",
+        "error": null,
+        "incomplete_details": null,
+        "model": model.name,
+        "output": [],
+        "usage": null,
+        "previous_response_id": null,
+        "store": false,
+    });
+    for (key, default) in [
+        ("instructions", Value::Null),
+        ("max_output_tokens", Value::Null),
+        ("metadata", json!({})),
+        ("parallel_tool_calls", true.into()),
+        ("reasoning", Value::Null),
+        ("temperature", 1.0.into()),
+        ("text", json!({"format": {"type": "text"}})),
+        ("tool_choice", "auto".into()),
+        ("tools", json!([])),
+        ("top_p", 1.0.into()),
+        ("truncation", "disabled".into()),
+    ] {
+        response[key] = request.get(key).value().cloned().unwrap_or(default);
+    }
+    Ok(Job {
+        model: model.clone(),
+        requests: vec![Request { prompt: prompt.tokens, ..generation }],
+        n: 1,
+        constraint: prompt.constraint,
+        expect: prompt.expect,
+        stream,
+        format: ResponseFormat::new(model.clone(), response),
+    })
+}

@@ -1,0 +1,100 @@
+//! The fields that say how to generate, which all three generating routes share.
+
+use serde_json::Value;
+use warpline_engine::{MAX_STOP_BYTES, MAX_STOP_STRINGS, MAX_TOKEN_LIST, Request, SamplingParams};
+
+use crate::error::Result;
+use crate::field::{Field, as_integer};
+
+const MAX_N: usize = 128;
+
+const USE_RESPONSE_FORMAT: &str = "use `response_format`";
+/// Fields of other servers that would change the reply, and so cannot be ignored.
+const UNSUPPORTED: &[(&str, &str)] = &[
+    ("allowed_token_ids", "use `logit_bias`"),
+    ("bad_words", "use `logit_bias`"),
+    ("guided_choice", USE_RESPONSE_FORMAT),
+    ("guided_grammar", USE_RESPONSE_FORMAT),
+    ("guided_json", USE_RESPONSE_FORMAT),
+    ("guided_regex", USE_RESPONSE_FORMAT),
+    ("include_stop_str_in_output", "leave it out"),
+    ("prompt_logprobs", "use `echo` with `logprobs` on /v1/completions"),
+    ("structured_outputs", USE_RESPONSE_FORMAT),
+    ("truncate_prompt_tokens", "shorten the prompt"),
+    ("use_beam_search", "use `n`"),
+];
+
+/// A request to the engine with all but its prompt, length, logprobs and grammar.
+pub(crate) fn parse(request: &Field, vocabulary: usize) -> Result<Request> {
+    request.refuse(UNSUPPORTED)?;
+    let number = |key, range, default| request.get(key).number(range).map(|number| number.unwrap_or(default));
+    let top_k = |value| as_integer(value).filter(|&k| k >= -1).map(|k| k.clamp(0, vocabulary as i128) as u32);
+    let seed = |value| as_integer(value).filter(|seed| (i64::MIN.into()..=u64::MAX.into()).contains(seed));
+    let sampling = SamplingParams {
+        temperature: number("temperature", 0.0..=2.0, 1.0)?,
+        top_p: number("top_p", 0.0..=1.0, 1.0)?,
+        top_k: request.get("top_k").read("a positive integer, or 0 or -1 for all", top_k)?.filter(|&k| k > 0),
+        min_p: number("min_p", 0.0..=1.0, 0.0)?,
+        seed: request.get("seed").read("a 64-bit integer", seed)?.map(|seed| seed as u64),
+        repetition_penalty: number("repetition_penalty", 0.01..=100.0, 1.0)?,
+        frequency_penalty: number("frequency_penalty", -2.0..=2.0, 0.0)?,
+        presence_penalty: number("presence_penalty", -2.0..=2.0, 0.0)?,
+        logit_bias: logit_bias(&request.get("logit_bias"), vocabulary)?,
+    };
+    Ok(Request {
+        sampling,
+        min_tokens: request.get("min_tokens").count(0..=usize::MAX)?.unwrap_or(0),
+        stop: stop(&request.get("stop"))?,
+        stop_token_ids: request.get("stop_token_ids").token_ids(MAX_TOKEN_LIST, vocabulary)?.unwrap_or_default(),
+        ignore_eos: request.get("ignore_eos").flag()?,
+        skip_special_tokens: request.get("skip_special_tokens").boolean()?.unwrap_or(true),
+        ..Request::default()
+    })
+}
+
+/// The number of replies to each prompt.
+pub(crate) fn parse_n(request: &Field) -> Result<usize> {
+    let n = request.get("n").count(1..=MAX_N)?.unwrap_or(1);
+    let best_of = request.get("best_of");
+    match best_of.count(0..=usize::MAX)? {
+        Some(count) if count != n => Err(best_of.invalid("is not supported unless it equals `n`")),
+        _ => Ok(n),
+    }
+}
+
+/// `n` requests for one prompt. The first keeps the seed, and each of the others gets one of its own from it.
+pub(crate) fn choices(request: &Request, prompt: &[u32], n: usize) -> impl Iterator<Item = Request> {
+    const SEED_STRIDE: u64 = 0x9e37_79b9_7f4a_7c15;
+    (0..n as u64).map(move |choice| {
+        let mut request = Request { prompt: prompt.to_vec(), ..request.clone() };
+        request.sampling.seed = request.sampling.seed.map(|seed| seed.wrapping_add(choice.wrapping_mul(SEED_STRIDE)));
+        request
+    })
+}
+
+fn stop(field: &Field) -> Result<Vec<String>> {
+    let read = |field: &Field| {
+        let fits =
+            |value: &Value| value.as_str().filter(|text| (1..=MAX_STOP_BYTES).contains(&text.len())).map(From::from);
+        field.required(|field| field.read(format_args!("a string of 1 to {MAX_STOP_BYTES} bytes"), fits))
+    };
+    match field.value() {
+        None | Some(Value::Array(_)) => Ok(field.list(MAX_STOP_STRINGS, read)?.unwrap_or_default()),
+        Some(_) => Ok(vec![read(field)?]),
+    }
+}
+
+fn logit_bias(field: &Field, vocabulary: usize) -> Result<Vec<(u32, f32)>> {
+    let Some(entries) = field.object()? else { return Ok(Vec::new()) };
+    if entries.len() > MAX_TOKEN_LIST {
+        return Err(field.invalid(format!("has {} entries; the limit is {MAX_TOKEN_LIST}", entries.len())));
+    }
+    let read = |(id, bias): (&String, &Value)| {
+        let not_a_token =
+            || field.invalid(format!("has the key `{id:.40}`; token ids go from 0 to {}", vocabulary - 1));
+        let id = id.parse::<u32>().ok().filter(|&id| (id as usize) < vocabulary).ok_or_else(not_a_token)?;
+        let bias = bias.as_f64().filter(|bias| bias.abs() <= 100.0);
+        Ok((id, bias.ok_or_else(|| field.invalid("must hold numbers from -100 to 100"))? as f32))
+    };
+    entries.iter().map(read).collect()
+}
