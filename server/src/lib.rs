@@ -30,6 +30,7 @@ use tokio::time::{sleep, timeout};
 use warpline_engine::Engine;
 
 use crate::app::{App, Model, Phase};
+pub use crate::http::listener::raise_open_file_limit;
 
 const FAILURE_POLL: Duration = Duration::from_millis(100);
 /// How long errors have to reach their clients before the server goes on to exit.

@@ -87,7 +87,7 @@ fn roofline(report: &Report) -> String {
     let fastest_tflop_s = points().map(|point| point.y).fold(0.0, f64::max);
     let ceiling_tb_s = report.ceiling_gb_s / 1e3;
     let ridge = fastest_tflop_s / ceiling_tb_s;
-    let left = points().map(|point| point.x).fold(ridge, f64::min);
+    let left = points().map(|point| point.x).fold(ridge, f64::min) / 1.5;
     let right = points().map(|point| point.x).fold(ridge, f64::max);
     let roof = [left, ridge, right].map(|x| Point { x, y: x.min(ridge) * ceiling_tb_s, title: String::new() });
     let name = format!("the read ceiling, up to this run's fastest kernel ({} TFLOP/s)", figure(fastest_tflop_s));

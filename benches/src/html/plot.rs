@@ -33,32 +33,34 @@ pub(super) struct Series {
     pub points: Vec<Point>,
 }
 
-/// Whole decades, laid along a range of pixels.
+/// Round values, laid along a range of pixels on a logarithmic scale.
 struct Axis {
-    first_decade: i32,
-    last_decade: i32,
+    /// In rising order, and at least two.
+    ticks: Vec<f64>,
     start: f64,
     end: f64,
 }
 
 impl Axis {
+    /// The shortest axis that has all `values` strictly inside it.
     fn around(values: impl Iterator<Item = f64> + Clone, start: f64, end: f64) -> Self {
-        let first_decade = values.clone().fold(f64::MAX, f64::min).log10().floor() as i32;
-        let last_decade = values.fold(f64::MIN, f64::max).log10().ceil() as i32;
-        Self { first_decade, last_decade: last_decade.max(first_decade + 1), start, end }
+        let (low, high) = (values.clone().fold(f64::MAX, f64::min), values.fold(f64::MIN, f64::max));
+        let multiples: &[f64] = if high / low < 1000.0 { &[1.0, 2.0, 5.0] } else { &[1.0] };
+        let decades = low.log10().floor() as i32 - 1..=high.log10().ceil() as i32 + 1;
+        let round: Vec<_> =
+            decades.flat_map(|decade| multiples.iter().map(move |multiple| multiple * 10_f64.powi(decade))).collect();
+        let inside = round.partition_point(|&tick| tick < low) - 1..=round.partition_point(|&tick| tick <= high);
+        Self { ticks: round[inside].to_vec(), start, end }
     }
 
     fn place(&self, value: f64) -> f64 {
-        let along = (value.log10() - f64::from(self.first_decade)) / f64::from(self.last_decade - self.first_decade);
-        self.start + along * (self.end - self.start)
+        let (first, last) = (self.ticks[0], self.ticks[self.ticks.len() - 1]);
+        self.start + (value / first).log(last / first) * (self.end - self.start)
     }
 
-    /// Each decade's place and label.
-    fn ticks(&self) -> impl Iterator<Item = (f64, String)> {
-        (self.first_decade..=self.last_decade).map(|decade| {
-            let (value, decimals) = (10_f64.powi(decade), (-decade).max(0) as usize);
-            (self.place(value), format!("{value:.decimals$}"))
-        })
+    /// Each tick's place and label. Narrowing to f32 hides the error in a negative power of ten.
+    fn ticks(&self) -> impl Iterator<Item = (f64, f32)> {
+        self.ticks.iter().map(|&tick| (self.place(tick), tick as f32))
     }
 }
 

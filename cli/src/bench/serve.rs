@@ -91,6 +91,7 @@ pub fn run(args: Args) -> Result<()> {
         timeout: Duration::from_secs(args.timeout as u64),
         seed,
     };
+    warpline_server::raise_open_file_limit();
     let summary = load.run()?;
     if args.json {
         terminal::print_json(&summary)?;

@@ -4,6 +4,7 @@ use std::fs;
 
 use serde_json::Value;
 
+use crate::http::server::Server;
 use crate::support::{json_lines, refusal, succeed, tiny};
 
 fn bench(flags: &[&str]) -> Value {
@@ -59,4 +60,28 @@ fn random_weights_are_declared() {
 fn a_run_with_no_figure_fails() {
     let stderr = refusal(&["bench", &tiny("llama"), "--device", "cpu", "--workload", "ttft_4000000"], "");
     assert!(stderr.contains("every workload was skipped"), "{stderr}");
+}
+
+#[test]
+fn a_server_is_loaded_in_every_form() {
+    let server = Server::start(&tiny("llama"), &["--api-key", "sesame"]);
+    let arguments =
+        ["bench", "serve", "--url", &server.address, "--requests", "6", "--prompt-tokens", "20", "--tokens"];
+    let arguments = |tokens, flags: &[&'static str]| [&arguments[..], &[tokens], flags].concat();
+    for flags in [
+        &["--prompts", "ids"][..],
+        &["--prompts", "text", "--concurrency", "2", "--temperature", "1", "--top-p", "0.9"],
+        &["--prompts", "chat", "--rate", "100"],
+    ] {
+        let (stdout, _) = succeed(&arguments("10", &[flags, &["--api-key", "sesame", "--json"]].concat()), "");
+        let summary = json_lines(&stdout).remove(0);
+        assert_eq!([&summary["completed"], &summary["failed"], &summary["output_tokens"]], [6, 0, 60], "{summary}");
+        assert_eq!(summary["prompt_tokens"] == 120, flags[1] == "ids", "{summary}");
+        let slowest = |name: &str| summary[name]["max"].as_f64().unwrap();
+        assert!(slowest("first_token_ms").max(slowest("between_tokens_ms")) <= slowest("whole_reply_ms"), "{summary}");
+    }
+
+    assert!(refusal(&arguments("10", &[]), "").contains("401"));
+    let stderr = refusal(&arguments("4000000", &["--api-key", "sesame"]), "");
+    assert!(stderr.contains("6 of 6 requests failed") && stderr.contains("context"), "{stderr}");
 }

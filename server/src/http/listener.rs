@@ -93,7 +93,7 @@ fn drop_when_unread(stream: &TcpStream) {
 }
 
 /// Every stream is an open file, and the usual soft limit is 1,024.
-fn raise_open_file_limit() {
+pub fn raise_open_file_limit() {
     let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
     // SAFETY: both calls touch only `limit`, which outlives them.
     unsafe {
