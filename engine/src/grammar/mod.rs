@@ -22,8 +22,10 @@ const MAX_MESSAGE_CHARS: usize = 400;
 
 /// What a reply must look like.
 ///
-/// JSON may have a space, or a line break and its indentation, between its tokens, and no more. A schema may have
-/// 256 KiB and 64 levels, and a Lark grammar 1 MiB.
+/// JSON may have a space, or a line break and its indentation, between its tokens, and no more. A schema with
+/// `"x-guidance": {"whitespace_flexible": false}` gets a space after each comma and colon, and none elsewhere.
+///
+/// A schema may have 256 KiB and 64 levels, and a Lark grammar 1 MiB.
 #[derive(Clone, Debug, PartialEq)]
 pub enum GrammarSpec {
     /// Any JSON object.
@@ -111,8 +113,12 @@ fn index_vocabulary(tokenizer: &Tokenizer, info: &Info) -> std::result::Result<P
     Ok(factory)
 }
 
-/// The start of one of llguidance's messages, on one line.
+/// The start of one of llguidance's messages, on one line and without its jargon.
 fn brief(message: &str) -> String {
+    let message = message
+        .replace("<non-verbose/>", "")
+        .replace("NoExtensionBias", "no text can match it")
+        .replace("Enable 'coerce_one_of' option to approximate oneOf with anyOf", "Where options overlap, use anyOf");
     let words = message.split_whitespace().flat_map(|word| std::iter::once(' ').chain(word.chars()));
     words.skip(1).take(MAX_MESSAGE_CHARS).collect()
 }

@@ -1,17 +1,20 @@
 //! The handle that callers hold.
 
+mod loading;
+#[cfg(test)]
+mod tests;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::mpsc::{Sender, channel};
 use std::thread::JoinHandle;
 
 use warpline_kernels::{Batch, KernelTime, PAGE_TOKENS, Pick, Sequence, Token};
-use warpline_models::{Checkpoint, Progress, Scheme, Tokenizer};
+use warpline_models::{Progress, Tokenizer};
 
 use crate::grammar::Compiler;
 use crate::job::{Caller, Job};
-use crate::ranks::Started;
-use crate::step_loop::{Command, Shared, StepLoop};
+use crate::step_loop::{Command, Shared};
 use crate::{Config, Error, Generation, Grammar, GrammarSpec, Info, Request, Result, Speculate, Stats, ranks};
 
 /// A loaded model that serves requests. Clones share it; when the last is dropped, live requests fail and the
@@ -35,27 +38,11 @@ impl Engine {
         Self::load_with(config, progress, ranks::start)
     }
 
-    /// The devices are opened by `start` on the engine's thread, which they never leave.
-    pub(crate) fn load_with(
-        config: &Config,
-        progress: &dyn Progress,
-        start: impl FnOnce(&Config, &Checkpoint, &dyn Progress) -> Result<Started> + Send + 'static,
-    ) -> Result<Self> {
-        let checkpoint = Checkpoint::open(&config.model, progress)?;
-        let tokenizer = Arc::new(checkpoint.tokenizer(config.chat_template.as_deref())?);
+    fn load_with(config: &Config, progress: &dyn Progress, start: impl loading::Start) -> Result<Self> {
         let (commands, inbox) = channel();
-        let (reports, news) = channel();
-        let own_config = config.clone();
-        let thread = std::thread::Builder::new().name("warpline-engine".into()).spawn(move || {
-            let relay = Relay(reports);
-            match start(&own_config, &checkpoint, &relay) {
-                Ok(started) => serve(&own_config, checkpoint, tokenizer, started, inbox, &relay),
-                Err(error) => relay.send(Loading::Done(Err(error))),
-            }
-        });
-        let thread = thread.map_err(|error| Error::Failed(format!("cannot start the engine's thread: {error}")))?;
+        let (thread, shared) = loading::spawn(config, progress, start, inbox)?;
         Ok(Self(Arc::new(Inner {
-            shared: Relay::forward(news, progress)?,
+            shared,
             commands,
             thread: Some(thread),
             grammars: Compiler::default(),
@@ -173,89 +160,5 @@ impl Drop for Inner {
     fn drop(&mut self) {
         self.commands.send(Command::Stop).ok();
         self.thread.take().map(JoinHandle::join);
-    }
-}
-
-/// The engine's thread, from the moment that the devices are ready.
-fn serve(
-    config: &Config,
-    checkpoint: Checkpoint,
-    tokenizer: Arc<Tokenizer>,
-    started: Started,
-    commands: Receiver<Command>,
-    relay: &Relay,
-) {
-    let Started { limits, kv_pages, .. } = started;
-    let model = checkpoint.config();
-    let info = Info {
-        model: config.model.clone(),
-        is_random: checkpoint.is_random(),
-        device: started.device,
-        device_reason: started.device_reason,
-        quant: model.quant_method().or(config.quant.map(Scheme::name)).unwrap_or("none").into(),
-        tp: config.tp,
-        max_model_len: limits.context_tokens,
-        max_num_seqs: limits.sequences,
-        max_num_batched_tokens: limits.tokens,
-        vocabulary: limits.vocabulary,
-        eos_token_ids: model.eos_token_ids.iter().copied().filter(|&id| (id as usize) < limits.vocabulary).collect(),
-        kv_cache_tokens: kv_pages * PAGE_TOKENS,
-        step_weight_bytes: started.step_weight_bytes,
-        kv_bytes_per_token: started.kv_bytes_per_token,
-    };
-    drop(checkpoint);
-    let limits = warpline_scheduler::Limits {
-        pages: kv_pages,
-        sequences: limits.sequences,
-        step_tokens: limits.tokens,
-        step_picks: limits.picks,
-        prefix_cache: !config.no_prefix_cache,
-    };
-    let shared = Shared { info: Arc::new(info), tokenizer, status: Arc::default() };
-    let speculate = config.speculate == Speculate::Ngram;
-    let step_loop = StepLoop::new(started.executor, limits, speculate, commands, shared.clone());
-    relay.send(Loading::Done(Ok(shared)));
-    step_loop.run();
-}
-
-/// News from the engine's thread to the caller of [`Engine::load`], whose [`Progress`] it cannot borrow.
-enum Loading {
-    Start(String, u64),
-    Advance(u64),
-    Finish,
-    Done(Result<Shared>),
-}
-
-struct Relay(Sender<Loading>);
-
-impl Relay {
-    fn send(&self, news: Loading) {
-        self.0.send(news).ok();
-    }
-
-    fn forward(news: Receiver<Loading>, progress: &dyn Progress) -> Result<Shared> {
-        for item in news {
-            match item {
-                Loading::Start(label, total_bytes) => progress.start(&label, total_bytes),
-                Loading::Advance(bytes) => progress.advance(bytes),
-                Loading::Finish => progress.finish(),
-                Loading::Done(result) => return result,
-            }
-        }
-        Err(Error::Failed("the engine's thread panicked while it loaded the model".into()))
-    }
-}
-
-impl Progress for Relay {
-    fn start(&self, label: &str, total_bytes: u64) {
-        self.send(Loading::Start(label.into(), total_bytes));
-    }
-
-    fn advance(&self, bytes: u64) {
-        self.send(Loading::Advance(bytes));
-    }
-
-    fn finish(&self) {
-        self.send(Loading::Finish);
     }
 }

@@ -1,0 +1,123 @@
+//! Starting the engine's thread, which opens the devices and never lets them leave it.
+
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::thread::JoinHandle;
+
+use warpline_kernels::PAGE_TOKENS;
+use warpline_models::{Checkpoint, Progress, Scheme, Tokenizer};
+
+use crate::ranks::Started;
+use crate::step_loop::{Command, Shared, StepLoop};
+use crate::{Config, Error, Info, Result, Speculate};
+
+/// Opens the devices and loads the model onto them.
+pub(super) trait Start: FnOnce(&Config, &Checkpoint, &dyn Progress) -> Result<Started> + Send + 'static {}
+
+impl<F: FnOnce(&Config, &Checkpoint, &dyn Progress) -> Result<Started> + Send + 'static> Start for F {}
+
+/// Returns when the thread is ready to read its `inbox`.
+pub(super) fn spawn(
+    config: &Config,
+    progress: &dyn Progress,
+    start: impl Start,
+    inbox: Receiver<Command>,
+) -> Result<(JoinHandle<()>, Shared)> {
+    let checkpoint = Checkpoint::open(&config.model, progress)?;
+    let tokenizer = Arc::new(checkpoint.tokenizer(config.chat_template.as_deref())?);
+    let (reports, news) = channel();
+    let own_config = config.clone();
+    let thread = std::thread::Builder::new().name("warpline-engine".into()).spawn(move || {
+        let relay = Relay(reports);
+        match start(&own_config, &checkpoint, &relay) {
+            Ok(started) => serve(&own_config, checkpoint, tokenizer, started, inbox, &relay),
+            Err(error) => relay.send(Loading::Done(Err(error))),
+        }
+    });
+    let thread = thread.map_err(|error| Error::Failed(format!("cannot start the engine's thread: {error}")))?;
+    Ok((thread, Relay::forward(news, progress)?))
+}
+
+/// The engine's thread, from the moment that the devices are ready.
+fn serve(
+    config: &Config,
+    checkpoint: Checkpoint,
+    tokenizer: Arc<Tokenizer>,
+    started: Started,
+    commands: Receiver<Command>,
+    relay: &Relay,
+) {
+    let Started { limits, kv_pages, .. } = started;
+    let model = checkpoint.config();
+    let info = Info {
+        model: config.model.clone(),
+        is_random: checkpoint.is_random(),
+        device: started.device,
+        device_reason: started.device_reason,
+        quant: model.quant_method().or(config.quant.map(Scheme::name)).unwrap_or("none").into(),
+        tp: config.tp,
+        max_model_len: limits.context_tokens,
+        max_num_seqs: limits.sequences,
+        max_num_batched_tokens: limits.tokens,
+        vocabulary: limits.vocabulary,
+        eos_token_ids: model.eos_token_ids.iter().copied().filter(|&id| (id as usize) < limits.vocabulary).collect(),
+        kv_cache_tokens: kv_pages * PAGE_TOKENS,
+        step_weight_bytes: started.step_weight_bytes,
+        kv_bytes_per_token: started.kv_bytes_per_token,
+    };
+    drop(checkpoint);
+    let limits = warpline_scheduler::Limits {
+        pages: kv_pages,
+        sequences: limits.sequences,
+        step_tokens: limits.tokens,
+        step_picks: limits.picks,
+        prefix_cache: !config.no_prefix_cache,
+    };
+    let shared = Shared { info: Arc::new(info), tokenizer, status: Arc::default() };
+    let speculate = config.speculate == Speculate::Ngram;
+    let step_loop = StepLoop::new(started.executor, limits, speculate, commands, shared.clone());
+    relay.send(Loading::Done(Ok(shared)));
+    step_loop.run();
+}
+
+/// News from the engine's thread to the caller of [`spawn`], whose [`Progress`] it cannot borrow.
+enum Loading {
+    Start(String, u64),
+    Advance(u64),
+    Finish,
+    Done(Result<Shared>),
+}
+
+struct Relay(Sender<Loading>);
+
+impl Relay {
+    fn send(&self, news: Loading) {
+        self.0.send(news).ok();
+    }
+
+    fn forward(news: Receiver<Loading>, progress: &dyn Progress) -> Result<Shared> {
+        for item in news {
+            match item {
+                Loading::Start(label, total_bytes) => progress.start(&label, total_bytes),
+                Loading::Advance(bytes) => progress.advance(bytes),
+                Loading::Finish => progress.finish(),
+                Loading::Done(result) => return result,
+            }
+        }
+        Err(Error::Failed("the engine's thread panicked while it loaded the model".into()))
+    }
+}
+
+impl Progress for Relay {
+    fn start(&self, label: &str, total_bytes: u64) {
+        self.send(Loading::Start(label.into(), total_bytes));
+    }
+
+    fn advance(&self, bytes: u64) {
+        self.send(Loading::Advance(bytes));
+    }
+
+    fn finish(&self) {
+        self.send(Loading::Finish);
+    }
+}

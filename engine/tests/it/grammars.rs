@@ -1,0 +1,123 @@
+//! Constrained output. The tiny models know no JSON, so only the masks can make these pass.
+
+use serde_json::{Value, json};
+use warpline_engine::{Engine, Error, FinishReason, GrammarSpec, Request};
+
+use crate::support::{config, load, request, run_all};
+
+/// The texts of a batch of replies under `spec`, all of which must come to their end.
+fn texts(engine: &Engine, spec: GrammarSpec, favorites: &[&str]) -> Vec<String> {
+    let grammar = engine.grammar(&spec).unwrap();
+    let constrained = |seed| {
+        let mut request = Request { grammar: Some(grammar.clone()), skip_special_tokens: false, ..request(seed, 240) };
+        let ids = favorites.iter().flat_map(|text| engine.tokenizer().encode(text, false).unwrap());
+        request.sampling.logit_bias = ids.map(|id| (id, 30.0)).collect();
+        request
+    };
+    let replies = run_all(engine, &(0..12).map(constrained).collect::<Vec<_>>());
+    assert!(replies.iter().all(|reply| reply.reason == Some(FinishReason::Stop)), "{replies:?}");
+    replies.into_iter().map(|reply| reply.text).collect()
+}
+
+fn parse(text: &str) -> Value {
+    serde_json::from_str(text).unwrap_or_else(|error| panic!("{error} in {text:?}"))
+}
+
+#[test]
+fn replies_fit_their_schema() {
+    let schema = json!({
+        "$defs": {"code": {"type": "string", "pattern": "^[A-Z]{2}[0-9]$"}},
+        "type": "object",
+        "properties": {
+            "kind": {"enum": ["cat", "é"]},
+            "age": {"anyOf": [{"type": "integer", "minimum": 3, "maximum": 12}, {"type": "null"}]},
+            "codes": {"type": "array", "items": {"$ref": "#/$defs/code"}, "minItems": 1, "maxItems": 2},
+            "note": {"type": "string", "maxLength": 4},
+        },
+        "required": ["kind", "age", "codes", "note"],
+        "additionalProperties": false,
+    });
+    for model in ["llama", "mistral"] {
+        for text in texts(&load(config(model)), GrammarSpec::JsonSchema(schema.clone()), &[]) {
+            let value = parse(&text);
+            let is_code =
+                |code: &Value| matches!(code.as_str().unwrap().as_bytes(), [b'A'..=b'Z', b'A'..=b'Z', b'0'..=b'9']);
+            let codes = value["codes"].as_array().unwrap();
+            assert!(value["kind"] == "cat" || value["kind"] == "é", "{text}");
+            assert!(value["age"].is_null() || (3..=12).contains(&value["age"].as_i64().unwrap()), "{text}");
+            assert!((1..=2).contains(&codes.len()) && codes.iter().all(is_code), "{text}");
+            assert!(value["note"].as_str().unwrap().chars().count() <= 4, "{text}");
+            assert_eq!(value.as_object().unwrap().len(), 4);
+        }
+    }
+}
+
+#[test]
+fn a_model_that_favors_whitespace_still_ends() {
+    let engine = load(config("llama"));
+    let pair = json!({"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 2});
+    let mut unbounded = pair.clone();
+    unbounded["x-guidance"] = json!({"whitespace_pattern": " +"});
+    let embedded = GrammarSpec::Lark(format!("start: pair // \"\npair: %json {unbounded}"));
+    for spec in [GrammarSpec::JsonSchema(pair), GrammarSpec::JsonSchema(unbounded), embedded] {
+        for text in texts(&engine, spec, &[" ", "\n", "\t", "\r"]) {
+            assert!(parse(&text)[1].is_boolean());
+        }
+    }
+    assert!(texts(&engine, GrammarSpec::JsonObject, &[" ", "\n", "}"]).iter().all(|text| parse(text).is_object()));
+}
+
+#[test]
+fn a_stop_token_ends_a_reply_only_where_the_grammar_may_end() {
+    let engine = load(config("llama"));
+    for text in texts(&engine, GrammarSpec::Lark("start: /[0-9]{3,}/".into()), &["<|im_end|>"]) {
+        assert!(text.len() == 3 && text.bytes().all(|byte| byte.is_ascii_digit()), "{text}");
+    }
+}
+
+#[test]
+fn lark_takes_special_tokens_and_embedded_schemas() {
+    let schema = json!({"const": {"a": [1, 2]}, "x-guidance": {"whitespace_flexible": false}});
+    for (model, marker, text) in [
+        ("llama3", "<|python_tag|>", "<|python_tag|>"),
+        ("mistral", "<[5]>", "[TOOL_CALLS]"),
+        ("qwen3", "<[380]>", "<tool_call>"),
+    ] {
+        let spec = GrammarSpec::Lark(format!("start: {marker} \"\\\"%json {{}}\" call\ncall: %json {schema}"));
+        for reply in texts(&load(config(model)), spec, &[]) {
+            assert_eq!(reply, format!("{text}\"%json {{}}{{\"a\": [1, 2]}}"));
+        }
+    }
+}
+
+#[test]
+fn what_cannot_be_enforced_is_refused_with_the_reason() {
+    let deep = (0..100).fold(json!({}), |items, _| json!({"items": items}));
+    let links = (0..3000).map(|index| (format!("d{index}"), json!({"$ref": format!("#/$defs/d{}", index + 1)})));
+    let choices: Vec<_> = (0..30)
+        .map(|index| json!({"anyOf": [{"required": [format!("a{index}")]}, {"required": [format!("b{index}")]}]}))
+        .collect();
+    let schemas = [
+        (json!({"type": "array", "uniqueItems": true}), "uniqueItems"),
+        (json!({"not": {"type": "string"}, "x-guidance": {"lenient": true}}), "not"),
+        (json!({"type": "string", "pattern": "(?=a)b"}), "look-around"),
+        (json!({"type": "integer", "minimum": 5, "maximum": 4}), "Unsatisfiable"),
+        (json!({"oneOf": [{"type": "integer"}, {"type": "number"}]}), "use anyOf"),
+        (json!({"$ref": "other.json"}), "other.json"),
+        (json!({"$ref": "#"}), "no text"),
+        (json!({"$ref": "#/$defs/d0", "$defs": links.collect::<serde_json::Map<_, _>>()}), "d3000"),
+        (json!({"type": "object", "allOf": choices}), "too large"),
+        (json!({"type": "é".repeat(99)}), "Invalid type"),
+        (json!({"description": "a".repeat(300_000)}), "bytes"),
+        (json!([1]), "must be a JSON object"),
+        (deep, "levels deep"),
+    ];
+    let larks = [("start: missing", "missing"), ("start: <nothing>", "nothing"), ("start: %json {", "%json")];
+    let specs = schemas.map(|(schema, reason)| (GrammarSpec::JsonSchema(schema), reason));
+    let engine = load(config("llama"));
+    for (spec, reason) in specs.into_iter().chain(larks.map(|(text, reason)| (GrammarSpec::Lark(text.into()), reason)))
+    {
+        let error = engine.grammar(&spec).expect_err(reason);
+        assert!(matches!(&error, Error::Invalid { message, .. } if message.contains(reason)), "{reason}: {error}");
+    }
+}
