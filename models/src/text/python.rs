@@ -2,8 +2,9 @@
 
 use std::fmt::Write;
 
-use minijinja::value::{Kwargs, Rest, ValueKind, from_args};
+use minijinja::value::{Kwargs, Rest, ValueKind, ValueOrKwargs, from_args};
 use minijinja::{Environment, Error, ErrorKind, State, Value};
+use minijinja_contrib::pycompat::unknown_method_callback;
 
 use super::guard::GUARDS;
 
@@ -56,12 +57,7 @@ fn call_method(state: &mut State, value: &Value, method: &str, args: &[Value]) -
                 .into_iter()
                 .collect())
         }
-        (Some(text), "rsplit") => {
-            let (separator, limit): (&str, Option<i64>) = from_args(args)?;
-            let pieces = limit.and_then(|limit| usize::try_from(limit).ok()).map_or(usize::MAX, |limit| limit + 1);
-            state.consume_fuel(text.rsplitn(pieces, separator).count() as u64)?;
-            Ok(text.rsplitn(pieces, separator).collect::<Vec<_>>().into_iter().rev().collect())
-        }
+        (Some(text), "split" | "rsplit") => split(state, text, method == "rsplit", args),
         (Some(_), "index" | "rindex") => {
             let found = call_method(state, value, &method.replace("index", "find"), args)?;
             if found == Value::from(-1) { Err(invalid("substring not found")) } else { Ok(found) }
@@ -75,27 +71,44 @@ fn call_method(state: &mut State, value: &Value, method: &str, args: &[Value]) -
                 .map(Value::from)
                 .ok_or_else(|| invalid("not in the list"))
         }
-        _ => minijinja_contrib::pycompat::unknown_method_callback(state, value, method, args),
+        _ => unknown_method_callback(state, value, method, args),
     }
 }
 
+/// The arguments of a Python function, each given by place or by name. One that was left out is none.
+fn arguments<const N: usize>(args: &[Value], names: [&str; N]) -> Result<[Value; N], Error> {
+    let (positional, named): (&[Value], Kwargs) = from_args(args)?;
+    let mut values = names.map(|_| Value::from(()));
+    for (place, name) in names.into_iter().enumerate() {
+        if let Some(value) = named.get::<Option<Value>>(name)?.or_else(|| positional.get(place).cloned()) {
+            values[place] = value;
+        }
+    }
+    named.assert_all_used().map(|()| values)
+}
+
+/// Splitting from the right is splitting the mirror image from the left.
+fn split(state: &mut State, text: &str, from_right: bool, args: &[Value]) -> Result<Value, Error> {
+    let mirror = |value: Value| if from_right && !value.is_none() { value.reverse() } else { Ok(value) };
+    let [separator, limit] = arguments(args, ["sep", "maxsplit"])?;
+    let pieces = unknown_method_callback(state, &mirror(text.into())?, "split", &[mirror(separator)?, limit])?;
+    mirror(pieces)?.try_iter()?.map(mirror).collect()
+}
+
 /// `json.dumps`, with the arguments and defaults that transformers gives it.
-fn tojson(state: &State, value: &Value, args: Rest<Value>) -> Result<String, Error> {
-    let (positional, named): (&[Value], Kwargs) = from_args(&args)?;
-    let argument = |place: usize, name| -> Result<Value, Error> {
-        Ok(named.get::<Option<Value>>(name)?.or_else(|| positional.get(place).cloned()).unwrap_or(Value::from(())))
-    };
-    let indent = match argument(1, "indent")? {
+fn tojson(state: &State, value: &Value, args: Rest<ValueOrKwargs>) -> Result<String, Error> {
+    let [ascii, indent, separators, sort_keys] =
+        arguments(&args.into_values(), ["ensure_ascii", "indent", "separators", "sort_keys"])?;
+    let indent = match indent {
         none if none.is_none() => None,
         text if text.kind() == ValueKind::String => Some(text.to_string()),
         spaces => Some(" ".repeat(spaces.as_usize().filter(|&n| n <= 256).ok_or_else(|| invalid("bad JSON indent"))?)),
     };
-    let separators = match argument(2, "separators")? {
+    let separators = match separators {
         none if none.is_none() => [if indent.is_some() { "," } else { ", " }, ": "].map(String::from),
         pair => [pair.get_item_by_index(0)?.to_string(), pair.get_item_by_index(1)?.to_string()],
     };
-    let (ascii, sort_keys) = (argument(0, "ensure_ascii")?.is_true(), argument(3, "sort_keys")?.is_true());
-    named.assert_all_used()?;
+    let (ascii, sort_keys) = (ascii.is_true(), sort_keys.is_true());
     let mut writer = JsonWriter { state, text: String::new(), ascii, indent, separators, sort_keys };
     writer.value(value, 0)?;
     Ok(writer.text)

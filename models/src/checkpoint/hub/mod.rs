@@ -250,3 +250,6 @@ impl ProgressHandler for Updates {
         self.0.send(update).ok();
     }
 }
+
+#[cfg(test)]
+mod tests;

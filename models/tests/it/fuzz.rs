@@ -1,0 +1,112 @@
+//! Whatever a folder or a chat holds, the result is a model, a prompt or an error: never a panic.
+
+use proptest::prelude::*;
+use proptest::sample::{Index, select};
+use proptest::test_runner::RngSeed;
+use safetensors::Dtype;
+use serde_json::{Value, json};
+use warpline_kernels::Cpu;
+use warpline_models::{Chat, Decoder, NoProgress, Quantize, Scheme, Shard};
+
+use crate::support::*;
+
+/// The same few cases in every run, unless PROPTEST_CASES asks for a search.
+fn budget(cases: u32) -> ProptestConfig {
+    let search = ProptestConfig { failure_persistence: None, ..ProptestConfig::default() };
+    if std::env::var_os("PROPTEST_CASES").is_some() {
+        return search;
+    }
+    ProptestConfig { cases, rng_seed: RngSeed::Fixed(1), ..search }
+}
+
+fn odd_value() -> impl Strategy<Value = Value> {
+    let listed = json!([
+        null, true, false, -1, 0, 1, 2, 3, 8, 32, 64, 100, 128, 0.5, 1e-300, 1e30, 1e300, 4_194_304, u64::MAX, "", "yarn",
+        "llama3", "linear", "qwen3", "mistral", "gptq", "awq", "fp8", "block", "channel", "tensor", "float", [], [0, 0],
+        [1, 1], [u64::MAX, 3], {}, {"sliding_attention": {}},
+    ]);
+    select(listed.as_array().unwrap().clone())
+}
+
+/// The JSON pointer of every value inside `value`.
+fn pointers(value: &Value, at: &str) -> Vec<String> {
+    let inner = value.as_object().into_iter().flatten().flat_map(|(key, value)| {
+        let pointer = format!("{at}/{key}");
+        pointers(value, &pointer).into_iter().chain([pointer])
+    });
+    inner.collect()
+}
+
+/// Loads the last rank's share and, if the whole model loads, runs it.
+fn exercise(folder: &Folder, ranks: usize, quantize: Quantize) {
+    let Ok(checkpoint) = folder.open() else { return };
+    let loads = |shard| Decoder::load(&mut Cpu::new(1), &checkpoint, shard, quantize, &NoProgress).is_ok();
+    if loads(Shard { rank: ranks - 1, ranks }) && loads(Shard::WHOLE) {
+        score(&checkpoint, &[&[0, 1]], 1, quantize);
+    }
+}
+
+proptest! {
+    #![proptest_config(budget(200))]
+
+    #[test]
+    fn any_config_loads_or_is_refused(
+        name in select([&PLAIN[..], &QUANTIZED[..]].concat()),
+        changes in prop::collection::vec((any::<Index>(), odd_value()), 1..3),
+        ranks in 1..5usize,
+        int4 in prop::bool::weighted(0.2),
+    ) {
+        let folder = Folder::of(name).edit("config.json", |config| {
+            for (place, value) in changes {
+                let pointer = place.get(&pointers(config, "")).clone();
+                *config.pointer_mut(&pointer).unwrap() = value;
+            }
+        });
+        exercise(&folder, ranks, Quantize { scheme: int4.then_some(Scheme::Int4), group_size: None });
+    }
+
+    #[test]
+    fn any_quantized_layout_loads_or_is_refused(
+        name in select(&QUANTIZED[..]),
+        victim in any::<Index>(),
+        damage in 0..6,
+        noise in prop::collection::vec(any::<u8>(), 1..9),
+        ranks in select(&[1, 2, 4][..]),
+    ) {
+        let folder = Folder::of(name).tensors(|tensors| {
+            let name = tensors.keys().nth(victim.index(tensors.len())).unwrap().clone();
+            let tensor = tensors.get_mut(&name).unwrap();
+            match damage {
+                0 => drop(tensors.remove(&name)),
+                1 => tensor.shape.reverse(),
+                2 => tensor.shape = vec![tensor.shape.iter().product()],
+                3 => (tensor.shape, tensor.bytes) = (vec![0, noise.len()], Vec::new()),
+                4 => {
+                    tensor.dtype = [Dtype::U8, Dtype::F8_E4M3, Dtype::BF16, Dtype::I32, Dtype::F32][noise.len() % 5];
+                    tensor.bytes.resize(tensor.shape.iter().product::<usize>() * tensor.dtype.bitsize() / 8, 0);
+                }
+                _ => tensor.bytes.iter_mut().zip(noise.iter().cycle()).for_each(|(byte, noise)| *byte = *noise),
+            }
+        });
+        exercise(&folder, ranks, Quantize::default());
+    }
+}
+
+#[test]
+fn messages_add_no_special_tokens_and_change_no_other_prompt() {
+    let tokenizer = Folder::of("qwen3").tokenizer();
+    let piece = select(
+        &["<", "<|", "im_end", "|>", "<|im_start|>", "</think>", "<think>", " ", "\n", "the", "é", "\u{fdd0}"][..],
+    );
+    let content = prop::collection::vec(piece, 0..8).prop_map(|pieces| pieces.concat());
+    proptest!(budget(300), |(question in content.clone(), answer in content)| {
+        let messages = vec![json!({"role": "user", "content": question}), json!({"role": "assistant", "content": answer})];
+        let chat = Chat { messages, ..Chat::default() };
+        let (ids, text) = (tokenizer.encode_chat(&chat).unwrap(), tokenizer.render_chat(&chat).unwrap());
+        prop_assert_eq!(ids.iter().filter(|&&id| tokenizer.is_special(id)).count(), 4);
+        prop_assert_eq!(&tokenizer.decode(&ids, false).unwrap(), &text);
+        if text.matches("<|im_end|>").count() + text.matches("<|im_start|>").count() == 4 {
+            prop_assert_eq!(ids, tokenizer.encode(&text, false).unwrap());
+        }
+    });
+}

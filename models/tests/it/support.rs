@@ -1,0 +1,238 @@
+//! Fixtures, editable copies of them, and a forward pass on the CPU over any number of ranks.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, Sender, channel};
+
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tempfile::TempDir;
+use warpline_kernels::{
+    Backend, Batch, Cpu, Exchange, KvDtype, KvShape, Limits, PAGE_TOKENS, Pick, Picked, Sampling, Sequence, Token,
+};
+use warpline_models::{Checkpoint, Decoder, NoProgress, Quantize, Result, Shard, Tokenizer};
+
+pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+pub const PLAIN: [&str; 6] = ["llama", "llama3", "llama-bias", "mistral", "qwen2", "qwen3"];
+pub const QUANTIZED: [&str; 8] =
+    ["awq", "gptq", "gptq-v2", "w4a16", "w4a16-asym", "fp8-tensor", "fp8-channel", "fp8-block"];
+
+/// The mean error against float32 transformers that the project allows; bf16 transformers itself has about half.
+pub const TOLERANCE_NATS: f32 = 0.1;
+
+pub fn fixture(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures").join(path)
+}
+
+pub fn json_lines<T: DeserializeOwned>(path: &Path) -> Vec<T> {
+    std::fs::read_to_string(path).unwrap().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+#[derive(Deserialize)]
+pub struct Golden {
+    pub tokens: Vec<u32>,
+    pub logprobs: Vec<f32>,
+}
+
+pub struct Tensor {
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+    pub bytes: Vec<u8>,
+}
+
+/// A copy of a tiny checkpoint, to change.
+pub struct Folder(TempDir);
+
+impl Folder {
+    pub fn of(name: &str) -> Self {
+        let copy = Self(TempDir::new().unwrap());
+        for entry in std::fs::read_dir(fixture("tiny").join(name)).unwrap().map(|entry| entry.unwrap()) {
+            std::fs::write(copy.0.path().join(entry.file_name()), std::fs::read(entry.path()).unwrap()).unwrap();
+        }
+        copy
+    }
+
+    pub fn path(&self, file: &str) -> PathBuf {
+        self.0.path().join(file)
+    }
+
+    pub fn write(self, file: &str, contents: impl AsRef<[u8]>) -> Self {
+        std::fs::write(self.path(file), contents).unwrap();
+        self
+    }
+
+    pub fn remove(self, file: &str) -> Self {
+        std::fs::remove_file(self.path(file)).unwrap();
+        self
+    }
+
+    pub fn edit(self, file: &str, change: impl FnOnce(&mut Value)) -> Self {
+        let mut value = serde_json::from_slice(&std::fs::read(self.path(file)).unwrap()).unwrap();
+        change(&mut value);
+        self.write(file, value.to_string())
+    }
+
+    /// Merges `changes` into config.json.
+    pub fn config(self, changes: Value) -> Self {
+        fn merge(into: &mut Value, changes: Value) {
+            match changes {
+                Value::Object(changes) if into.is_object() => {
+                    changes.into_iter().for_each(|(key, change)| merge(&mut into[key], change));
+                }
+                value => *into = value,
+            }
+        }
+        self.edit("config.json", |config| merge(config, changes))
+    }
+
+    pub fn tensors(self, change: impl FnOnce(&mut BTreeMap<String, Tensor>)) -> Self {
+        let file = std::fs::read(self.path("model.safetensors")).unwrap();
+        let owned =
+            |view: TensorView| Tensor { dtype: view.dtype(), shape: view.shape().into(), bytes: view.data().into() };
+        let views = SafeTensors::deserialize(&file).unwrap().tensors();
+        let mut tensors = views.into_iter().map(|(name, view)| (name, owned(view))).collect();
+        change(&mut tensors);
+        let views =
+            tensors.iter().map(|(name, t)| (name, TensorView::new(t.dtype, t.shape.clone(), &t.bytes).unwrap()));
+        self.write("model.safetensors", safetensors::serialize(views, None).unwrap())
+    }
+
+    pub fn open(&self) -> Result<Checkpoint> {
+        Checkpoint::open(self.0.path().to_str().unwrap(), &NoProgress)
+    }
+
+    pub fn tokenizer(&self) -> Tokenizer {
+        self.open().unwrap().tokenizer(None).unwrap()
+    }
+
+    /// Everything that a command does before its first step.
+    pub fn load(&self, shard: Shard, quantize: Quantize) -> Result<()> {
+        let checkpoint = self.open()?;
+        Decoder::load(&mut Cpu::new(1), &checkpoint, shard, quantize, &NoProgress)?;
+        checkpoint.tokenizer(None).map(drop)
+    }
+
+    /// The log-probabilities of the golden file's tokens.
+    pub fn logprobs(&self, ranks: usize, quantize: Quantize) -> Vec<f32> {
+        logprobs(&self.open().unwrap(), &json_lines(&self.path("golden.jsonl")), ranks, quantize)
+    }
+
+    /// The mean error against the golden file.
+    pub fn error(&self, ranks: usize) -> f32 {
+        golden_error(&self.open().unwrap(), &json_lines(&self.path("golden.jsonl")), ranks, Quantize::default())
+    }
+
+    #[track_caller]
+    pub fn assert_refused(&self, words: &[&str]) {
+        assert_says(self.load(Shard::WHOLE, Quantize::default()), words);
+    }
+}
+
+#[track_caller]
+pub fn assert_says<T>(result: Result<T>, words: &[&str]) {
+    let Err(error) = result else { panic!("expected an error with {words:?}") };
+    let message = error.to_string();
+    assert!(words.iter().all(|word| message.contains(word)), "expected {words:?} in: {message}");
+}
+
+/// NaN if any value is.
+pub fn mean_difference(a: &[f32], b: &[f32]) -> f32 {
+    assert_eq!(a.len(), b.len());
+    a.iter().zip(b).map(|(a, b)| (a - b).abs()).sum::<f32>() / a.len() as f32
+}
+
+pub fn golden_error(checkpoint: &Checkpoint, lines: &[Golden], ranks: usize, quantize: Quantize) -> f32 {
+    let expected: Vec<_> = lines.iter().flat_map(|line| line.logprobs.clone()).collect();
+    mean_difference(&logprobs(checkpoint, lines, ranks, quantize), &expected)
+}
+
+fn logprobs(checkpoint: &Checkpoint, lines: &[Golden], ranks: usize, quantize: Quantize) -> Vec<f32> {
+    let lines: Vec<_> = lines.iter().map(|line| line.tokens.as_slice()).collect();
+    score(checkpoint, &lines, ranks, quantize).iter().map(|picked| picked.logprob.unwrap()).collect()
+}
+
+/// The greedy pick, and the log-probability of the next token, at every position of `lines` but the last.
+pub fn score(checkpoint: &Checkpoint, lines: &[&[u32]], ranks: usize, quantize: Quantize) -> Vec<Picked> {
+    let sampling = Arc::new(Sampling { logprobs: Some(0), ..Sampling::default() });
+    let (mut batch, mut pages) = (Batch::default(), 0..);
+    for line in lines {
+        batch.sequences.push(Sequence {
+            start: 0,
+            tokens: line[..line.len() - 1].iter().map(|&id| Token::Known(id)).collect(),
+            pages: pages.by_ref().take(line.len().div_ceil(PAGE_TOKENS)).collect(),
+            picks: line[1..].iter().map(|&id| Pick { sampling: sampling.clone(), target: Some(id) }).collect(),
+        });
+    }
+    let (batch, pages) = (&batch, pages.start as usize);
+    let mut results: Vec<_> = std::thread::scope(|scope| {
+        let threads: Vec<_> = (mesh(ranks).into_iter().enumerate())
+            .map(|(rank, peers)| {
+                scope.spawn(move || run_rank(checkpoint, Shard { rank, ranks }, quantize, peers, batch, pages))
+            })
+            .collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    });
+    results.dedup();
+    assert_eq!(results.len(), 1, "every rank picks alike");
+    results.remove(0)
+}
+
+fn run_rank(
+    checkpoint: &Checkpoint,
+    shard: Shard,
+    quantize: Quantize,
+    peers: Peers,
+    batch: &Batch,
+    pages: usize,
+) -> Vec<Picked> {
+    let b = &mut Cpu::new(1);
+    if shard.ranks > 1 {
+        b.join(Box::new(peers));
+    }
+    let decoder = Decoder::load(b, checkpoint, shard, quantize, &NoProgress).unwrap();
+    let (config, heads, tokens) = (checkpoint.config(), decoder.heads(), batch.token_count());
+    let limits = Limits {
+        tokens,
+        sequences: batch.sequences.len(),
+        picks: tokens,
+        context_tokens: tokens + 1,
+        vocabulary: config.vocabulary,
+        heads,
+        drafts: false,
+    };
+    let mut scratch = decoder.scratch(b, &limits).unwrap();
+    let mut step = b.new_step(&limits).unwrap();
+    let mut kv = b.new_kv(KvShape { layers: config.layers, heads, dtype: KvDtype::Bf16, pages }).unwrap();
+    b.load_step(&mut step, batch).unwrap();
+    decoder.forward(b, &step, &mut kv, &mut scratch).unwrap();
+    b.sample(&mut step, scratch.logits(), &kv, &[]).unwrap();
+    b.collect(&mut step).unwrap()
+}
+
+/// A channel to and from every rank, so that the panic of one ends the others too.
+#[derive(Default)]
+struct Peers {
+    to: Vec<Sender<Vec<f32>>>,
+    from: Vec<Receiver<Vec<f32>>>,
+}
+
+fn mesh(ranks: usize) -> Vec<Peers> {
+    let mut mesh: Vec<_> = (0..ranks).map(|_| Peers::default()).collect();
+    for (source, target) in (0..ranks).flat_map(|source| (0..ranks).map(move |target| (source, target))) {
+        let (sender, receiver) = channel();
+        mesh[source].to.push(sender);
+        mesh[target].from.push(receiver);
+    }
+    mesh
+}
+
+impl Exchange for Peers {
+    fn all_gather(&mut self, mine: &[f32]) -> warpline_kernels::Result<Vec<f32>> {
+        self.to.iter().for_each(|peer| peer.send(mine.to_vec()).unwrap());
+        Ok(self.from.iter().flat_map(|peer| peer.recv().unwrap()).collect())
+    }
+}

@@ -1,0 +1,179 @@
+"""Compares warpline with float32 transformers on a seeded two-layer model of Llama-3.1-8B's widths.
+
+    python scripts/compare_wide.py target/release/warpline [WARPLINE FLAGS ...]
+
+It scores batches of 1, 8, 64 and 256 lines as prompts and through the decode path, and one prompt of 2,048 tokens,
+so the kernels that the benchmarks time are the ones checked. With --quant the weights are made to lie on that scheme's
+grid: quantizing then loses nothing, and the same limit applies. Needs PyTorch and transformers, but no network.
+"""
+
+import argparse
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+LIMIT_NATS = 0.1
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+TOKENIZER = Path(__file__).resolve().parents[1] / "tests" / "fixtures" / "tiny" / "llama3" / "tokenizer.json"
+
+CONFIG = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "num_hidden_layers": 2,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "vocab_size": 128256,
+    "max_position_embeddings": 16384,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 500000.0,
+    "rope_scaling": {
+        "rope_type": "llama3",
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    },
+}
+NARROW = {
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 512,
+}
+
+# Lines, tokens in each, and whether to run the decode path too.
+CASES = [(1, 300, True), (8, 70, True), (64, 35, True), (256, 19, True), (1, 2048, False)]
+
+
+@dataclass
+class Expected:
+    """What transformers says of a batch."""
+
+    lines: list[list[int]]
+    logprobs: torch.Tensor
+    argmax: torch.Tensor
+
+
+def on_grid(shape: torch.Size, deviation: float, quant: str, group: int) -> torch.Tensor:
+    """Codes times powers of two. Each scale's codes reach both ends of their range, so rounding finds them again."""
+    rows, columns = shape
+    if quant == "int4":
+        codes = (3 * torch.randn(rows, columns // group, group) + 7.5).round().clamp(0, 15)
+        codes[..., 0], codes[..., 1] = 0, 15
+        codes -= torch.randint(7, 9, (rows, columns // group, 1))
+    else:
+        top = 127 if quant == "int8" else 448
+        codes = (top / 4 * torch.randn(rows, 1, columns)).clamp(-top, top)
+        codes = codes.round() if quant == "int8" else codes.to(torch.float8_e4m3fn).float()
+        codes[..., 0], codes[..., 1] = -top, top
+    exponents = (torch.log2(deviation / codes.std()) + torch.rand(*codes.shape[:2], 1) - 0.5).round()
+    return (codes * torch.exp2(exponents)).reshape(shape)
+
+
+def seeded(name: str, shape: torch.Size, quant: str, group: int) -> torch.Tensor:
+    """Attention is sharp, and logits spread over a few nats."""
+    if "norm" in name:
+        return 1 + 0.25 * torch.randn(shape)
+    gains = {"embed_tokens": 2.5, "lm_head": 2.5, "q_proj": 1.4, "k_proj": 1.4}
+    deviation = float(gains.get(name.split(".")[-2], 1) / shape[1] ** 0.5)
+    if quant != "none" and "_proj" in name:
+        return on_grid(shape, deviation, quant, group)
+    return deviation * torch.randn(shape)
+
+
+def prepare(folder: Path, config: dict[str, Any], quant: str, group: int) -> list[Expected]:
+    """Writes the checkpoint and scores every case."""
+    (folder / "config.json").write_text(json.dumps(config))
+    shutil.copyfile(TOKENIZER, folder / "tokenizer.json")
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.float32).eval()
+    torch.manual_seed(0)
+    tensors = {}
+    for name, parameter in model.named_parameters():
+        values = seeded(name, parameter.shape, quant, group).bfloat16()
+        parameter.copy_(values)
+        tensors[name] = values.cpu()
+    save_file(tensors, folder / "model.safetensors")
+
+    expected = []
+    for batch, length, _ in CASES:
+        tokens = torch.randint(config["vocab_size"], (batch, length))
+        logprobs = model(tokens).logits[:, :-1].log_softmax(-1)
+        chosen = logprobs.gather(-1, tokens[:, 1:, None])[..., 0]
+        expected.append(Expected(tokens.tolist(), chosen.cpu(), logprobs.argmax(-1).cpu()))
+    return expected
+
+
+def check(label: str, command: list[str], expected: Expected) -> bool:
+    """Runs warpline and prints a row of the table."""
+    started = time.monotonic()
+    lines = "".join(json.dumps({"tokens": line}) + "\n" for line in expected.lines)
+    run = subprocess.run(command, input=lines, capture_output=True, text=True, check=False)
+    if run.returncode != 0:
+        print(f"{label} FAILED with status {run.returncode}\n{run.stderr[-2000:]}", flush=True)
+        return False
+    scored = [json.loads(line) for line in run.stdout.splitlines()]
+    logprobs = torch.tensor([[float("nan") if x is None else x for x in line["logprobs"]] for line in scored])
+    if logprobs.shape != expected.logprobs.shape:
+        print(f"{label} FAILED: scores of shape {list(logprobs.shape)}", flush=True)
+        return False
+    errors = (logprobs - expected.logprobs).abs()
+    same = (torch.tensor([line["argmax"] for line in scored]) == expected.argmax).float().mean()
+    # Each line has to pass by itself, or one wrong row of a large batch would vanish in the mean.
+    worst_line = errors.mean(-1).max()
+    passed = bool(worst_line < LIMIT_NATS)
+    print(
+        f"{label} {errors.mean():8.4f} {worst_line:10.4f} {errors.max():8.4f} {same:11.1%} "
+        f"{time.monotonic() - started:5.1f}  {'ok' if passed else 'FAILED'}",
+        flush=True,
+    )
+    return passed
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("binary", help="the warpline binary; flags not listed here go to its `score`")
+    parser.add_argument("--narrow", action="store_true", help="small widths, to try this script without a GPU")
+    parser.add_argument("--device", default=DEVICE, help="warpline's device (default: %(default)s)")
+    parser.add_argument("--quant", choices=["none", "int8", "fp8", "int4"], default="none")
+    parser.add_argument("--group-size", type=int)
+    args, flags = parser.parse_known_args()
+    if not shutil.which(args.binary):
+        parser.error(f"{args.binary} is not a program")
+    flags += ["--device", args.device, "--quant", args.quant]
+    if args.group_size:
+        flags += ["--group-size", str(args.group_size)]
+
+    with tempfile.TemporaryDirectory() as folder:
+        with torch.no_grad(), torch.device(DEVICE):
+            expected = prepare(
+                Path(folder), CONFIG | (NARROW if args.narrow else {}), args.quant, args.group_size or 128
+            )
+        torch.cuda.empty_cache()
+        print(f"error in nats, with {' '.join(flags)}")
+        print("path    batch tokens     mean worst line      max same argmax     s")
+        passed = True
+        for (batch, length, decode), case in zip(CASES, expected, strict=True):
+            for path in ["prefill", "decode"] if decode else ["prefill"]:
+                command = [args.binary, "score", folder, "--json", *flags, *(["--decode"] if path == "decode" else [])]
+                passed &= check(f"{path:7} {batch:5} {length:6}", command, case)
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
