@@ -7,3 +7,4 @@ mod http;
 mod run;
 mod score;
 mod support;
+mod tensor_parallel;

@@ -1,0 +1,149 @@
+#!/usr/bin/env python3
+"""Checks tensor parallelism with real NCCL and graphs, on a machine that has the binary and one GPU.
+
+A two-layer model is split over 2 and 4 ranks that share the card, in bf16 and int4. Its scores, with and without
+--decode, must match one rank's. Then a split server must stream a reply, and exit when a worker is killed under one.
+Flags that this script does not know go to the binary:
+
+    scripts/check_tp.py target/release/warpline --deterministic
+"""
+
+import argparse
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+MODEL = str(Path(__file__).resolve().parent.parent / "tests" / "fixtures" / "tiny" / "qwen2")
+LINES = "".join(json.dumps({"tokens": [(7 * index + 3) ** 2 % 300 for index in range(n)]}) + "\n" for n in (12, 5))
+# An all-reduce on a shared card takes milliseconds, and warming up makes some for every batch size.
+SMALL = ["--max-num-seqs=4", "--max-num-batched-tokens=32", "--kv-cache-tokens=2048"]
+# Ranks sum in another order, which moves bf16 activations by a last bit here and there.
+MAX_MEAN_ERROR_NATS = 0.05
+
+
+class Failure(Exception):
+    """A check did not hold."""
+
+
+def require(holds: bool, otherwise: str) -> None:
+    if not holds:
+        raise Failure(otherwise)
+
+
+class Checks:
+    def __init__(self, binary: str, card: str, flags: list[str], timeout: float) -> None:
+        self.binary, self.card, self.flags, self.timeout = binary, card, flags, timeout
+
+    def command(self, name: str, ranks: int, *flags: str) -> list[str]:
+        devices = ",".join([self.card] * ranks)
+        return [self.binary, name, MODEL, f"--tp={ranks}", f"--devices={devices}", *SMALL, *flags, *self.flags]
+
+    def score(self, ranks: int, *flags: str) -> list[float]:
+        command = self.command("score", ranks, "--json", *flags)
+        run = subprocess.run(command, input=LINES, capture_output=True, text=True, timeout=self.timeout)
+        require(run.returncode == 0, f"--tp {ranks}: exit status {run.returncode}: {run.stderr[-1000:]}")
+        return [float(value) for line in run.stdout.splitlines() for value in json.loads(line)["logprobs"]]
+
+    def compare(self, ranks: int, *flags: str) -> str:
+        errors = [abs(a - b) for a, b in zip(self.score(1, *flags), self.score(ranks, *flags), strict=True)]
+        mean = sum(errors) / len(errors)
+        found = f"mean error {mean:.4f}, max {max(errors):.3f} over {len(errors)} tokens"
+        require(mean < MAX_MEAN_ERROR_NATS, found)
+        return found
+
+    def events(self, url: str, tokens: int) -> Iterator[str]:
+        body = {"model": MODEL, "prompt": [1, 2, 3], "max_tokens": tokens, "ignore_eos": True, "stream": True}
+        body["stream_options"] = {"include_usage": True}
+        request = urllib.request.Request(f"{url}/v1/completions", json.dumps(body).encode())
+        request.add_header("Content-Type", "application/json")
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        deadline = time.monotonic() + self.timeout
+        with opener.open(request, timeout=self.timeout) as reply:
+            for line in reply:
+                require(time.monotonic() < deadline, "the stream did not end in time")
+                if line.startswith(b"data: "):
+                    yield line[6:].decode().strip()
+
+    def serve(self) -> str:
+        with tempfile.NamedTemporaryFile() as file:
+            server = subprocess.Popen(self.command("serve", 2, "--port=0"), stderr=file)
+            try:
+                return self.talk_to(server, Path(file.name).read_text)
+            finally:
+                server.kill()
+                server.wait()
+
+    def talk_to(self, server: subprocess.Popen, log: Callable[[], str]) -> str:
+        deadline = time.monotonic() + self.timeout
+        while not (ready := re.search(r"serving .* at (http://\S+)\n", log())):
+            require(server.poll() is None and time.monotonic() < deadline, f"it did not start: {log()[-1000:]}")
+            time.sleep(0.1)
+        *_, usage, done = self.events(ready[1], 16)
+        require(done == "[DONE]" and json.loads(usage)["usage"]["completion_tokens"] == 16, f"{usage} {done}")
+
+        stream = self.events(ready[1], 2000)
+        next(stream)
+        [worker] = children(server.pid)
+        killed = time.monotonic()
+        os.kill(worker, signal.SIGKILL)
+        require(any('"error"' in event for event in stream), "the stream got no error")
+        status = server.wait(self.timeout)
+        require(status == 1 and "rank 1" in log(), f"exit status {status}: {log()[-1000:]}")
+        return f"16 tokens streamed; exit {time.monotonic() - killed:.1f} s after rank 1 was killed"
+
+
+def children(parent: int) -> Iterator[int]:
+    for status in Path("/proc").glob("[0-9]*/status"):
+        try:
+            if f"PPid:\t{parent}\n" in status.read_text():
+                yield int(status.parent.name)
+        except OSError:
+            continue
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("binary", help="the warpline binary")
+    parser.add_argument("--device", default="cuda", help="cuda, or cpu to try the script (default: %(default)s)")
+    parser.add_argument("--card", default="0", help="the GPU that the ranks share (default: %(default)s)")
+    parser.add_argument("--only", default="", metavar="TEXT", help="run only the checks whose name holds this")
+    parser.add_argument("--jobs", type=int, default=3, help="checks at a time (default: %(default)s)")
+    parser.add_argument("--timeout", type=float, default=45, help="seconds for a run (default: %(default)s)")
+    args, flags = parser.parse_known_args()
+
+    checks = Checks(args.binary, args.card, [f"--device={args.device}", *flags], args.timeout)
+    cases: dict[str, Callable[[], str]] = {"serve tp2": checks.serve}
+    for ranks in (2, 4):
+        for quant in ("none", "int4"):
+            cases[f"prefill tp{ranks} quant={quant}"] = partial(checks.compare, ranks, f"--quant={quant}")
+            cases[f"decode tp{ranks} quant={quant}"] = partial(checks.compare, ranks, f"--quant={quant}", "--decode")
+    cases = {name: case for name, case in cases.items() if args.only in name}
+    if not cases:
+        parser.error(f"no check's name holds {args.only!r}")
+
+    failures = 0
+    with ThreadPoolExecutor(args.jobs) as pool:
+        for name, run in {name: pool.submit(case) for name, case in cases.items()}.items():
+            error = run.exception()
+            failures += error is not None
+            if isinstance(error, subprocess.TimeoutExpired):
+                error = Failure(f"no result in {args.timeout:.0f} s: {(error.stderr or b'')[-1000:]!r}")
+            print(f"{'FAIL' if error else 'ok':<4} {name:<24} {error or run.result()}", flush=True)
+    print(f"{len(cases) - failures} of {len(cases)} passed")
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
