@@ -1,6 +1,6 @@
 //! `--tp` on the CPU: the same worker processes, sharding and supervision as on GPUs.
 
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{BufRead, BufReader, Read, Write, read_to_string};
 use std::net::TcpStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
@@ -236,7 +236,7 @@ fn a_worker_that_dies_or_stops_ends_the_server_and_is_named() {
         let worker = leader.workers(count)[1];
         signal(worker, fault);
         if let Some(stream) = stream {
-            let events = stream.text().unwrap();
+            let events = read_to_string(stream).unwrap();
             assert!(events.contains("\"error\""), "{events}");
         }
         leader.ends_with(Some(1), &format!("(process {worker}) failed"));
@@ -258,7 +258,7 @@ fn a_signal_to_the_process_group_spares_the_workers_while_rank_0_drains() {
         let mut stream = complete(&url, json!({"prompt": [1, 2, 3], "max_tokens": 400, "stream": true}));
         stream.read_exact(&mut [0]).unwrap();
         signal(-server.id(), stop);
-        let events = stream.text().unwrap();
+        let events = read_to_string(stream).unwrap();
         assert!(events.contains("\"length\"") && events.contains("[DONE]"), "{events}");
         server.ends_with(Some(0), "draining");
     });
@@ -275,7 +275,7 @@ fn workers_join_over_tcp_and_strangers_hold_nobody_up() {
 
     Running::start(&["worker", &join, SECRET, "--devices=0,1", "--threads=1"]).ends_with(Some(0), "rank 3 of 4");
     leader.ends_with(Some(0), "rank 3 joined");
-    let stdout = std::io::read_to_string(leader.child.stdout.take().unwrap()).unwrap();
+    let stdout = read_to_string(leader.child.stdout.take().unwrap()).unwrap();
     assert_close(&logprobs(&stdout), &score(&tiny("llama"), &short_input(), &[]), "over TCP");
 }
 
