@@ -9,6 +9,7 @@ use warpline_models::{Checkpoint, Progress, Shard};
 use super::device::{self, Member};
 use super::group::{Group, Hub};
 use super::layout::Layout;
+use super::plan::Plan;
 use super::rank::Rank;
 use super::sizing::Room;
 use super::wire::{Assignment, Command, Report};
@@ -39,6 +40,7 @@ impl<B: Member> Leader<B> {
                 "--devices names a card twice: that is for testing, as an all-reduce then takes milliseconds"
             );
         }
+        let plan = Plan::new(config, shard, seat, backend.memory()?, checkpoint)?;
         device::prepare_nccl(0, seat, layout.is_all_local());
         let nccl_id = B::new_id()?;
         let group = Arc::new(Group::gather(&config.ranks, layout)?);
@@ -56,10 +58,8 @@ impl<B: Member> Leader<B> {
         }
 
         let (watchdog, start_limit) = (group.watchdog.clone(), config.ranks.start_timeout);
-        let rank =
-            watchdog.guard("loading", None, || Rank::load(backend, config, shard, seat, checkpoint, progress))?;
-        let mut leader = Self { rank, step_limit: on_gpu.then_some(group.timeout), start_limit, group: group.clone() };
-        drop(group);
+        let rank = watchdog.guard("loading", None, || Rank::load(backend, plan, checkpoint, progress))?;
+        let mut leader = Self { rank, step_limit: on_gpu.then_some(group.timeout), start_limit, group };
         let Self { rank, group, .. } = &mut leader;
         group.receive("loading", start_limit, |report| matches!(report, Report::Loaded).then_some(()))?;
 
@@ -73,7 +73,7 @@ impl<B: Member> Leader<B> {
             Report::Joined(room) => Some(room),
             _ => None,
         })?;
-        let pages = rooms.into_iter().fold(room, Room::least).pages(config, &rank.limits);
+        let pages = rooms.into_iter().fold(room, Room::least).pages(config, &plan.limits);
         let pages = pages.inspect_err(|error| drop(watchdog.fail(error.to_string())))?;
 
         group.send(None, &Command::Allocate { pages })?;

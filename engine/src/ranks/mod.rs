@@ -11,6 +11,7 @@ mod launch;
 mod layout;
 mod leader;
 mod options;
+mod plan;
 mod rank;
 mod sizing;
 mod watchdog;

@@ -22,6 +22,7 @@ use warpline_models::{Checkpoint, NoProgress, Shard};
 use super::device::{self, Member, Opened};
 use super::group::gather_in_frames;
 use super::layout::Seat;
+use super::plan::Plan;
 use super::rank::Rank;
 use super::wire::{self, Assignment, Command, FRAME_BYTES, Link, Report, VERSION, Values};
 use super::{handshake, launch};
@@ -193,8 +194,9 @@ impl Worker {
     ) -> Result<()> {
         let (config, mut spoke) = (&assignment.config, Some(spoke));
         let shard = Shard { rank: assignment.rank, ranks: config.tp };
+        let plan = Plan::new(config, shard, seat, backend.memory()?, checkpoint)?;
         // After a failure the rank is not dropped: that could wait on the others before they were told.
-        let mut rank = ManuallyDrop::new(Rank::load(backend, config, shard, seat, checkpoint, &NoProgress)?);
+        let mut rank = ManuallyDrop::new(Rank::load(backend, plan, checkpoint, &NoProgress)?);
         self.report(&Report::Loaded);
         for command in commands {
             match command {

@@ -1,0 +1,107 @@
+//! What a rank will load, checked before any of it is read.
+
+use warpline_kernels::{self as kernels, KvShape, Limits, Memory};
+use warpline_models::{self as models, Checkpoint, Quantize, Scheme, Shard};
+
+use super::layout::Seat;
+use super::sizing::{self, size};
+use crate::{Config, Error, Result};
+
+/// Random weights were trained to no length, so they may be timed at any.
+const LONGEST_RANDOM_CONTEXT: usize = 1 << 20;
+
+/// A shard whose weights fit its device, and the limits of its steps.
+#[derive(Clone, Copy)]
+pub(super) struct Plan {
+    pub shard: Shard,
+    pub seat: Seat,
+    pub quantize: Quantize,
+    /// The context is not yet fitted to the cache.
+    pub limits: Limits,
+    /// It has no pages until the rank allocates them.
+    pub kv_shape: KvShape,
+    pub memory_before: Memory,
+}
+
+impl Plan {
+    pub fn new(config: &Config, shard: Shard, seat: Seat, memory: Memory, checkpoint: &Checkpoint) -> Result<Self> {
+        let model = checkpoint.config();
+        let heads = model.split(shard.ranks)?;
+        let longest = if checkpoint.is_random() { LONGEST_RANDOM_CONTEXT } else { 0 }.max(model.context_tokens);
+        let contexts = (model.context_tokens, longest);
+        let plan = Self {
+            shard,
+            seat,
+            quantize: Quantize { scheme: config.quant, group_size: config.group_size },
+            limits: sizing::limits(config, seat.card.is_some(), contexts, model.vocabulary, heads)?,
+            kv_shape: KvShape { layers: model.layers, heads, dtype: config.kv_cache_dtype, pages: 0 },
+            memory_before: memory,
+        };
+        plan.check_weights_fit(checkpoint, sizing::weight_room(config, seat, memory)).map(|()| plan)
+    }
+
+    fn check_weights_fit(&self, checkpoint: &Checkpoint, room_bytes: usize) -> Result<()> {
+        let bytes = checkpoint.weight_bytes(self.shard, self.quantize);
+        if bytes <= room_bytes {
+            return Ok(());
+        }
+        let mut fixes = String::new();
+        for (name, scheme) in [("int8", Scheme::Int8), ("int4", Scheme::Int4)] {
+            let smaller = checkpoint.weight_bytes(self.shard, Quantize { scheme: Some(scheme), group_size: None });
+            if smaller <= room_bytes {
+                fixes += &format!("--quant {name} ({}), ", size(smaller));
+            }
+        }
+        if self.seat.card.is_some() {
+            fixes += "more GPUs (--tp), a higher --gpu-memory-utilization, ";
+        }
+        Err(Error::Config(format!(
+            "the model does not fit {}\n  {} weights need {}; {} is available\n  try {fixes}{}a smaller model",
+            self.seat.place(),
+            if self.shard.ranks == 1 { "its" } else { "each rank's" },
+            size(bytes),
+            size(room_bytes),
+            if fixes.is_empty() { "" } else { "or " },
+        )))
+    }
+
+    /// Adds to an allocation's failure `what` was being allocated, and the `fix`.
+    pub fn if_full<E: Into<Error>>(&self, what: &str, fix: &str) -> impl FnOnce(E) -> Error {
+        use kernels::Error::OutOfMemory;
+        move |error| match error.into() {
+            Error::Device(full @ OutOfMemory { .. })
+            | Error::Model(models::Error::Backend(full @ OutOfMemory { .. })) => {
+                let place = self.seat.place();
+                Error::Config(format!(
+                    "{what} do not fit {place}\n  {full}\n  try {fix}, or smaller weights (--quant, --tp)"
+                ))
+            }
+            other => other,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use warpline_models::NoProgress;
+
+    use super::*;
+
+    /// The refusal, if any, of Llama-3.1-70B on empty cards of 80 GiB.
+    fn refusal(quant: Option<Scheme>, ranks: usize, sharers: usize) -> Option<String> {
+        let checkpoint = Checkpoint::open("random:llama-3.1-70b", &NoProgress).unwrap();
+        let memory = Memory { free_bytes: 79 << 30, total_bytes: 80 << 30 };
+        let (config, seat) = (Config { quant, ..Config::default() }, Seat { card: Some(0), sharers, threads: 1 });
+        Plan::new(&config, Shard { rank: 0, ranks }, seat, memory, &checkpoint).err().map(|error| error.to_string())
+    }
+
+    #[test]
+    fn a_model_too_large_for_its_card_is_refused_with_what_would_fit() {
+        let message = refusal(None, 1, 1).unwrap();
+        assert!(message.contains("on GPU 0\n  its weights need 131.4 GiB; 72.0 GiB is available"), "{message}");
+        assert!(message.contains("--quant int4 (37."), "{message}");
+        assert_eq!(refusal(Some(Scheme::Int4), 1, 1), None);
+        assert_eq!(refusal(None, 2, 1), None);
+        assert!(refusal(None, 2, 2).unwrap().contains("each rank's weights need 65.7 GiB; 36.0 GiB"));
+    }
+}
