@@ -25,7 +25,7 @@ use crate::executor::Executor;
 use crate::{Config, Result};
 use device::Member;
 pub(crate) use device::{Opened, choose};
-pub(crate) use layout::Layout;
+pub(crate) use layout::{Layout, Seat};
 use leader::Leader;
 pub use options::{RankOptions, Secret, WorkerOptions};
 pub(crate) use rank::Rank;
