@@ -12,6 +12,7 @@ mod model_flags;
 mod reply;
 mod run;
 mod score;
+mod selftest;
 mod serve;
 mod terminal;
 mod worker;
@@ -53,6 +54,8 @@ enum Command {
     Score(score::Args),
     /// Measure the engine, single kernels, or a running server
     Bench(bench::Args),
+    /// Check every kernel, and whole tiny models, against the reference
+    Selftest(selftest::Args),
     /// Supply tensor-parallel ranks to a warpline on another machine
     Worker(worker::Args),
     /// Print a script that completes warpline's commands and flags
@@ -92,6 +95,7 @@ fn dispatch(command: Command) -> anyhow::Result<()> {
         Command::Run(args) => run::run(args),
         Command::Score(args) => score::run(args),
         Command::Bench(args) => bench::run(args),
+        Command::Selftest(args) => selftest::run(args),
         Command::Worker(args) => worker::run(args),
         Command::Completions { shell } => {
             let mut script = Vec::new();

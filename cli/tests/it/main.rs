@@ -6,5 +6,6 @@ mod commands;
 mod http;
 mod run;
 mod score;
+mod selftest;
 mod support;
 mod tensor_parallel;
