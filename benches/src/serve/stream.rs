@@ -104,7 +104,7 @@ mod tests {
         let events = concat!(
             ": keep-alive\n\n",
             "data: {\"choices\": [{\"delta\": {\"role\": \"assistant\", \"content\": \"\"}}]}\n\n",
-            "data:{\"choices\": [{\"delta\": {\"content\": \"é\"}, \"finish_reason\": null}], \"usage\": null}\r\n\r\n",
+            "data:{\"choices\": [{\"delta\": {\"content\": \"é\"}, \"finish_reason\": null}]}\r\n\r\n",
             "data: {\"choices\": [{\"text\": \"\"}]}\n\n",
             "data: {\"choices\": [{\"text\": \"\", \"finish_reason\": \"length\"}]}\n\n",
             "data: {\"choices\": [], \"usage\": {\"prompt_tokens\": 5, \"completion_tokens\": 3}}\n\n",

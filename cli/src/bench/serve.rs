@@ -30,7 +30,8 @@ pub struct Args {
     #[arg(long, alias = "max-concurrency", value_name = "N", value_parser = positive)]
     concurrency: Option<usize>,
     /// Send at random times, this many a second on average [default: all at once]
-    #[arg(long, alias = "request-rate", value_name = "PER_SECOND", value_parser = |text: &str| within(text, 0.001, 1e6))]
+    #[arg(long, alias = "request-rate", value_name = "PER_SECOND")]
+    #[arg(value_parser = |text: &str| within(text, 0.001, 1e6))]
     rate: Option<f32>,
     /// The length of each prompt
     #[arg(long, value_name = "N", default_value_t = 512, value_parser = positive)]
