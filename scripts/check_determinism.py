@@ -13,6 +13,7 @@ import argparse
 import contextlib
 import http.client
 import json
+import os
 import random
 import socket
 import subprocess
@@ -51,7 +52,7 @@ def serve(command: list[str]) -> Iterator[int]:
     """Runs a server for the length of the block, and gives its port."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    with subprocess.Popen([*command, "--port", str(port)]) as server:
+    with subprocess.Popen([*command, "--port", str(port)], env={"WARPLINE_LOG": "warn", **os.environ}) as server:
         try:
             deadline = time.monotonic() + START_SECONDS
             while True:

@@ -76,6 +76,7 @@ impl Metrics {
             ("warpline_draft_tokens_total", "Tokens drafted", stats.draft_tokens),
             ("warpline_accepted_draft_tokens_total", "Drafted tokens that were right", stats.accepted_draft_tokens),
             ("warpline_steps_total", "Steps run", stats.steps),
+            ("warpline_draft_steps_total", "Steps that verified drafts", stats.draft_steps),
             ("warpline_bytes_moved_total", "Weights and live KV that the steps had to read", stats.bytes_moved),
         ] {
             self.recorder.describe_counter(name.into(), None, help.into());

@@ -76,3 +76,24 @@ fn is_deeper_than(value: &Value, levels: usize) -> bool {
         _ => false,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn preparing_lark_changes_only_its_schemas(text in r#"(%json|\{\}|true|["/\\#\n{é ]){0,12}"#) {
+            match prepare_lark(&text) {
+                Ok(prepared) if prepared == text => {}
+                Ok(prepared) => prop_assert_eq!(prepare_lark(&prepared), Ok(prepared.clone())),
+                Err(_) => prop_assert!(text.contains("%json")),
+            }
+        }
+    }
+}
