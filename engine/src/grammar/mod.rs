@@ -22,10 +22,8 @@ const MAX_MESSAGE_CHARS: usize = 400;
 
 /// What a reply must look like.
 ///
-/// JSON may have a space, or a line break and its indentation, between its tokens, and no more. A schema with
-/// `"x-guidance": {"whitespace_flexible": false}` gets a space after each comma and colon, and none elsewhere.
-///
-/// A schema may have 256 KiB and 64 levels, and a Lark grammar 1 MiB.
+/// JSON may have a space, or a line break and its indentation, between its tokens, and no more. A schema may have
+/// 256 KiB and 64 levels, and a Lark grammar 1 MiB.
 #[derive(Clone, Debug, PartialEq)]
 pub enum GrammarSpec {
     /// Any JSON object.

@@ -20,12 +20,7 @@ pub(super) fn prepare(schema: &Value) -> Result<Value, String> {
         Value::Bool(true) => json!({}),
         _ => return Err("a schema must be a JSON object".into()),
     };
-    schema["x-guidance"] = match schema.pointer("/x-guidance/whitespace_flexible") {
-        Some(Value::Bool(false)) => {
-            json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": "})
-        }
-        _ => json!({"whitespace_pattern": WHITESPACE}),
-    };
+    schema["x-guidance"] = json!({"whitespace_pattern": WHITESPACE});
     Ok(schema)
 }
 

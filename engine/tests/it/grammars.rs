@@ -77,7 +77,7 @@ fn a_stop_token_ends_a_reply_only_where_the_grammar_may_end() {
 
 #[test]
 fn lark_takes_special_tokens_and_embedded_schemas() {
-    let schema = json!({"const": {"a": [1, 2]}, "x-guidance": {"whitespace_flexible": false}});
+    let schema = json!({"const": {"a": [1, 2]}});
     for (model, marker, text) in [
         ("llama3", "<|python_tag|>", "<|python_tag|>"),
         ("mistral", "<[5]>", "[TOOL_CALLS]"),
@@ -85,7 +85,8 @@ fn lark_takes_special_tokens_and_embedded_schemas() {
     ] {
         let spec = GrammarSpec::Lark(format!("start: {marker} \"\\\"%json {{}}\" call\ncall: %json {schema}"));
         for reply in texts(&load(config(model)), spec, &[]) {
-            assert_eq!(reply, format!("{text}\"%json {{}}{{\"a\": [1, 2]}}"));
+            let call = reply.strip_prefix(&format!("{text}\"%json {{}}")).unwrap();
+            assert_eq!(parse(call), schema["const"]);
         }
     }
 }
