@@ -42,14 +42,14 @@ struct Axis {
 }
 
 impl Axis {
-    /// The shortest axis that has all `values` strictly inside it.
+    /// The shortest axis that starts at or before all `values` and ends after them.
     fn around(values: impl Iterator<Item = f64> + Clone, start: f64, end: f64) -> Self {
         let (low, high) = (values.clone().fold(f64::MAX, f64::min), values.fold(f64::MIN, f64::max));
         let multiples: &[f64] = if high / low < 1000.0 { &[1.0, 2.0, 5.0] } else { &[1.0] };
         let decades = low.log10().floor() as i32 - 1..=high.log10().ceil() as i32 + 1;
         let round: Vec<_> =
             decades.flat_map(|decade| multiples.iter().map(move |multiple| multiple * 10_f64.powi(decade))).collect();
-        let inside = round.partition_point(|&tick| tick < low) - 1..=round.partition_point(|&tick| tick <= high);
+        let inside = round.partition_point(|&tick| tick <= low) - 1..=round.partition_point(|&tick| tick <= high);
         Self { ticks: round[inside].to_vec(), start, end }
     }
 
