@@ -14,9 +14,6 @@ use crate::http::body;
 use crate::metrics::Metrics;
 use crate::prompt::Template;
 
-/// Larger bodies wait in a lane of their own.
-const SMALL_BODY_BYTES: usize = 128 << 10;
-
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub(crate) enum Phase {
     Open,
@@ -31,6 +28,7 @@ pub(crate) struct App {
     pub metrics: Metrics,
     model: OnceLock<Arc<Model>>,
     phase: watch::Sender<Phase>,
+    body_budget: Arc<Semaphore>,
     pub small_work: Lane,
     pub large_work: Lane,
     pub grammars: Lane,
@@ -51,6 +49,7 @@ impl App {
             metrics: Metrics::new(),
             model: OnceLock::new(),
             phase: watch::Sender::new(Phase::Open),
+            body_budget: Arc::new(Semaphore::new(body::BUDGET_BYTES)),
             small_work: Lane::new((cores / 2).clamp(2, 16)),
             large_work: Lane::new((cores / 4).clamp(1, 4)),
             grammars: Lane::new((cores / 4).clamp(2, 8)),
@@ -89,10 +88,11 @@ impl App {
     /// Receives a JSON body that is meant for this model, and runs `handle` on it off the async workers.
     pub async fn read<T: Send + 'static>(&self, body: Body, handle: fn(&Arc<Model>, &Field) -> Result<T>) -> Result<T> {
         let model = self.model()?;
-        let bytes = body::receive(body, self.options.read_timeout).await?;
-        let lane = if bytes.len() <= SMALL_BODY_BYTES { &self.small_work } else { &self.large_work };
+        let received = body::receive(body, self.options.read_timeout, &self.body_budget).await?;
+        let lane = if received.is_large() { &self.large_work } else { &self.small_work };
         lane.run(move || {
-            let json = body::parse(&bytes)?;
+            let json = body::parse(&received.bytes)?;
+            drop(received);
             let request = Field::root(&json);
             request.get("model").string()?.map_or(Ok(()), |name| model.check_name(name))?;
             handle(&model, &request)

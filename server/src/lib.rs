@@ -121,9 +121,8 @@ impl Server {
     /// Serves until SIGTERM or SIGINT and then drains, or until the engine fails. A second signal ends the draining.
     pub fn serve(self, engine: Engine) -> Result<(), Error> {
         let Self { runtime, app, address, mut connections } = self;
-        match engine.read_ceiling_gb_s() {
-            Ok(gb_s) => app.metrics.set_ceiling(gb_s),
-            Err(error) => tracing::warn!("the metrics will lack the bandwidth ceiling: {error}"),
+        if engine.info().device.is_gpu {
+            app.metrics.measure_ceiling(&engine);
         }
         let outcome = runtime.block_on(async {
             let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);

@@ -1,5 +1,6 @@
 //! What `/metrics` reports.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -16,7 +17,8 @@ const BUCKET_SECONDS: [f64; 18] =
 
 pub(crate) struct Metrics {
     recorder: PrometheusRecorder,
-    ceiling_bytes_per_second: OnceLock<f64>,
+    ceiling_bytes_per_second: OnceLock<Option<f64>>,
+    was_scraped: AtomicBool,
     pub queue_time: Histogram,
     pub time_to_first_token: Histogram,
     pub time_between_tokens: Histogram,
@@ -31,19 +33,26 @@ impl Metrics {
             recorder.register_histogram(&Key::from_static_name(name), &METADATA)
         };
         recorder.describe_counter("warpline_http_responses_total".into(), None, "Responses begun".into());
-        Self {
+        let metrics = Self {
             queue_time: histogram("warpline_queue_time_seconds", "From submission to the first step"),
             time_to_first_token: histogram("warpline_time_to_first_token_seconds", "From arrival to the first token"),
             time_between_tokens: histogram("warpline_time_between_tokens_seconds", "From one token to the next"),
             ceiling_bytes_per_second: OnceLock::new(),
+            was_scraped: AtomicBool::new(false),
             recorder,
-        }
+        };
+        metrics.set_utilization(0.0);
+        metrics
     }
 
-    pub fn set_ceiling(&self, gb_s: f64) {
-        let ceiling = *self.ceiling_bytes_per_second.get_or_init(|| gb_s * 1e9);
-        self.gauge("warpline_bandwidth_ceiling_bytes_per_second", "One device's measured read bandwidth", ceiling);
-        self.set_utilization(0.0);
+    /// Only the first call measures. That takes the engine a moment on a GPU, and a second on the CPU.
+    pub fn measure_ceiling(&self, engine: &Engine) -> Option<f64> {
+        *self.ceiling_bytes_per_second.get_or_init(|| {
+            let gb_s = engine.read_ceiling_gb_s().inspect_err(|error| tracing::warn!("no bandwidth ceiling: {error}"));
+            let ceiling = gb_s.ok()? * 1e9;
+            self.gauge("warpline_bandwidth_ceiling_bytes_per_second", "One device's measured read bandwidth", ceiling);
+            Some(ceiling)
+        })
     }
 
     pub fn count_response(&self, route: String, status: u16) {
@@ -53,6 +62,7 @@ impl Metrics {
     }
 
     pub fn render(&self, engine: Option<&Engine>) -> String {
+        self.was_scraped.store(true, Ordering::Relaxed);
         if let Some(engine) = engine {
             self.copy(&engine.stats(), engine.info().kv_cache_tokens);
         }
@@ -96,19 +106,24 @@ impl Metrics {
 
 /// Follows the bandwidth, and folds samples into their buckets, which would otherwise pile up until a scrape.
 pub(crate) async fn keep_up(app: Arc<App>, engine: Engine) {
-    let mut before = engine.stats();
+    let (mut before, mut bytes_per_second) = (Stats::default(), 0.0);
     loop {
         tokio::time::sleep(UPKEEP).await;
-        let now = engine.stats();
+        let (metrics, now) = (&app.metrics, engine.stats());
         let busy_seconds = now.busy.saturating_sub(before.busy).as_secs_f64();
-        if let Some(ceiling) = app.metrics.ceiling_bytes_per_second.get()
-            && busy_seconds > 0.0
-        {
-            let bytes_per_rank = (now.bytes_moved - before.bytes_moved) as f64 / engine.info().tp as f64;
-            app.metrics.set_utilization(bytes_per_rank / busy_seconds / ceiling);
+        if busy_seconds > 0.0 {
+            bytes_per_second = (now.bytes_moved - before.bytes_moved) as f64 / engine.info().tp as f64 / busy_seconds;
         }
         before = now;
-        let handle = app.metrics.recorder.handle();
-        let _ = tokio::task::spawn_blocking(move || handle.run_upkeep()).await;
+        tokio::task::block_in_place(|| {
+            metrics.recorder.handle().run_upkeep();
+            // The CPU's ceiling is costly to measure, so that waits until someone looks and nothing runs.
+            let may_measure = metrics.was_scraped.load(Ordering::Relaxed) && busy_seconds == 0.0 && now.running == 0;
+            if (may_measure || metrics.ceiling_bytes_per_second.get().is_some())
+                && let Some(ceiling) = metrics.measure_ceiling(&engine)
+            {
+                metrics.set_utilization(bytes_per_second / ceiling);
+            }
+        });
     }
 }

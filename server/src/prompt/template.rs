@@ -1,5 +1,7 @@
 //! Fitting a conversation to what the model's chat template can express.
 
+use std::collections::HashMap;
+
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use warpline_engine::{Chat, Tokenizer};
@@ -60,7 +62,7 @@ impl Template {
             }
         }
         if !self.shows_calls {
-            messages = self.calls_as_text(messages);
+            messages = self.calls_as_text(messages, !tools.offered().is_empty());
         } else if !self.shows_parallel_calls {
             messages = one_call_a_turn(messages);
         }
@@ -93,17 +95,25 @@ impl Template {
     }
 
     /// Calls become the assistant's text. Results become one user turn, so that the roles still alternate.
-    fn calls_as_text(&self, messages: Vec<Message>) -> Vec<Message> {
+    fn calls_as_text(&self, messages: Vec<Message>, may_call: bool) -> Vec<Message> {
         let mut turns: Vec<Message> = Vec::new();
-        let mut follows_result = false;
+        let (mut follows_result, mut names) = (false, HashMap::new());
         for mut message in messages {
             for call in std::mem::take(&mut message.calls) {
                 let gap = if message.content.is_empty() { "" } else { "\n" };
-                message.content += &format!("{gap}{}", self.write_call(&call.name, &call.arguments));
+                // A model imitates its earlier turns, so they look like calls only if it may make another.
+                let text = if may_call {
+                    self.write_call(&call.name, &call.arguments)
+                } else {
+                    format!("I called {} with {}.", call.name, call.arguments)
+                };
+                message.content.extend([gap, &text]);
+                names.insert(call.id, call.name);
             }
             let is_result = message.role == Role::Tool;
             if is_result {
-                message = Message::new(Role::User, format!("<tool_response>\n{}\n</tool_response>", message.content));
+                let name = message.call_id.and_then(|id| names.get(&id)).map_or("the function", String::as_str);
+                message = Message::new(Role::User, format!("The result of {name}: {}", message.content));
             }
             match turns.last_mut() {
                 Some(last) if follows_result && message.role == Role::User => {

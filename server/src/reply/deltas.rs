@@ -67,6 +67,7 @@ pub(crate) struct Deltas {
     n: usize,
     unfinished: usize,
     skips_special: bool,
+    has_grammar: bool,
     usage: Usage,
     arrived: Instant,
     first_token_ms: Option<u64>,
@@ -91,6 +92,7 @@ impl Deltas {
     ) -> Result<Self> {
         let prompt_tokens = requests.iter().step_by(n).map(|request| request.prompt.len()).sum();
         let skips_special = requests.iter().any(|request| request.skip_special_tokens);
+        let has_grammar = requests.iter().any(|request| request.grammar.is_some());
         let generations = model.engine.submit_all(requests)?;
         let choice =
             |_| Choice { scanner: Scanner::new(expect.clone()), prompt_scores: Vec::new(), latest_token: None };
@@ -111,6 +113,7 @@ impl Deltas {
             choices,
             n,
             skips_special,
+            has_grammar,
             arrived,
         })
     }
@@ -161,10 +164,19 @@ impl Deltas {
                 });
                 self.unfinished -= 1;
             }
-            Event::Failed(cause) => return Err(ApiError::engine_failed(StatusCode::INTERNAL_SERVER_ERROR, &cause)),
+            Event::Failed(cause) => return Err(self.error(cause)),
         }
         delta.prompt_scores = std::mem::take(&mut choice.prompt_scores);
         Ok(Some(delta))
+    }
+
+    /// A reply can fail alone. Under a grammar that is the request's doing, and sending it again will not help.
+    fn error(&self, cause: String) -> ApiError {
+        match self.model.engine.failure() {
+            Some(_) => ApiError::engine_failed(StatusCode::INTERNAL_SERVER_ERROR, &cause),
+            None if self.has_grammar => ApiError::new(StatusCode::BAD_REQUEST, "reply_failed", cause),
+            None => ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "reply_failed", cause),
+        }
     }
 
     fn poll_delta(&mut self, context: &mut Context) -> Poll<Result<Delta>> {

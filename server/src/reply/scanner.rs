@@ -190,7 +190,8 @@ impl Scanner {
                 Some(State::Opening)
             }
             State::ForcedName => {
-                self.emit(self.held.find('"')?, Part::Call);
+                let name = self.take(self.held.find('"')?);
+                self.parts.push(Part::Call(name));
                 self.has_called = true;
                 Some(State::ForcedBeforeArguments)
             }

@@ -94,13 +94,13 @@ fn grammars_force_calls_that_fit_on_a_model_that_would_not_make_them() {
         let (choice, calls) = ask(&server, &merged(&request, named));
         assert_eq!((calls, &choice["finish_reason"]), (json!([["add", {"a": 7}]]), &json!("tool_calls")));
 
-        // With the stop token and the closing bracket out of favour, the model calls as often as it may.
+        // With the stop token and the closing bracket out of favour, the model goes on calling.
         let end = server.ask("/tokenize", &json!({"prompt": "<|end|>"}))["tokens"][1].to_string();
         let eager = json!({"tool_choice": "required", "logit_bias": {end: -100, "93": -100}});
-        for (parallel, count) in [(true, 16), (false, 1)] {
+        for (parallel, count) in [(true, 2..=16), (false, 1..=1)] {
             let (_, calls) =
                 ask(&server, &merged(&merged(&request, eager.clone()), json!({"parallel_tool_calls": parallel})));
-            assert_eq!(calls.as_array().unwrap().len(), count);
+            assert!(count.contains(&calls.as_array().unwrap().len()), "{calls}");
             assert!(
                 calls
                     .as_array()

@@ -1,14 +1,17 @@
 //! Keys, logs, metrics, queues, and starting and stopping.
 
-use std::io::{BufRead, BufReader};
+use std::fs::File;
+use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
+use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::process::CommandExt;
 
 use reqwest::Method;
 use serde_json::json;
 
 use super::scripted::{self, PLAIN, cued, endless};
-use super::server::{CHAT, COMPLETIONS, RESPONSES, chunks, error, eventually, joined, merged};
-use crate::support::{json_lines, refusal};
+use super::server::{CHAT, COMPLETIONS, RESPONSES, Server, chunks, command, error, eventually, joined, merged};
+use crate::support::{json_lines, refusal, tiny};
 
 #[test]
 fn the_key_guards_all_but_health_and_metrics() {
@@ -103,7 +106,7 @@ fn a_client_that_leaves_frees_its_pages() {
         let body = merged(&endless(), json!({"stream": stream})).to_string();
         let request = format!("POST {COMPLETIONS} HTTP/1.1\r\nHost: a\r\nContent-Length: {}\r\n\r\n{body}", body.len());
         let mut connection = TcpStream::connect(&server.address).unwrap();
-        std::io::Write::write_all(&mut connection, request.as_bytes()).unwrap();
+        connection.write_all(request.as_bytes()).unwrap();
         eventually("it holds pages", || server.metric("kv_pages_in_use") > 0.0);
         drop(connection);
         eventually("the pages are free", || server.metric("kv_pages_in_use") == 0.0);
@@ -163,4 +166,47 @@ fn a_busy_port_is_reported_before_the_model_is_looked_for() {
     let port = taken.local_addr().unwrap().port().to_string();
     let message = refusal(&["serve", "./no-such-folder", "--port", &port], "");
     assert!(message.contains(&port) && message.contains("--port") && !message.contains("no-such-folder"), "{message}");
+}
+
+#[test]
+fn more_connections_than_the_soft_limit_on_files_are_served() {
+    let lower_limit = || {
+        let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+        // SAFETY: both calls touch only `limit`.
+        unsafe {
+            libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit);
+            limit.rlim_cur = 64;
+            libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
+        }
+        Ok(())
+    };
+    let mut command = command(&tiny("llama"));
+    // SAFETY: the hook only makes system calls, which is sound between fork and exec.
+    let server = Server::spawn(unsafe { command.args(["--port", "0"]).pre_exec(lower_limit) });
+    let idle: Vec<_> = (0..200).map(|_| TcpStream::connect(&server.address).unwrap()).collect();
+    assert_eq!(server.get("/health").status(), 200);
+    assert!(!server.log().contains("cannot accept"), "with {} connections", idle.len());
+}
+
+#[test]
+fn health_fails_until_the_model_has_loaded() {
+    // Loading waits at the template, which is a pipe, for as long as nothing is written to it.
+    let folder = tempfile::tempdir().unwrap();
+    let template = folder.path().join("template");
+    assert!(std::process::Command::new("mkfifo").arg(&template).status().unwrap().success());
+    let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let mut command = command(&tiny("llama"));
+    command.args(["--port", &address.port().to_string(), "--chat-template"]).arg(&template);
+    let starting = std::thread::spawn(move || Server::spawn(&mut command));
+
+    let mut pipe = None;
+    eventually("the template is being read", || {
+        pipe = File::options().write(true).custom_flags(libc::O_NONBLOCK).open(&template).ok();
+        pipe.is_some()
+    });
+    let client = reqwest::blocking::Client::builder().no_proxy().build().unwrap();
+    let loading = client.get(format!("http://{address}/health")).send();
+    pipe.unwrap().write_all(PLAIN.as_bytes()).unwrap();
+    assert_eq!(starting.join().unwrap().get("/health").status(), 200);
+    assert_eq!(error(loading.unwrap(), 503)["code"], "model_loading");
 }

@@ -6,12 +6,21 @@ use std::net::TcpStream;
 use reqwest::Method;
 use serde_json::{Value, json};
 
-use super::scripted::{self, PLAIN, cued};
+use super::scripted::{self, PLAIN, Scripted, cued};
 use super::server::{CHAT, COMPLETIONS, PATIENCE, RESPONSES, error, merged};
 
-/// A request that every generating route accepts.
-fn valid() -> Value {
-    merged(&cued("A"), json!({"prompt": "A", "input": "Go"}))
+/// A request that the route accepts.
+fn valid(path: &str) -> Value {
+    merged(&cued("A"), if path == RESPONSES { json!({"input": "Go"}) } else { json!({"prompt": "A"}) })
+}
+
+/// Sends these bytes, and reads until the server hangs up.
+fn exchange(server: &Scripted, sent: &str) -> String {
+    let (mut connection, mut answer) = (TcpStream::connect(&server.address).unwrap(), String::new());
+    connection.set_read_timeout(Some(PATIENCE)).unwrap();
+    connection.write_all(sent.as_bytes()).unwrap();
+    connection.read_to_string(&mut answer).unwrap();
+    answer
 }
 
 fn schema(schema: Value) -> Value {
@@ -23,7 +32,7 @@ fn a_bad_field_gets_a_400_that_names_it() {
     let server = scripted::serve(PLAIN, &[]);
     let check = |path, fields: &Value, param: &str| {
         for stream in [false, true] {
-            let request = merged(&merged(&valid(), json!({"stream": stream})), fields.clone());
+            let request = merged(&merged(&valid(path), json!({"stream": stream})), fields.clone());
             assert_eq!(error(server.post(path, &request), 400)["param"], param, "{path} {fields:.200}");
         }
     };
@@ -71,7 +80,7 @@ fn a_bad_field_gets_a_400_that_names_it() {
     ] {
         check(path, &fields, param);
     }
-    let answer = server.ask(CHAT, &merged(&valid(), json!({"stop": vec!["x".repeat(1024); 4]})));
+    let answer = server.ask(CHAT, &merged(&valid(CHAT), json!({"stop": vec!["x".repeat(1024); 4]})));
     assert_eq!(answer["choices"][0]["message"]["content"], "a b c d e");
 }
 
@@ -80,7 +89,7 @@ fn the_context_is_filled_exactly_and_never_trimmed() {
     let server = scripted::serve(PLAIN, &["--max-model-len", "64"]);
     let fits = server.ask(COMPLETIONS, &json!({"prompt": vec![7; 60], "max_tokens": 4, "ignore_eos": true}));
     assert_eq!(fits["usage"]["total_tokens"], 64);
-    let unlimited = server.ask(CHAT, &merged(&valid(), json!({"ignore_eos": true})));
+    let unlimited = server.ask(CHAT, &merged(&valid(CHAT), json!({"ignore_eos": true})));
     assert_eq!(
         (&unlimited["usage"]["total_tokens"], &unlimited["choices"][0]["finish_reason"]),
         (&json!(64), &json!("length"))
@@ -95,7 +104,7 @@ fn the_context_is_filled_exactly_and_never_trimmed() {
         (CHAT, json!({"messages": [{"role": "user", "content": long(100)}]})),
         (RESPONSES, json!({"input": long(4 << 20), "stream": true})),
     ] {
-        let error = error(server.post(path, &merged(&valid(), fields)), 400);
+        let error = error(server.post(path, &merged(&valid(path), fields)), 400);
         assert_eq!(error["code"], "context_length_exceeded");
         assert!(error["message"].as_str().unwrap().contains("context"));
     }
@@ -118,15 +127,17 @@ fn bad_bodies_routes_and_models_get_the_same_shape_of_error() {
             assert_eq!(error(send(path, body.to_vec()), 400)["code"], "invalid_body");
         }
         assert_eq!(
-            error(server.post(path, &merged(&valid(), json!({"model": "other"}))), 404)["code"],
+            error(server.post(path, &merged(&valid(path), json!({"model": "other"}))), 404)["code"],
             "model_not_found"
         );
         error(server.get(path), 405);
     }
     error(send(COMPLETIONS, format!(r#"{{"prompt": "A", "x": [{}0]}}"#, "0,".repeat(1 << 21)).into()), 400);
     error(send(CHAT, vec![b' '; (32 << 20) + 1]), 413);
-    let no_length = reqwest::blocking::Body::new(std::io::repeat(b' ').take(33 << 20));
-    error(server.request(Method::POST, CHAT).body(no_length).send().unwrap(), 413);
+    let chunk = format!("100000\r\n{}\r\n", " ".repeat(1 << 20));
+    let no_length =
+        format!("POST {CHAT} HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\n{}", chunk.repeat(33));
+    assert!(exchange(&server, &no_length).starts_with("HTTP/1.1 413"));
     error(server.get("/v1/nothing"), 404);
     error(server.get("/v1/models/other"), 404);
     error(server.get("/v1/models/%ff"), 400);
@@ -136,19 +147,13 @@ fn bad_bodies_routes_and_models_get_the_same_shape_of_error() {
     for path in ["/v1/models/org/name", "/v1/models/org%2Fname"] {
         assert_eq!(server.get(path).json::<Value>().unwrap(), listed);
     }
-    assert_eq!(server.ask(CHAT, &merged(&valid(), json!({"model": "org/name"})))["model"], "org/name");
+    assert_eq!(server.ask(CHAT, &merged(&valid(CHAT), json!({"model": "org/name"})))["model"], "org/name");
 }
 
 #[test]
 fn half_sent_requests_time_out() {
     let server = scripted::serve(PLAIN, &["--read-timeout", "0.5"]);
-    let answer = |sent: &str| {
-        let (mut connection, mut answer) = (TcpStream::connect(&server.address).unwrap(), String::new());
-        connection.set_read_timeout(Some(PATIENCE)).unwrap();
-        connection.write_all(sent.as_bytes()).unwrap();
-        connection.read_to_string(&mut answer).unwrap();
-        answer
-    };
+    let answer = |sent| exchange(&server, sent);
     assert_eq!(answer(""), "");
     assert_eq!(answer("POST /v1/completions HTTP/1.1\r\nHost"), "");
     let stalled = answer("POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 99\r\n\r\n{");

@@ -1,7 +1,7 @@
 //! A running `warpline serve`, and a client for it.
 
 use std::io::{BufRead, BufReader};
-use std::process::{Child, ExitStatus};
+use std::process::{Child, Command, ExitStatus};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -19,6 +19,13 @@ pub const RESPONSES: &str = "/v1/responses";
 /// Only a hang takes this long.
 pub const PATIENCE: Duration = Duration::from_secs(120);
 
+/// Serves `model` on the CPU.
+pub fn command(model: &str) -> Command {
+    let mut command = warpline(&["serve", model, "--device", "cpu", "--threads", "1"]);
+    command.env_remove("WARPLINE_API_KEY").env_remove("WARPLINE_LOG");
+    command
+}
+
 /// Killed when dropped.
 pub struct Server {
     pub child: Child,
@@ -32,8 +39,11 @@ pub struct Server {
 impl Server {
     /// Starts `model` on the CPU and a free port, and waits until it is ready.
     pub fn start(model: &str, flags: &[&str]) -> Self {
-        let mut command = warpline(&["serve", model, "--port", "0", "--device", "cpu", "--threads", "1"]);
-        let mut child = command.args(flags).env_remove("WARPLINE_API_KEY").env_remove("WARPLINE_LOG").spawn().unwrap();
+        Self::spawn(command(model).args(["--port", "0"]).args(flags))
+    }
+
+    pub fn spawn(command: &mut Command) -> Self {
+        let mut child = command.spawn().unwrap();
         let log = Arc::new(Mutex::new(String::new()));
         let (lines, shared) = (BufReader::new(child.stderr.take().unwrap()).lines(), log.clone());
         let copy = move || lines.map_while(Result::ok).for_each(|line| *shared.lock().unwrap() += &(line + "\n"));
