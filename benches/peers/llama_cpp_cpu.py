@@ -4,6 +4,8 @@
 Both produce 256 tokens after 128 positions. warpline's time includes sampling and detokenizing; llama-bench does
 neither. llama.cpp runs in F16 and in BF16, and its faster one counts. Needs gguf, huggingface_hub and torch.
 
+conda-forge's build 9222 uses no AVX. To compare with llama.cpp at its best, give a llama-bench built for this machine.
+
     micromamba create -y -p /tmp/llama -c conda-forge 'llama.cpp=*=cpu*'
     benches/peers/llama_cpp_cpu.py target/release/warpline /tmp/llama/bin/llama-bench
 """
