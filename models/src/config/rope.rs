@@ -74,6 +74,7 @@ impl Scaling {
         let original = original(config)?.or(original(own)?).unwrap_or(positions) as f64;
         let key = if own.get("rope_type").is_some() { "rope_type" } else { "type" };
         match own.text(key)? {
+            None if own.get("factor").is_some() => Err(own.refuse("rope_type", "a `factor` needs a kind of scaling")),
             None | Some("default") => Ok(Self::uniform(1.0, plain.len())),
             Some("linear") => Ok(Self::uniform(own.require("factor", Fields::positive)?, plain.len())),
             Some("llama3") => Self::llama3(own, plain, original),
@@ -123,5 +124,31 @@ impl Scaling {
             magnitude,
             stretched_tokens: (original * factor) as usize,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use serde_json::Value;
+
+    use super::*;
+    use crate::json::JsonFile;
+
+    #[test]
+    fn frequencies_are_those_of_transformers() {
+        for line in include_str!("../../../tests/fixtures/rope.jsonl").lines() {
+            let case: Value = serde_json::from_str(line).unwrap();
+            let config = JsonFile::parse(Path::new("config.json"), &case["config"].to_string()).unwrap();
+            let rope = Rope::parse(&config.fields(), FULL, 2048, 64).unwrap();
+            let expected = case["frequencies"].as_array().unwrap();
+            assert_eq!(rope.frequencies.len(), expected.len());
+            for (ours, theirs) in rope.frequencies.iter().zip(expected).chain([(&rope.magnitude, &case["magnitude"])]) {
+                // transformers computes them in f32.
+                let ratio = f64::from(*ours) / theirs.as_f64().unwrap();
+                assert!((ratio - 1.0).abs() < 1e-5, "{}: {ours} against {theirs}", case["config"]);
+            }
+        }
     }
 }

@@ -56,7 +56,8 @@ impl<'a> Settings<'a> {
             Some([Some(value.as_str().or_else(|| named("default"))?), named("tool_use")])
         })?;
         let compile = |source| Template::compile(&self.folder.join(CONFIG_FILE), source);
-        let [usual, for_tools] = sources.unwrap_or_default().map(|source| source.map(compile).transpose());
+        let given = sources.unwrap_or_default().map(|source| source.filter(|source| !source.is_empty()));
+        let [usual, for_tools] = given.map(|source| source.map(compile).transpose());
         Ok([usual?, for_tools?])
     }
 }

@@ -33,6 +33,9 @@ impl Template {
                 format!("the chat template does not parse: {error}; mend it, or use --chat-template"),
             )
         };
+        if source.trim().is_empty() {
+            return Err(Error::in_file(origin, "the chat template is empty; remove it, or use --chat-template"));
+        }
         let mut environment = Environment::new();
         let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
         environment.set_syntax(syntax.map_err(does_not_parse)?);

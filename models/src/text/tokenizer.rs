@@ -1,8 +1,10 @@
 //! A checkpoint's tokenizer, together with its chat templates.
 
 use std::collections::{BTreeMap, HashSet};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
+use serde_json::Value;
 use tokenizers::{Model, OffsetType, PreTokenizer};
 
 use super::guard::{Prompt, SpecialTexts};
@@ -37,11 +39,7 @@ impl Tokenizer {
         let text = read_text(&path)?.ok_or_else(|| Error::in_file(&path, missing))?;
         let invalid =
             |error: tokenizers::Error| Error::in_file(&path, format!("this is not a valid tokenizer: {error}"));
-        // The library unwraps JSON errors in some sections.
-        serde_json::from_str::<serde::de::IgnoredAny>(&text).map_err(|error| invalid(error.into()))?;
-        let mut inner: tokenizers::Tokenizer = text.parse().map_err(invalid)?;
-        // Both are left over from training in many files, and would silently change prompts.
-        inner.with_padding(None).with_truncation(None).map_err(invalid)?;
+        let mut inner = parse(&text).map_err(invalid)?;
 
         let settings = Settings::read(folder)?;
         let mut known: HashSet<_> = inner.get_added_vocabulary().get_vocab().keys().cloned().collect();
@@ -60,7 +58,7 @@ impl Tokenizer {
             None => settings.templates()?,
         };
         Ok(Self {
-            token_bytes: vocabulary::of_tokenizer(&inner, last_id as usize + 1),
+            token_bytes: contained(|| Ok(vocabulary::of_tokenizer(&inner, last_id as usize + 1))).map_err(invalid)?,
             inner: Some(inner),
             special_ids,
             special_texts: SpecialTexts::new(texts),
@@ -86,7 +84,9 @@ impl Tokenizer {
     /// The ids of a plain text, in which special tokens count as such. `add_special_tokens` adds BOS and the like.
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
         match &self.inner {
-            Some(inner) => Ok(inner.encode_fast(text, add_special_tokens).map_err(failed)?.get_ids().to_vec()),
+            Some(inner) => {
+                contained(|| Ok(inner.encode_fast(text, add_special_tokens)?.get_ids().to_vec())).map_err(failed)
+            }
             None => Ok(text.bytes().map(u32::from).collect()),
         }
     }
@@ -98,14 +98,14 @@ impl Tokenizer {
             let bytes: Vec<u8> = kept.flat_map(|id| self.token_bytes(id)).copied().collect();
             return Ok(String::from_utf8_lossy(&bytes).into_owned());
         };
-        inner.decode(&kept.collect::<Vec<_>>(), false).map_err(failed)
+        contained(|| inner.decode(&kept.collect::<Vec<_>>(), false)).map_err(failed)
     }
 
     /// The ids of a chat's prompt. Only the template makes special tokens: in a message, their text stays text.
     pub fn encode_chat(&self, chat: &Chat) -> Result<Vec<u32>> {
         let Prompt { text, guard } = self.special_texts.render(chat, |chat| self.render_chat(chat))?;
         match (&self.inner, guard) {
-            (Some(inner), Some(guard)) => encode_guarded(inner, &text, guard).map_err(failed),
+            (Some(inner), Some(guard)) => contained(|| encode_guarded(inner, &text, guard)).map_err(failed),
             _ => self.encode(&text, false),
         }
     }
@@ -142,6 +142,31 @@ impl Tokenizer {
             (None, _) => None,
         }
     }
+}
+
+fn parse(text: &str) -> tokenizers::Result<tokenizers::Tokenizer> {
+    // The library would panic over bad JSON in some sections, and over a token that is added but not defined.
+    serde_json::from_str::<serde::de::IgnoredAny>(text)?;
+    let mut inner: tokenizers::Tokenizer = contained(|| text.parse())?;
+    check_added_tokens(&serde_json::to_value(inner.get_post_processor())?)?;
+    // Both are left over from training in many files, and would silently change prompts.
+    inner.with_padding(None).with_truncation(None)?;
+    Ok(inner)
+}
+
+fn check_added_tokens(processor: &Value) -> tokenizers::Result<()> {
+    let items = |key| processor[key].as_array().into_iter().flatten();
+    let mut added = items("single").filter_map(|piece| piece["SpecialToken"]["id"].as_str());
+    match added.find(|&token| processor["special_tokens"][token].is_null()) {
+        Some(token) => Err(format!("its `post_processor` adds {token:?} without defining it").into()),
+        None => items("processors").try_for_each(check_added_tokens),
+    }
+}
+
+/// The library trusts its file in many more places. A panic in it costs only the text at hand.
+fn contained<T>(call: impl FnOnce() -> tokenizers::Result<T>) -> tokenizers::Result<T> {
+    catch_unwind(AssertUnwindSafe(call))
+        .unwrap_or_else(|_| Err("the parts of tokenizer.json do not fit together".into()))
 }
 
 fn given_template(path: &Path) -> Result<Template> {

@@ -26,10 +26,18 @@ fn damaged_files_are_named() {
         ("tokenizer.json", b"{}", "not a valid tokenizer"),
         ("tokenizer_config.json", b"{", "JSON"),
         ("tokenizer_config.json", b"{\"chat_template\": \"{% if %}\"}", "does not parse"),
+        ("chat_template.jinja", b"\n", "empty"),
         ("chat_template.jinja", b"{% for x in y %}", "does not parse"),
     ] {
         Folder::of("llama").write(file, contents).assert_refused(&[file, cause]);
     }
+}
+
+#[test]
+fn a_tokenizer_must_define_the_tokens_that_it_adds() {
+    let folder =
+        Folder::of("mistral").edit("tokenizer.json", |file| file["post_processor"]["special_tokens"] = json!({}));
+    folder.assert_refused(&["tokenizer.json", "post_processor", "<s>"]);
 }
 
 #[test]
@@ -80,6 +88,7 @@ fn a_bad_config_shows_the_value_at_fault() {
         (json!({"rope_scaling": {"rope_type": "longrope"}}), "longrope"),
         (json!({"rope_scaling": {"rope_type": "llama3"}}), "`rope_scaling.low_freq_factor` is missing"),
         (json!({"layer_types": ["full_attention", "linear_attention"]}), "linear_attention"),
+        (json!({"rope_scaling": {"type": null}}), "`rope_scaling.rope_type` is missing"),
         (json!({"layer_types": ["full_attention"]}), "2 entries"),
     ] {
         Folder::of("qwen2").config(change).assert_refused(&["config.json", words]);

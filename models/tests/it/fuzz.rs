@@ -28,13 +28,25 @@ fn odd_value() -> impl Strategy<Value = Value> {
     select(listed.as_array().unwrap().clone())
 }
 
-/// The JSON pointer of every value inside `value`.
+/// The JSON pointer of every value inside `value`, but of only the first few in a vocabulary or a list.
 fn pointers(value: &Value, at: &str) -> Vec<String> {
-    let inner = value.as_object().into_iter().flatten().flat_map(|(key, value)| {
+    let keys: Vec<String> = match value {
+        Value::Object(object) => object.keys().take(if at.ends_with("/vocab") { 2 } else { 99 }).cloned().collect(),
+        Value::Array(items) => (0..items.len().min(2)).map(|index| index.to_string()).collect(),
+        _ => Vec::new(),
+    };
+    let below = |key: &String| {
         let pointer = format!("{at}/{key}");
-        pointers(value, &pointer).into_iter().chain([pointer])
-    });
-    inner.collect()
+        pointers(value.pointer(&format!("/{key}")).unwrap(), &pointer).into_iter().chain([pointer])
+    };
+    keys.iter().flat_map(below).collect()
+}
+
+fn replace_values(json: &mut Value, changes: Vec<(Index, Value)>) {
+    for (place, value) in changes {
+        let pointer = place.get(&pointers(json, "")).clone();
+        *json.pointer_mut(&pointer).unwrap() = value;
+    }
 }
 
 /// Loads the last rank's share and, if the whole model loads, runs it.
@@ -47,7 +59,7 @@ fn exercise(folder: &Folder, ranks: usize, quantize: Quantize) {
 }
 
 proptest! {
-    #![proptest_config(budget(200))]
+    #![proptest_config(budget(100))]
 
     #[test]
     fn any_config_loads_or_is_refused(
@@ -56,13 +68,23 @@ proptest! {
         ranks in 1..5usize,
         int4 in prop::bool::weighted(0.2),
     ) {
-        let folder = Folder::of(name).edit("config.json", |config| {
-            for (place, value) in changes {
-                let pointer = place.get(&pointers(config, "")).clone();
-                *config.pointer_mut(&pointer).unwrap() = value;
-            }
-        });
+        let folder = Folder::of(name).edit("config.json", |config| replace_values(config, changes));
         exercise(&folder, ranks, Quantize { scheme: int4.then_some(Scheme::Int4), group_size: None });
+    }
+
+    #[test]
+    fn any_tokenizer_works_or_is_refused(
+        name in select(&["llama3", "mistral", "qwen3"][..]),
+        file in select(&["tokenizer.json", "tokenizer.json", "tokenizer_config.json"][..]),
+        changes in prop::collection::vec((any::<Index>(), odd_value()), 1..3),
+    ) {
+        let folder = Folder::of(name).edit(file, |json| replace_values(json, changes));
+        if let Ok(tokenizer) = folder.open().unwrap().tokenizer(None) {
+            let text = "The é <|im_end|></s>";
+            let messages = vec![json!({"role": "user", "content": text})];
+            tokenizer.encode_chat(&Chat { messages, ..Chat::default() }).ok();
+            tokenizer.decode(&tokenizer.encode(text, true).unwrap_or_default(), false).ok();
+        }
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! Models on the Hugging Face hub, kept in the cache that other tools use too.
 
+use std::fs::File;
 use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
@@ -40,6 +41,11 @@ impl<'a> ModelId<'a> {
         let (owner, name) = repository.split_once('/')?;
         [owner, name].into_iter().chain(revision.split('/')).all(is_name).then_some(Self { repository, revision })
     }
+
+    /// What the cache calls the repository.
+    fn folder_name(&self) -> String {
+        format!("models--{}", self.repository.replace('/', "--"))
+    }
 }
 
 impl Hub {
@@ -72,13 +78,29 @@ impl Hub {
                  unset it to download the model",
                 self.cache.display()
             ))),
-            None => self.download(&id, progress),
+            None => {
+                let _turn = self.wait_for_turn(&id);
+                self.cached(&id).map_or_else(|| self.download(&id, progress), Ok)
+            }
         }
+    }
+
+    /// Keeps processes that start together from each downloading the model. If the cache cannot hold the lock, the
+    /// download says why.
+    fn wait_for_turn(&self, id: &ModelId) -> Option<File> {
+        let folder = self.cache.join(".locks").join(id.folder_name());
+        std::fs::create_dir_all(&folder).ok()?;
+        let lock = File::create(folder.join("warpline.lock")).ok()?;
+        if lock.try_lock().is_err() {
+            tracing::info!("waiting for another process that is downloading {}", id.repository);
+            lock.lock().ok()?;
+        }
+        Some(lock)
     }
 
     /// The revision's folder, if it holds all that a model cannot do without.
     fn cached(&self, id: &ModelId) -> Option<PathBuf> {
-        let root = self.cache.join(format!("models--{}", id.repository.replace('/', "--")));
+        let root = self.cache.join(id.folder_name());
         let commit = std::fs::read_to_string(root.join("refs").join(id.revision)).unwrap_or(id.revision.to_owned());
         let folder = root.join("snapshots").join(commit.trim());
         let weights = weight_files(&folder).ok()??;

@@ -118,6 +118,14 @@ fn a_cached_model_needs_no_network() {
 }
 
 #[test]
+fn downloads_that_start_together_fetch_each_file_once() {
+    let fake = Fake::start(Fault::None);
+    std::thread::scope(|scope| (0..3).for_each(|_| drop(scope.spawn(|| fake.assert_fetches("org/tiny")))));
+    let requests = fake.take_requests();
+    assert_eq!(requests.iter().filter(|request| request.starts_with("GET") && request.contains(LAST_SHARD)).count(), 1);
+}
+
+#[test]
 fn mistyped_and_gated_models_say_what_to_do() {
     let fake = Fake::start(Fault::None);
     fake.assert_refuses("org/tinny", &["org/tinny", "not found", "spelling"]);
