@@ -51,13 +51,13 @@ pub trait Backend: Sized {
     fn new_sums(&mut self, rows: usize, width: usize) -> Result<Self::Sums>;
     /// Room for `rows` rows of the residual stream.
     fn new_stream(&mut self, rows: usize, width: usize) -> Result<Self::Stream>;
-    /// Room for any batch within `limits`, and the backend's own scratch. Call it once, after the last
-    /// [`load_matrix`](Self::load_matrix) and before the cache is sized from what memory is left.
+    /// Room for any batch within `limits`. Call it before the cache is sized from what memory is left.
     fn new_step(&mut self, limits: &Limits) -> Result<Self::Step>;
     /// The KV cache.
     fn new_kv(&mut self, shape: KvShape) -> Result<Self::Kv>;
 
-    /// Prepares everything that `pass` will need at any batch size (kernels, graphs), so that no step waits.
+    /// Prepares everything that `pass` will need at any batch size (kernels, graphs, a few hundred MiB of
+    /// scratch at most), so that no step waits.
     fn warm_up(
         &mut self,
         _step: &mut Self::Step,

@@ -6,11 +6,16 @@
 
 mod backend;
 mod batch;
+pub mod cuda;
 mod error;
 mod host;
+mod inspect;
 mod numerics;
+mod parallel;
 mod profile;
 mod quantize;
+pub mod selftest;
+pub mod timing;
 mod weights;
 
 pub use backend::{

@@ -1,4 +1,4 @@
-//! Small number formats and hashes. `cuda/src/common.cuh` computes the same values on the GPU.
+//! Small number formats and hashes. `cuda/common.cuh` computes the same values on the GPU.
 
 use half::bf16;
 

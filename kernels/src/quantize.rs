@@ -26,7 +26,7 @@ impl Dense<'_> {
         }
     }
 
-    /// Rounds to the nearest code. `cuda/src/pack.cu` gives the same codes.
+    /// Rounds to the nearest code. `cuda/pack.cu` gives the same codes.
     fn quantize(&self, quant: Quant) -> Quantized {
         let group = if let Quant::Int4 { group } = quant { group } else { self.width };
         let mut out = Quantized {

@@ -1,4 +1,4 @@
-//! Turning a row of logits into a token on the host. `cuda/src/sample.cu` makes the same choices without sorting.
+//! Turning a row of logits into a token on the host. `cuda/sample.cu` makes the same choices without sorting.
 
 use std::borrow::Cow;
 use std::collections::HashMap;

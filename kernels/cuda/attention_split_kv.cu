@@ -1,0 +1,215 @@
+// Attention for one query token over its pages: grouped-query, split across SMs, with an online softmax.
+//
+// Given:  the cache's shape; WARPS; FUSED, whether to do rope_store's work for the token first.
+// Work:   a block takes one KV head of one token, with up to eight of its query heads, over one split of the pages.
+//         Warps take pages in turn, from memory straight to registers. Keys are the tensor cores' M side and heads
+//         their N side, so K and V are read once for the whole group. Warps merge through shared memory; if there
+//         are several splits, the block that finishes last merges them.
+// Bytes:  the visible K and V, once. 64 sequences of 2,048 tokens with 8 heads of 128 are 537 MB: 173 us at 3.1 TB/s.
+// Order:  merges run in a fixed order, whichever block does them.
+#include "kv.cuh"
+
+constexpr int THREADS = 32 * WARPS;
+constexpr int BLOCK_HEADS = smaller(GROUP_HEADS, 8);
+constexpr int HEAD_BLOCKS = ceil_div(GROUP_HEADS, 8);
+constexpr int CHUNK_RUNS = 16 / RUN_BYTES;
+constexpr int RUNS = HEAD_SIZE / 32;  // per lane and token
+constexpr int QUADS = HEAD_SIZE / 4;
+static_assert(THREADS >= (BLOCK_HEADS + 2) * HEAD_LANES);
+
+struct Task {
+  int row, splits;
+};
+
+// Attention over some of the positions: sums weighted by 2^(score - largest), and the total of those weights.
+struct alignas(16) Partial {
+  float sums[HEAD_SIZE];
+  float largest, total;
+};
+
+// Lane (g, t) holds chunk t of every atom, for tokens g and g + 8.
+struct Page {
+  uint4 keys[2][ROW_ATOMS], values[2][ROW_ATOMS];
+
+  INLINE void load(const u8* start) {
+    start += atom_offset(lane_index() / 4, lane_index() % 4);
+    UNROLL for (int i = 0; i < 2 * ROW_ATOMS; i++) keys[i / ROW_ATOMS][i % ROW_ATOMS] = load_once(start + i * ATOM_BYTES);
+    start += PAGE_BYTES;
+    UNROLL for (int i = 0; i < 2 * ROW_ATOMS; i++) values[i / ROW_ATOMS][i % ROW_ATOMS] = load_once(start + i * ATOM_BYTES);
+  }
+};
+
+// The first column of the run that lane t of a quad holds as its run `run`.
+INLINE int run_column(int run, int t) { return ((run / CHUNK_RUNS * 4 + t) * CHUNK_RUNS + run % CHUNK_RUNS) * 8; }
+
+// A warp's running attention. A lane keeps heads 2t and 2t + 1.
+struct Running {
+  float sums[RUNS][2][4] = {};
+  float largest[2] = {NO_SCORE, NO_SCORE}, total[2] = {};
+
+  // The page's tokens from `first` through `last` are visible.
+  INLINE void add(const Page& page, const bf16* query, int first, int last) {
+    const int g = lane_index() / 4, t = lane_index() % 4;
+    float scores[4] = {};
+    UNROLL for (int run = 0; run < RUNS; run++) {
+      const int atom = run / CHUNK_RUNS, i = run % CHUNK_RUNS;
+      mma_runs(scores, cached_run(page.keys[0][atom], i), cached_run(page.keys[1][atom], i),
+               *(const uint4*)(query + run_column(run, t)));
+    }
+    UNROLL for (int i = 0; i < 4; i++) {
+      const int token = g + i / 2 * 8;
+      scores[i] = token >= first && token <= last ? scores[i] * SCORE_SCALE : -INFINITY;
+    }
+    UNROLL for (int h = 0; h < 2; h++) {
+      const float next = fmaxf(largest[h], warp_max<4, 32>(fmaxf(scores[h], scores[h + 2])));
+      const float shrink = fast_exp2(largest[h] - next);
+      largest[h] = next;
+      scores[h] = fast_exp2(scores[h] - next), scores[h + 2] = fast_exp2(scores[h + 2] - next);
+      total[h] = total[h] * shrink + scores[h] + scores[h + 2];
+      UNROLL for (int i = 0; i < 4 * RUNS; i++) sums[i / 4][i / 2 % 2][i % 2 * 2 + h] *= shrink;
+    }
+    const bf16x2 early = transpose(to_bf16x2(scores[0], scores[1])), late = transpose(to_bf16x2(scores[2], scores[3]));
+    UNROLL for (int run = 0; run < RUNS; run++) {
+      const int atom = run / CHUNK_RUNS, i = run % CHUNK_RUNS;
+      const uint4 a = cached_run(page.values[0][atom], i), b = cached_run(page.values[1][atom], i);
+      mma(sums[run][0], transpose(a.x), transpose(a.y), transpose(b.x), transpose(b.y), early, late);
+      mma(sums[run][1], transpose(a.z), transpose(a.w), transpose(b.z), transpose(b.w), early, late);
+    }
+  }
+
+  INLINE void write(Partial (&heads)[BLOCK_HEADS]) const {
+    const int g = lane_index() / 4, t = lane_index() % 4;
+    UNROLL for (int h = 0; h < 2; h++) {
+      const float warp_total = warp_sum<4, 32>(total[h]);
+      if (2 * t + h >= BLOCK_HEADS) continue;
+      Partial& partial = heads[2 * t + h];
+      if (g == 0) partial.largest = largest[h], partial.total = warp_total;
+      // Transposing made row g of the result from value g % 2 of a pair that lane g / 2 had loaded.
+      UNROLL for (int i = 0; i < 4 * RUNS; i++) {
+        partial.sums[run_column(i / 4, g / 2) + i % 4 * 2 + g % 2] = sums[i / 4][i / 2 % 2][i % 2 * 2 + h];
+      }
+    }
+  }
+};
+
+// Four columns of one head, merged over several partials.
+struct Merged {
+  float4 sums = {};
+  float largest = NO_SCORE, total = 0;
+
+  INLINE void add(float4 other_sums, float other_largest, float other_total) {
+    const float next = fmaxf(largest, other_largest);
+    const float mine = fast_exp2(largest - next), theirs = fast_exp2(other_largest - next);
+    sums = sums * mine + other_sums * theirs;
+    total = total * mine + other_total * theirs;
+    largest = next;
+  }
+  INLINE uint2 result() const { return to_bf16x4(sums * (1 / total)); }
+};
+
+// Counts this block in, and says whether it is the last of `splits`. The counter is left at zero.
+INLINE bool finishes_last(u32* counter, int splits) {
+  __syncthreads();
+  bool last = false;
+  if (threadIdx.x == 0) {
+    u32 before;
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(splits - 1) : "memory");
+    last = before == splits - 1;
+  }
+  return __syncthreads_or(last);
+}
+
+// The grid is KV heads by tasks by the most splits that a task may have.
+KERNEL(THREADS, 512 / THREADS) attention_split_kv(Layer layer, const Task* tasks, Partial* partials, u32* counters) {
+  __shared__ __align__(16) bf16 queries[BLOCK_HEADS][HEAD_SIZE + 32];
+  __shared__ Partial of_warp[WARPS][BLOCK_HEADS];
+  let_next_kernel_start();
+  const int warp = warp_index(), kv_head = blockIdx.x / HEAD_BLOCKS, split = blockIdx.z;
+  const int first_head = kv_head * GROUP_HEADS + blockIdx.x % HEAD_BLOCKS * 8;
+  const int heads = min(BLOCK_HEADS, (kv_head + 1) * GROUP_HEADS - first_head);
+  const Task task = tasks[blockIdx.y];
+  if (split >= task.splits) {
+    // One block must wait even if none has work, or the next kernel could overtake the previous one.
+    if (blockIdx.x + blockIdx.y + blockIdx.z == 0) wait_for_previous_kernel();
+    return;
+  }
+
+  const TokenRow token = token_row(layer.tables, task.row);
+  const int* pages = layer.tables + token.pages;
+  const int first = layer.first_visible(token.position), newest = token.position / PAGE_TOKENS;
+  const int visible_pages = newest + 1 - first / PAGE_TOKENS;
+  const int begin = first / PAGE_TOKENS + visible_pages * split / task.splits;
+  const int end = first / PAGE_TOKENS + visible_pages * (split + 1) / task.splits;
+
+  // Pages that earlier steps filled can be fetched while the previous kernel runs.
+  Page page;
+  int index = begin + warp, page_id = pages[min(index, newest)];
+  const bool fetched = FUSED && index < min(end, newest);
+  if (fetched) page.load(layer.keys(page_id, kv_head));
+  UNROLL for (int ahead = 0; ahead <= AHEAD; ahead++) {
+    if (AHEAD == 0 || (ahead == 0 && fetched) || index + ahead * WARPS >= end) continue;
+    const u8* start = layer.keys(pages[index + ahead * WARPS], kv_head);
+    UNROLL for (int offset = 0; offset < 2 * PAGE_BYTES; offset += 32 * 64) prefetch_to_l2(start + offset + lane_index() * 64);
+  }
+
+  const int slot = threadIdx.x / HEAD_LANES;  // the block's query heads, then its key, then its value
+  if (FUSED && warp * 32 < (BLOCK_HEADS + 2) * HEAD_LANES) {
+    const int head = slot < heads ? first_head + slot : QUERY_HEADS + kv_head + (slot == heads ? 0 : KV_HEADS);
+    HeadSlice slice(layer, head, token.position);
+    wait_for_previous_kernel();
+    slice.load_and_rotate(layer, task.row);
+    if (slot < heads) slice.store_query(queries[slot]);
+    else if (slot < heads + 2 && split == task.splits - 1) slice.store_in_cache(layer, token);
+  } else {
+    wait_for_previous_kernel();
+    if (!FUSED && threadIdx.x < heads * (HEAD_SIZE / 8)) {
+      const int head = threadIdx.x / (HEAD_SIZE / 8), column = threadIdx.x % (HEAD_SIZE / 8) * 8;
+      *(uint4*)&queries[head][column] = *(const uint4*)(layer.head(task.row, first_head + head) + column);
+    }
+  }
+  __syncthreads();  // the queries, and the newest key and value, are written
+
+  Running running;
+  for (bool loaded = fetched; index < end; index += WARPS, loaded = false) {
+    if (!loaded) page.load(layer.keys(page_id, kv_head));
+    page_id = pages[min(index + WARPS, newest)];
+    running.add(page, queries[min(lane_index() / 4, heads - 1)], first - index * PAGE_TOKENS, token.position - index * PAGE_TOKENS);
+  }
+  running.write(of_warp[warp]);
+  __syncthreads();
+
+  uint2* out = (uint2*)(layer.out + u64(task.row) * layer.out_stride + first_head * HEAD_SIZE);
+  partials += (u64(blockIdx.y) * QUERY_HEADS + first_head) * gridDim.z;
+  for (int i = threadIdx.x; i < heads * QUADS; i += THREADS) {
+    Merged merged;
+    UNROLL for (int w = 0; w < WARPS; w++) {
+      const Partial& partial = of_warp[w][i / QUADS];
+      merged.add(((const float4*)partial.sums)[i % QUADS], partial.largest, partial.total);
+    }
+    if (task.splits == 1) {
+      out[i] = merged.result();
+      continue;
+    }
+    Partial& mine = partials[i / QUADS * gridDim.z + split];
+    ((float4*)mine.sums)[i % QUADS] = merged.sums;
+    if (i % QUADS == 0) mine.largest = merged.largest, mine.total = merged.total;
+  }
+  if (task.splits == 1 || !finishes_last(counters + blockIdx.y * gridDim.x + blockIdx.x, task.splits)) return;
+
+  for (int i = threadIdx.x; i < heads * QUADS; i += THREADS) {
+    Merged merged;
+    // Eight loads at a time, since each is a round trip to L2.
+    for (int first_split = 0; first_split < task.splits; first_split += 8) {
+      float4 sums[8];
+      float2 weights[8];
+      UNROLL for (int s = 0; s < 8; s++) {
+        const Partial& partial = partials[i / QUADS * gridDim.z + min(first_split + s, task.splits - 1)];
+        sums[s] = ((const float4*)partial.sums)[i % QUADS], weights[s] = *(const float2*)&partial.largest;
+      }
+      UNROLL for (int s = 0; s < 8; s++) {
+        if (first_split + s < task.splits) merged.add(sums[s], weights[s].x, weights[s].y);
+      }
+    }
+    out[i] = merged.result();
+  }
+}

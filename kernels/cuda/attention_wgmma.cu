@@ -1,0 +1,152 @@
+// Causal attention for runs of tokens on Hopper, over a bf16 cache.
+//
+// Given:  the cache's shape; STAGES.
+// Work:   resident blocks walk over tiles of queries, 64 rows to each of two warpgroups, and over each tile's keys
+//         128 at a time. One warp copies pages of keys and another pages of values, running ahead across tiles. The
+//         exponentials cost half as much as the products, so they are hidden twice over: a warpgroup computes them
+//         while its product with the previous values runs, and the two take turns at the tensor cores.
+#include "hopper.cuh"
+#include "prefill.cuh"
+
+constexpr int THREADS = 384, KEYS = 128;
+constexpr int KEY_WARP = 8;  // the next one loads values
+constexpr int TILE_PAGES = KEYS / PAGE_TOKENS;
+constexpr int GROUP_BYTES = BF16_ATOMS * ATOM_BYTES;  // of eight rows
+static_assert(!FP8_KV);
+
+using Cursor = RingCursor<STAGES>;
+
+struct Shared {
+  u8 queries[2][2][8 * GROUP_BYTES];          // [this tile or the next][warpgroup]
+  u8 rings[2][STAGES][TILE_PAGES * PAGE_BYTES];  // [keys or values]
+  Barrier full[2][STAGES], empty[2][STAGES];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+// This block's work in round `round`. Items come longest first, so dealing them back and forth evens the load.
+INLINE int work_index(int round) { return round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x); }
+
+INLINE void load_pages(Shared& shared, const Layer& layer, const TileEntry* entries, int items, int side) {
+  const int page = lane_index();
+  Cursor cursor;
+  for (int round = 0; work_index(round) < items; round++) {
+    const Tile<KEYS> tile(layer, entries, work_index(round));
+    for (int key_tile = 0; key_tile < tile.key_tiles; key_tile++, cursor.advance()) {
+      const u8* from = tile.keys(layer, key_tile, page) + side * PAGE_BYTES;
+      Barrier& full = shared.full[side][cursor.slot];
+      cursor.wait_until_empty(shared.empty[side]);
+      if (page == 0) full.arrive_expecting(TILE_PAGES * PAGE_BYTES);
+      __syncwarp();
+      if (page < TILE_PAGES) copy_bulk(shared.rings[side][cursor.slot] + page * PAGE_BYTES, from, PAGE_BYTES, full);
+    }
+  }
+}
+
+INLINE void fetch_queries(u8* to, const Layer& layer, const Tile<KEYS>& tile, int group) {
+  constexpr int CHUNKS = HEAD_SIZE / 8;
+  UNROLL for (int round = 0; round < CHUNKS / 2; round++) {
+    const int index = threadIdx.x % 128 + 128 * round, row = index / CHUNKS, chunk = index % CHUNKS;
+    copy_16_async(to + chunk_offset<BF16_ATOMS>(row, chunk), tile.query(layer, 64 * group + row) + 8 * chunk);
+  }
+}
+
+// A warpgroup's end of the two rings.
+struct Consumer {
+  Shared& shared;
+  Cursor cursors[2];
+
+  INLINE void start_scores(float (&scores)[KEYS / 2], const u8* queries) {
+    cursors[0].wait_until_full(shared.full[0]);
+    const Operand q = Operand::at<64>(queries, GROUP_BYTES), k = Operand::at<64>(shared.rings[0][cursors[0].slot], GROUP_BYTES);
+    wgmma_begin();
+    UNROLL for (int slice = 0; slice < HEAD_SIZE / 16; slice++) {
+      const int offset = slice / 2 * ATOM_BYTES + slice % 2 * 32;
+      wgmma(scores, q + offset, k + offset, slice > 0);
+    }
+    wgmma_commit();
+  }
+
+  INLINE void start_sums(Softmax<KEYS>& softmax, const u32 (&weights)[KEYS / 4]) {
+    softmax.shrink_sums();
+    cursors[1].wait_until_full(shared.full[1]);
+    const Operand v = Operand::at<64>(shared.rings[1][cursors[1].slot], GROUP_BYTES, ATOM_BYTES);
+    pin(softmax.sums);
+    wgmma_begin();
+    UNROLL for (int page = 0; page < TILE_PAGES; page++) wgmma<1>(softmax.sums, weights + 4 * page, v + page * PAGE_BYTES);
+    wgmma_commit();
+  }
+
+  // Waits for the product that fills `results`, and frees the keys (side 0) or values (side 1) that it read.
+  template <int STILL_RUNNING, int COUNT> INLINE void finish(float (&results)[COUNT], int side) {
+    wgmma_wait<STILL_RUNNING>();
+    pin(results);
+    if (lane_index() == 0) shared.empty[side][cursors[side].slot].arrive();
+    cursors[side].advance();
+  }
+};
+
+INLINE void attend(Shared& shared, const Layer& layer, const TileEntry* entries, int items) {
+  const int group = warp_index() / 4, row = warp_index() * 16 + lane_index() / 4;
+  const auto await_turn = [&] { if (TAKE_TURNS) sync_threads(3 + group, 256); };
+  const auto pass_turn = [&] { if (TAKE_TURNS) signal_threads(4 - group, 256); };
+  Consumer consumer{shared};
+  Tile<KEYS> next(layer, entries, work_index(0));
+  fetch_queries(shared.queries[0][group], layer, next, group);
+  if (group == 1) pass_turn();
+
+  for (int round = 0; work_index(round) < items; round++) {
+    const Tile<KEYS> tile = next;
+    const u8* queries = shared.queries[round % 2][group];
+    wait_for_async_copies();
+    publish_to_tensor_cores();
+    sync_threads(1 + group, 128);
+
+    Softmax<KEYS> softmax;
+    float scores[KEYS / 2];
+    u32 weights[KEYS / 4];
+    consumer.start_scores(scores, queries);
+    next = Tile<KEYS>(layer, entries, min(work_index(round + 1), items - 1));
+    consumer.finish<0>(scores, 0);
+    softmax.weigh(scores, layer, tile, row, 0);
+    to_fragments(scores, weights);
+    if (work_index(round + 1) < items) fetch_queries(shared.queries[(round + 1) % 2][group], layer, next, group);
+#pragma unroll 1
+    for (int key_tile = 1; key_tile < tile.key_tiles; key_tile++) {
+      await_turn();
+      consumer.start_scores(scores, queries);
+      consumer.start_sums(softmax, weights);
+      pass_turn();
+      consumer.finish<1>(scores, 0);
+      softmax.weigh(scores, layer, tile, row, key_tile);
+      consumer.finish<0>(softmax.sums, 1);
+      to_fragments(scores, weights);
+    }
+    consumer.start_sums(softmax, weights);
+    consumer.finish<0>(softmax.sums, 1);
+    softmax.write(layer, tile, row);
+  }
+  if (group == 0) await_turn();  // takes the last signal, so that no barrier is left half full
+}
+
+// The grid has at most `items` blocks.
+KERNEL(THREADS, 1) attention_wgmma(Layer layer, const TileEntry* entries, int items) {
+  extern __shared__ __align__(1024) u8 dynamic_shared[];
+  Shared& shared = *(Shared*)dynamic_shared;
+  if (threadIdx.x < 2 * STAGES) {
+    shared.full[threadIdx.x % 2][threadIdx.x / 2].init(1);
+    shared.empty[threadIdx.x % 2][threadIdx.x / 2].init(8);
+    publish_barriers();
+  }
+  __syncthreads();
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+
+  const int warp = warp_index();
+  if (warp >= KEY_WARP) {
+    give_up_registers();
+    if (warp < KEY_WARP + 2) load_pages(shared, layer, entries, items, warp - KEY_WARP);
+  } else {
+    take_registers();
+    attend(shared, layer, entries, items);
+  }
+}

@@ -1,0 +1,231 @@
+// Types, number formats and one small function per PTX instruction. No toolkit header is needed.
+//
+// Every kernel is compiled with its shapes as macros in capitals, listed under "Given" at the top of its file.
+// In tensor-core fragments, lane 4g + t holds rows g and g + 8, and columns 2t and 2t + 1 of every eight.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using bf16 = u16;
+using bf16x2 = u32;
+
+#define INLINE __forceinline__
+#define UNROLL _Pragma("unroll")
+#define KERNEL(...) extern "C" __global__ __launch_bounds__(__VA_ARGS__) void
+#define INFINITY __int_as_float(0x7f800000)
+
+constexpr u32 ALL_LANES = 0xffffffff;
+
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+constexpr int smaller(int a, int b) { return a < b ? a : b; }
+constexpr int larger(int a, int b) { return a > b ? a : b; }
+
+// Through a shuffle, so that the compiler knows it is the same in every lane.
+INLINE int warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
+INLINE int lane_index() { return threadIdx.x % 32; }
+
+// ---- Dependent launch. A kernel may start while the one before it runs. Until it has waited, it may read only
+// what no kernel of this step writes (weights, the step's tables, earlier steps' KV), and may write nothing.
+
+INLINE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+INLINE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// ---- Numbers
+
+INLINE float low(bf16x2 pair) { return __uint_as_float(pair << 16); }
+INLINE float high(bf16x2 pair) { return __uint_as_float(pair & 0xffff0000); }
+
+INLINE bf16x2 to_bf16x2(float first, float second) {
+  bf16x2 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+
+INLINE bf16 to_bf16(float value) { return to_bf16x2(value, 0.0f); }
+INLINE uint2 to_bf16x4(float4 v) { return {to_bf16x2(v.x, v.y), to_bf16x2(v.z, v.w)}; }
+INLINE float4 widen(uint2 v) { return {low(v.x), high(v.x), low(v.y), high(v.y)}; }
+
+INLINE uint4 to_bf16x8(const float* v) {
+  return {to_bf16x2(v[0], v[1]), to_bf16x2(v[2], v[3]), to_bf16x2(v[4], v[5]), to_bf16x2(v[6], v[7])};
+}
+
+INLINE u32 word(const uint4& v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
+
+INLINE void widen(uint4 from, float* to) {
+  UNROLL for (int i = 0; i < 4; i++) to[2 * i] = low(word(from, i)), to[2 * i + 1] = high(word(from, i));
+}
+
+INLINE bf16x2 fma_bf16x2(bf16x2 a, bf16x2 b, bf16x2 c) {
+  asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  return c;
+}
+
+INLINE bf16x2 mul_bf16x2(bf16x2 a, bf16x2 b) { return fma_bf16x2(a, b, 0x80008000); }
+INLINE bf16x2 add_bf16x2(bf16x2 a, bf16x2 b) { return fma_bf16x2(a, 0x3f803f80, b); }
+
+// (bits & mask) | set in one instruction; left alone, the compiler spends one on each constant.
+INLINE u32 mask_and_set(u32 bits, u32 mask, u32 set) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(set));
+  return bits;
+}
+
+// Bytes `i` and `i + 2` of `bytes` as e4m3. Their bits move into a bf16's sign and the low end of its exponent,
+// which leaves the value 2^120 too small, subnormals included.
+INLINE bf16x2 widen_fp8_pair(u32 bytes, int i) {
+  const u32 on_top = i == 0 ? bytes << 8 : bytes;
+  const u32 magnitude = (i == 0 ? bytes << 4 : bytes >> 4) & 0x07f007f0;
+  return mul_bf16x2(mask_and_set(on_top, 0x80008000, magnitude), 0x7b807b80);
+}
+
+// The nearest e4m3 byte, saturating.
+INLINE u32 to_fp8(float value) {
+#if __CUDA_ARCH__ >= 890
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(0.0f), "f"(value));
+  return pair;
+#else
+  const float magnitude = fminf(fabsf(value), 448.0f);
+  const u32 bits = __float_as_uint(magnitude) - (120 << 23);
+  const u32 code = magnitude < 1.0f / 64 ? __float2int_rn(magnitude * 512) : (bits + 0x7ffff + (bits >> 20 & 1)) >> 20;
+  return code | (__float_as_uint(value) >> 24 & 0x80);
+#endif
+}
+
+// The word from which widen_fp8_pair gives (a, b) and then (c, d).
+INLINE u32 to_fp8_pairs(float a, float b, float c, float d) {
+  return to_fp8(a) | to_fp8(c) << 8 | to_fp8(b) << 16 | to_fp8(d) << 24;
+}
+
+INLINE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+INLINE float swiglu(float gate, float up) { return __fdividef(gate, 1.0f + __expf(-gate)) * up; }
+
+INLINE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+INLINE float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
+INLINE float4 operator*(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }
+
+// SplitMix64, as in numerics.rs.
+INLINE u64 hash(u64 key, u64 counter) {
+  u64 z = key + (counter + 1) * 0x9e3779b97f4a7c15;
+  z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
+  z = (z ^ z >> 27) * 0x94d049bb133111eb;
+  return z ^ z >> 31;
+}
+
+// ---- Reductions, in a fixed order. Lanes whose indices differ only in the bits from FIRST up to END combine.
+
+template <int FIRST = 1, int END = 32> INLINE float warp_sum(float value) {
+  UNROLL for (int bit = FIRST; bit < END; bit *= 2) value += __shfl_xor_sync(ALL_LANES, value, bit);
+  return value;
+}
+
+template <int FIRST = 1, int END = 32> INLINE float warp_max(float value) {
+  UNROLL for (int bit = FIRST; bit < END; bit *= 2) value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, bit));
+  return value;
+}
+
+// Combines one value from every thread by `across_warp`, and gives the result to all.
+template <class T, class Reduce> INLINE T block_reduce(T value, T nothing, Reduce across_warp) {
+  __shared__ T of_warp[32];
+  value = across_warp(value);
+  if (lane_index() == 0) of_warp[threadIdx.x / 32] = value;
+  __syncthreads();
+  value = lane_index() < blockDim.x / 32 ? of_warp[lane_index()] : nothing;
+  __syncthreads();  // the next call overwrites of_warp
+  return across_warp(value);
+}
+
+INLINE float block_sum(float value) { return block_reduce(value, 0.0f, [](float v) { return warp_sum(v); }); }
+INLINE float block_max(float value) { return block_reduce(value, -INFINITY, [](float v) { return warp_max(v); }); }
+
+// ---- Memory
+
+INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// A cache policy for data that is read once, so that it does not push activations and code out of L2.
+INLINE u64 read_once_policy() {
+  u64 policy;
+#if KEEP_IN_L2
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+#else
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+#endif
+  return policy;
+}
+
+// Not ld.global.nc: ptxas moves those across the wait for the previous kernel, in either direction.
+INLINE uint4 load_once(const void* from) {
+  uint4 v;
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from), "l"(read_once_policy()) : "memory");
+  return v;
+}
+
+INLINE uint2 load_pair_once(const void* from) {
+  uint2 v;
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v2.u32 {%0, %1}, [%2], %3;"
+               : "=r"(v.x), "=r"(v.y) : "l"(from), "l"(read_once_policy()) : "memory");
+  return v;
+}
+
+INLINE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address) : "memory"); }
+
+INLINE void copy_16_async(void* to_shared, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to_shared)), "l"(from) : "memory");
+}
+
+INLINE void wait_for_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Weights and KV are stored in atoms of 8 rows by four 16-byte chunks. A row's chunks are swizzled so that one
+// chunk of all eight rows covers every bank: the "64-byte swizzle" that wgmma reads, and ldmatrix likes.
+constexpr int ATOM_BYTES = 512;
+INLINE int atom_offset(int row, int chunk) { return row * 64 + (chunk ^ row >> 1) * 16; }
+
+// ---- Tensor cores
+
+// c += a b, where a is 16 x 16 and b is 16 x 8.
+INLINE void mma(float* c, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+      "{%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+
+// The same over 32 columns, of which a lane holds any eight, so long as they are the same in all three.
+INLINE void mma_runs(float* c, uint4 top_row, uint4 bottom_row, uint4 b) {
+  mma(c, top_row.x, bottom_row.x, top_row.y, bottom_row.y, b.x, b.y);
+  mma(c, top_row.z, bottom_row.z, top_row.w, bottom_row.w, b.z, b.w);
+}
+
+// Four 8 x 8 matrices of 16-bit values; lane i gives the address of row i % 8 of matrix i / 8.
+INLINE uint4 load_matrices(const void* row) {
+  uint4 v;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(shared_address(row)) : "memory");
+  return v;
+}
+
+INLINE uint4 load_matrices_transposed(const void* row) {
+  uint4 v;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(shared_address(row)) : "memory");
+  return v;
+}
+
+INLINE bf16x2 transpose(bf16x2 matrix) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
+  return matrix;
+}

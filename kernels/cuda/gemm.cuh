@@ -1,0 +1,22 @@
+// What the two tiled matrix products share: the tile of 128 rows, and how K is split.
+#pragma once
+#include "matrix.cuh"
+
+constexpr int TILE_ROWS = 128;
+
+// Where a product goes. Split `s` of K writes its own [tokens][stride] of f32, after those of the splits before it.
+struct Product {
+  void* values;
+  int stride, tokens, splits;
+};
+
+// The columns that one split sums. They depend on nothing but the matrix and the number of splits.
+struct ColumnRange {
+  int begin, end;
+
+  INLINE ColumnRange(const Matrix& w, int split, int splits) {
+    constexpr int UNIT = FORMAT == Bf16 ? 64 : 128;
+    begin = w.columns / UNIT * split / splits * UNIT;
+    end = w.columns / UNIT * (split + 1) / splits * UNIT;
+  }
+};

@@ -1,0 +1,240 @@
+// Y = X W' for many tokens on Hopper: bulk copies fill a ring in shared memory, and wgmma empties it.
+//
+// Given:  the matrix's format; OUTPUT; TOKENS, the tile's width; STAGES and STAGE_COLUMNS of the ring; CLUSTER;
+//         FP8_INPUT, whether X is e4m3 with a scale per token.
+// Work:   resident blocks walk over tiles of 128 rows by TOKENS tokens by one split of K. Weights are on wgmma's M
+//         side, a panel to each of two warpgroups: straight from shared memory if they have the inputs' type, else
+//         unpacked in registers. One warp loads weights, starting while the previous kernel still runs, and another
+//         loads inputs. The blocks of a cluster take neighbouring rows and load their common inputs once.
+// Bytes:  a 128 x 256 tile does 85 FLOP per byte that it takes from L2, too few to keep up; 128 with a cluster.
+// Order:  each sum runs over K in order whatever the tile, so a token's result does not depend on the others.
+#include "gemm.cuh"
+#include "hopper.cuh"
+
+constexpr bool WIDE = TOKENS > 128;  // needs more registers than a thread is born with
+constexpr int THREADS = WIDE ? 384 : 320;
+constexpr int WEIGHT_WARP = 8, INPUT_WARP = 9;
+constexpr bool UNPACKS = FORMAT != Bf16 && !FP8_INPUT;
+constexpr int BOX_COLUMNS = FP8_INPUT ? 128 : 64;  // 128 bytes of each token
+constexpr int BOX_BYTES = TOKENS * 128;
+constexpr int BOXES = STAGE_COLUMNS / BOX_COLUMNS;
+constexpr int PANEL_BYTES = STAGE_COLUMNS / STEP_COLUMNS * PANEL_STEP_BYTES;
+constexpr int STAGE_GROUPS = GROUP > 0 ? ceil_div(STAGE_COLUMNS, larger(GROUP, 1)) : 0;
+constexpr int SCALE_BYTES = STAGE_GROUPS * PANEL_ROWS * 4;
+constexpr int SLICES = 4 * BOXES;  // wgmma instructions in a stage
+static_assert(TOKENS % 32 == 0 && STAGE_COLUMNS % BOX_COLUMNS == 0 && STAGE_COLUMNS % STEP_COLUMNS == 0);
+
+struct Stage {
+  u8 inputs[BOXES][BOX_BYTES];
+  u8 panels[2][PANEL_BYTES];
+};
+
+struct Shared {
+  Stage stages[STAGES];
+  uint4 outgoing[2][32][8];  // per warpgroup: 32 tokens of a panel in bf16
+  uint2 scales[GROUP > 0 ? STAGES : 1][2][larger(STAGE_GROUPS, 1)][32];
+  Barrier full[STAGES], empty[STAGES];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+using Cursor = RingCursor<STAGES>;
+using Sums = float[TOKENS / 2];
+
+struct Tile {
+  int first_row, first_token, split;
+  ColumnRange columns;
+};
+
+// Calls `work` on this block's tiles. Tokens vary fastest, so that a panel is read from memory once.
+template <class Work> INLINE void for_each_tile(const Matrix& w, const Product& y, Work work) {
+  const int token_tiles = ceil_div(y.tokens, TOKENS), row_tiles = w.rows / (TILE_ROWS * CLUSTER);
+  for (int index = blockIdx.x / CLUSTER; index < token_tiles * row_tiles * y.splits; index += gridDim.x / CLUSTER) {
+    const int row_tile = index / token_tiles % row_tiles * CLUSTER + blockIdx.x % CLUSTER;
+    const int split = index / (token_tiles * row_tiles);
+    work(Tile{row_tile * TILE_ROWS, index % token_tiles * TOKENS, split, ColumnRange(w, split, y.splits)});
+  }
+}
+
+// Calls `fill` on every stage of this block's tiles, once its slot in the ring is free.
+template <class Fill> INLINE void produce(Shared& shared, const Matrix& w, const Product& y, int bytes, Fill fill) {
+  Cursor cursor;
+  for_each_tile(w, y, [&](const Tile& tile) {
+    for (int column = tile.columns.begin; column < tile.columns.end; column += STAGE_COLUMNS, cursor.advance()) {
+      cursor.wait_until_empty(shared.empty);
+      shared.full[cursor.slot].arrive_expecting(bytes);
+      fill(tile, column, cursor.slot);
+    }
+  });
+}
+
+INLINE void load_weights(Shared& shared, const Matrix& w, const Product& y) {
+  produce(shared, w, y, 2 * (PANEL_BYTES + SCALE_BYTES), [&](const Tile& tile, int column, int slot) {
+    UNROLL for (int panel = 0; panel < 2; panel++) {
+      const int row = tile.first_row + panel * PANEL_ROWS;
+      u8* to = shared.stages[slot].panels[panel];
+      const u8* from = w.chunk(row, column / STEP_COLUMNS * 4);
+      if (y.tokens <= TOKENS) copy_bulk_once(to, from, PANEL_BYTES, shared.full[slot]);
+      else copy_bulk(to, from, PANEL_BYTES, shared.full[slot]);
+      if (GROUP > 0) copy_bulk(shared.scales[slot][panel], w.group_scale(row, column), SCALE_BYTES, shared.full[slot]);
+    }
+  });
+}
+
+INLINE void load_inputs(Shared& shared, const Matrix& w, const TensorMap& x, const Product& y) {
+  prefetch_tensor_map(x);
+  wait_for_previous_kernel();
+  const int my_tokens = blockIdx.x % CLUSTER * (TOKENS / CLUSTER);
+  produce(shared, w, y, BOXES * BOX_BYTES, [&](const Tile& tile, int column, int slot) {
+    UNROLL for (int box = 0; box < BOXES; box++) {
+      u8* to = shared.stages[slot].inputs[box] + my_tokens * 128;
+      copy_box<CLUSTER>(to, x, column + box * BOX_COLUMNS, tile.first_token + my_tokens, shared.full[slot]);
+    }
+  });
+}
+
+// Tells every block that writes into this one's ring that this warp is done with a slot.
+INLINE void release(Shared& shared, int slot) {
+  if (lane_index() >= CLUSTER || slot < 0) return;
+  if (CLUSTER == 1) shared.empty[slot].arrive();
+  else shared.empty[slot].arrive_in_block(lane_index());
+}
+
+INLINE Operand input_slice(const Stage& stage, int slice) {
+  return Operand::at<128>(stage.inputs, 1024) + (slice / 4 * BOX_BYTES + slice % 4 * 32);
+}
+
+// Starts a stage's products on weights that need no unpacking, and frees the stage before it.
+INLINE void multiply_direct(Sums& sums, Shared& shared, int slot, int previous_slot, int panel) {
+  const Stage& stage = shared.stages[slot];
+  wgmma_begin();
+  UNROLL for (int slice = 0; slice < SLICES; slice++) {
+    const Operand weights = Operand::at<64>(stage.panels[panel], ATOM_BYTES) + (slice / 2 * PANEL_STEP_BYTES + slice % 2 * 32);
+    if constexpr (FP8_INPUT) wgmma_fp8(sums, weights, input_slice(stage, slice));
+    else wgmma(sums, weights, input_slice(stage, slice));
+  }
+  wgmma_commit();
+  wgmma_wait<1>();
+  release(shared, previous_slot);
+}
+
+// The same for packed weights. Half a stage is unpacked while the products of the half before it run.
+INLINE void multiply_unpacked(Sums& sums, Shared& shared, int slot, int previous_slot, int panel,
+                              u32 (&fragments)[2][SLICES / 2][4]) {
+  constexpr int HALF_COLUMNS = STAGE_COLUMNS / 2;
+  const Stage& stage = shared.stages[slot];
+  const int lane = lane_index(), warp = warp_index() % 4;
+  const u8* atom = stage.panels[panel] + (2 * warp + lane / 8 % 2) * ATOM_BYTES;
+  UNROLL for (int half = 0; half < 2; half++) {
+    UNROLL for (int offset = 0; offset < HALF_COLUMNS; offset += 2 * CHUNK_COLUMNS) {
+      const int first_chunk = (half * HALF_COLUMNS + offset) / CHUNK_COLUMNS;
+      const uint4 words = load_matrices(atom + first_chunk / 4 * PANEL_STEP_BYTES + atom_offset(lane % 8, first_chunk % 4 + lane / 16));
+      UNROLL for (int c = 0; c < 2; c++) {
+        uint2 scales = {};
+        if constexpr (GROUP > 0) scales = shared.scales[slot][panel][(first_chunk + c) * CHUNK_COLUMNS / GROUP][8 * warp + lane / 4];
+        const Unpacker top(scales.x), bottom(scales.y);
+        UNROLL for (int i = 0; i < PAIRS; i++) {
+          const int run = offset / 8 + c * PAIRS + i;
+          fragments[half][run / 2][run % 2 * 2] = top.scaled(word(words, 2 * c), i);
+          fragments[half][run / 2][run % 2 * 2 + 1] = bottom.scaled(word(words, 2 * c + 1), i);
+        }
+      }
+    }
+    wgmma_begin();
+    UNROLL for (int s = 0; s < SLICES / 2; s++) wgmma(sums, fragments[half][s], input_slice(stage, half * SLICES / 2 + s));
+    wgmma_commit();
+    wgmma_wait<1>();
+    if (half == 0) release(shared, previous_slot);
+  }
+}
+
+// Eight lanes hold eight consecutive rows of a token: a whole sector.
+INLINE void write_f32(const Sums& sums, const Product& y, const Tile& tile, int row) {
+  const int first_token = tile.first_token + lane_index() % 4 * 2;
+  float* corner = (float*)y.values + u64(tile.split * y.tokens + first_token) * y.stride + row;
+  UNROLL for (int i = 0; i < TOKENS / 2; i++) {
+    const int token = i / 4 * 8 + i % 2;
+    if (first_token + token < y.tokens) corner[token * y.stride + i / 2 % 2 * 8] = sums[i];
+  }
+}
+
+// Turns 32 tokens at a time through shared memory, so that each token's part of the panel goes out in one piece.
+INLINE void write_bf16(const Sums& sums, Shared& shared, const Product& y, const Tile& tile, int panel) {
+  constexpr int HALVES = OUTPUT == ToSwiGlu ? 1 : 2, RUNS = 4 * HALVES;
+  const int lane = lane_index(), warp = warp_index() % 4;
+  bf16* corner = (bf16*)y.values + u64(tile.first_token) * y.stride + (tile.first_row + panel * PANEL_ROWS) * HALVES / 2;
+  UNROLL for (int first = 0; first < TOKENS; first += 32) {
+    UNROLL for (int half = 0; half < HALVES; half++) {
+      u32 pairs[4];
+      UNROLL for (int n = 0; n < 4; n++) {
+        const float* c = &sums[first / 2 + 4 * n + 2 * half];
+        pairs[n] = OUTPUT == ToSwiGlu ? to_bf16x2(swiglu(c[0], c[2]), swiglu(c[1], c[3])) : to_bf16x2(c[0], c[1]);
+      }
+      store_matrices_transposed(&shared.outgoing[panel][lane][(warp * HALVES + half) ^ lane % 8], pairs);
+    }
+    sync_threads(1 + panel, 128);
+    UNROLL for (int round = 0; round < HALVES; round++) {
+      const int index = threadIdx.x % 128 + 128 * round, token = index / RUNS, run = index % RUNS;
+      if (tile.first_token + first + token >= y.tokens) continue;
+      *(uint4*)(corner + (first + token) * y.stride + 8 * run) = shared.outgoing[panel][token][run ^ token % 8];
+    }
+    sync_threads(1 + panel, 128);
+  }
+}
+
+INLINE void consume(Shared& shared, const Matrix& w, const float* token_scales, const Product& y) {
+  const int panel = warp_index() / 4;
+  if (EARLY) let_next_kernel_start();
+  wait_for_previous_kernel();
+  if (!EARLY) let_next_kernel_start();
+  Cursor cursor;
+  for_each_tile(w, y, [&](const Tile& tile) {
+    const int row = tile.first_row + warp_index() * 16 + lane_index() / 4;
+    const float scales[2] = {w.row_scale(row), w.row_scale(row + 8)};
+    const float biases[2] = {tile.split ? 0.0f : w.row_bias(row), tile.split ? 0.0f : w.row_bias(row + 8)};
+    Sums sums = {};
+    u32 fragments[2][SLICES / 2][4];
+    int previous_slot = -1;
+    pin(sums);
+#pragma unroll 1
+    for (int column = tile.columns.begin; column < tile.columns.end; column += STAGE_COLUMNS, cursor.advance()) {
+      cursor.wait_until_full(shared.full);
+      if constexpr (UNPACKS) multiply_unpacked(sums, shared, cursor.slot, previous_slot, panel, fragments);
+      else multiply_direct(sums, shared, cursor.slot, previous_slot, panel);
+      previous_slot = cursor.slot;
+    }
+    wgmma_wait<0>();
+    pin(sums);
+    release(shared, previous_slot);
+
+    UNROLL for (int i = 0; i < TOKENS / 2; i++) {
+      if (FP8_INPUT) sums[i] *= token_scales[tile.first_token + i / 4 * 8 + lane_index() % 4 * 2 + i % 2];
+      sums[i] = fmaf(sums[i], scales[i / 2 % 2], biases[i / 2 % 2]);
+    }
+    if constexpr (OUTPUT == ToF32) write_f32(sums, y, tile, row);
+    else write_bf16(sums, shared, y, tile, panel);
+  });
+}
+
+// `token_scales` is padded to whole tiles.
+KERNEL(THREADS, BLOCKS_PER_SM) gemm_wgmma(const __grid_constant__ TensorMap x, const float* token_scales, Matrix w, Product y) {
+  extern __shared__ __align__(1024) u8 dynamic_shared[];
+  Shared& shared = *(Shared*)dynamic_shared;
+  if (threadIdx.x < STAGES) {
+    shared.full[threadIdx.x].init(2);
+    shared.empty[threadIdx.x].init(8 * CLUSTER);
+    publish_barriers();
+  }
+  if (CLUSTER > 1) sync_cluster();
+  else __syncthreads();
+
+  const int warp = warp_index();
+  if (warp >= WEIGHT_WARP) {
+    if (WIDE) give_up_registers();
+    if (warp == WEIGHT_WARP && lane_index() == 0) load_weights(shared, w, y);
+    if (warp == INPUT_WARP && lane_index() == 0) load_inputs(shared, w, x, y);
+  } else {
+    if (WIDE) take_registers();
+    consume(shared, w, token_scales, y);
+  }
+  if (CLUSTER > 1) sync_cluster();  // a block's barriers must outlive its partner's arrivals
+}

@@ -1,0 +1,104 @@
+// The paged KV cache, and the way into it: QK-norm, RoPE and the store.
+//
+// Given:  QUERY_HEADS, KV_HEADS, HEAD_SIZE (64 or 128), FP8_KV.
+// Layout: a layer is [page][KV head][keys, values][two groups of 8 tokens][atoms along the head]. A page's keys
+//         for one head are one piece that a bulk copy can hand to wgmma as it is.
+#pragma once
+#include "step.cuh"
+
+constexpr int GROUP_HEADS = QUERY_HEADS / KV_HEADS;
+constexpr int RUN_BYTES = FP8_KV ? 8 : 16;  // of eight values
+constexpr int ROW_ATOMS = HEAD_SIZE / 8 * RUN_BYTES / 64;
+constexpr int PAGE_BYTES = 2 * ROW_ATOMS * ATOM_BYTES;  // of one head's keys, or values
+// Scores are kept in units in which the softmax is a power of two.
+constexpr float SCORE_SCALE = 1.44269504f * (HEAD_SIZE == 64 ? 0.125f : 0.08838835f);
+// Stands for the largest of no scores. Finite, so that subtracting it from a masked score gives no NaN.
+constexpr float NO_SCORE = -1e30f;
+static_assert((HEAD_SIZE == 64 || HEAD_SIZE == 128) && QUERY_HEADS % KV_HEADS == 0);
+
+struct Layer {
+  const int* tables;
+  u8* cache;
+  bf16* qkv;
+  bf16* out;
+  const float* frequencies;
+  const float* query_norm;  // or null
+  const float* key_norm;
+  int qkv_stride, out_stride;
+  int window;
+  float rope_magnitude, norm_epsilon;
+
+  INLINE u8* keys(int page, int kv_head) const { return cache + (u64(page) * KV_HEADS + kv_head) * 2 * PAGE_BYTES; }
+  INLINE bf16* head(int row, int head) const { return qkv + u64(row) * qkv_stride + head * HEAD_SIZE; }
+  INLINE int first_visible(int position) const { return max(position + 1 - window, 0); }
+};
+
+// Where chunk `chunk` of row `row` lies, among rows that are ATOMS atoms wide.
+template <int ATOMS> INLINE int chunk_offset(int row, int chunk) {
+  return (row / 8 * ATOMS + chunk / 4) * ATOM_BYTES + atom_offset(row % 8, chunk % 4);
+}
+
+// Run `i` of a cached chunk, in bf16.
+INLINE uint4 cached_run(uint4 chunk, int i) {
+  if (!FP8_KV) return chunk;
+  const u32 first = word(chunk, 2 * i), second = word(chunk, 2 * i + 1);
+  return {widen_fp8_pair(first, 0), widen_fp8_pair(first, 1), widen_fp8_pair(second, 0), widen_fp8_pair(second, 1)};
+}
+
+constexpr int HEAD_LANES = HEAD_SIZE / 16;
+
+// A thread's part in preparing one head of one token: a run of eight values from each half of the head. Heads are
+// numbered through queries, keys and values. Whole warps must take part.
+struct HeadSlice {
+  int head, run;
+  float cosines[8], sines[8];
+  float values[2][8];
+
+  // Reads only constants, so it can come before the wait.
+  INLINE HeadSlice(const Layer& layer, int head, int position) : head(head), run(threadIdx.x % HEAD_LANES) {
+    UNROLL for (int i = 0; i < 8; i++) {
+      // The angle is rounded to f32, as in training; 2 pi in two parts then reduces it without loss.
+      const float angle = __fmul_rn(position, layer.frequencies[8 * run + i]), turns = rintf(angle * 0.15915494f);
+      __sincosf(fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, angle)), &sines[i], &cosines[i]);
+    }
+  }
+
+  INLINE bool is_query() const { return head < QUERY_HEADS; }
+  INLINE bool is_value() const { return head >= QUERY_HEADS + KV_HEADS; }
+  INLINE int column(int half) const { return half * (HEAD_SIZE / 2) + 8 * run; }
+
+  INLINE void load_and_rotate(const Layer& layer, int row) {
+    UNROLL for (int half = 0; half < 2; half++) widen(*(const uint4*)(layer.head(row, head) + column(half)), values[half]);
+    if (layer.query_norm) {
+      float squares = 0;
+      UNROLL for (int i = 0; i < 16; i++) squares = fmaf(values[i / 8][i % 8], values[i / 8][i % 8], squares);
+      const float scale = rsqrtf(warp_sum<1, HEAD_LANES>(squares) / HEAD_SIZE + layer.norm_epsilon);
+      const float* weights = is_query() ? layer.query_norm : layer.key_norm;
+      UNROLL for (int i = 0; i < 16; i++) values[i / 8][i % 8] *= is_value() ? 1.0f : scale * weights[column(i / 8) + i % 8];
+    }
+    UNROLL for (int i = 0; i < 8; i++) {
+      const float a = values[0][i], b = values[1][i];
+      // Masked positions are multiplied by zero, not skipped, and a page keeps what its last owner left: so a
+      // cached value must be finite. A NaN still shows, through its key.
+      values[0][i] = is_value() ? finite(a) : fmaf(a, cosines[i], -b * sines[i]) * layer.rope_magnitude;
+      values[1][i] = is_value() ? finite(b) : fmaf(b, cosines[i], a * sines[i]) * layer.rope_magnitude;
+    }
+  }
+
+  static INLINE float finite(float value) { return fminf(fmaxf(value, -1e38f), 1e38f); }
+
+  INLINE void store_query(bf16* to) const {
+    UNROLL for (int half = 0; half < 2; half++) *(uint4*)(to + column(half)) = to_bf16x8(values[half]);
+  }
+
+  INLINE void store_in_cache(const Layer& layer, const TokenRow& token) const {
+    u8* page = layer.keys(token.page, (head - QUERY_HEADS) % KV_HEADS) + (is_value() ? PAGE_BYTES : 0);
+    UNROLL for (int half = 0; half < 2; half++) {
+      const int byte = column(half) / 8 * RUN_BYTES;
+      u8* to = page + chunk_offset<ROW_ATOMS>(token.position % PAGE_TOKENS, byte / 16) + byte % 16;
+      const float* v = values[half];
+      if (FP8_KV) *(uint2*)to = {to_fp8_pairs(v[0], v[1], v[2], v[3]), to_fp8_pairs(v[4], v[5], v[6], v[7])};
+      else *(uint4*)to = to_bf16x8(v);
+    }
+  }
+};

@@ -1,0 +1,87 @@
+// How a matrix is stored, and how its codes become bf16 in registers. One layout serves every kernel.
+//
+// Given:  FORMAT; GROUP, the columns that share a scale (0 if a row has at most one); FINE_SCALES, whether any
+//         group's scale has more bits than a bf16.
+// Layout: [panel of 64 rows][step][8 atoms]. A step is the columns that fill an atom's 64 bytes: 32, 64 or 128.
+//         So 16 rows of a step are 1 KB in one piece, and a panel's steps are one bulk copy.
+// Chunk:  16 bytes hold PAIRS runs of eight consecutive columns. Word t holds columns 2t and 2t + 1 of every run,
+//         run i in bits [b i, b i + b) of its two halves, for b-bit codes:
+//             int4    word t:  | 3' 2' 1' 0' | 3 2 1 0 |     i is column 8i + 2t, i' the column after it
+//         A lane that loads a whole chunk, and one that gets word t of it from ldmatrix, both unpack pairs of
+//         columns with a shift and a mask.
+// Scales: [panel][group][tile of 16 rows][g][rows g and g + 8], as f32. An int4 scale's low five bits are its
+//         zero point.
+// SwiGLU: in every 16 rows, the first eight are gate rows and the others their up rows, so a lane holds both.
+#pragma once
+#include "common.cuh"
+
+enum Format { Bf16, Int8, Fp8, Int4 };
+
+constexpr int PAIRS = FORMAT == Bf16 ? 1 : FORMAT == Int4 ? 4 : 2;
+constexpr int CHUNK_COLUMNS = 8 * PAIRS;
+constexpr int STEP_COLUMNS = 4 * CHUNK_COLUMNS;
+constexpr int PANEL_ROWS = 64;
+constexpr int PANEL_STEP_BYTES = 8 * ATOM_BYTES;
+constexpr u32 ZERO_POINT_BITS = FORMAT == Int4 ? 31 : 0;
+
+// What a linear layer writes.
+enum Output { ToBf16, ToSwiGlu, ToF32, ToStream };
+
+struct Matrix {
+  u8* codes;
+  u32* group_scales;
+  float* row_scales;  // or null
+  float* bias;        // or null
+  int rows;           // padded to 128
+  int columns;        // padded to 64 for bf16, else to 128
+
+  INLINE u8* chunk(int row, int chunk) const {
+    const u64 step = u64(row / PANEL_ROWS) * (columns / STEP_COLUMNS) + chunk / 4;
+    return codes + step * PANEL_STEP_BYTES + row % PANEL_ROWS / 8 * ATOM_BYTES + atom_offset(row % 8, chunk % 4);
+  }
+  INLINE u32* group_scale(int row, int column) const {
+    constexpr int SIZE = larger(GROUP, 1);
+    const u64 group = u64(row / PANEL_ROWS) * (columns / SIZE) + column / SIZE;
+    return group_scales + group * PANEL_ROWS + row % PANEL_ROWS / 16 * 16 + row % 8 * 2 + row % 16 / 8;
+  }
+  INLINE float row_scale(int row) const { return row_scales ? row_scales[row] : 1.0f; }
+  INLINE float row_bias(int row) const { return bias ? bias[row] : 0.0f; }
+};
+
+// Turns the codes of one group into bf16.
+struct Unpacker {
+  float scale;
+  bf16x2 minus_zero, coarse_scale, fine_scale;
+
+  INLINE explicit Unpacker(u32 stored_scale) {
+    scale = __uint_as_float(stored_scale & ~ZERO_POINT_BITS);
+    minus_zero = (stored_scale & ZERO_POINT_BITS) * 0x00010001 + 0xc300c300;
+    coarse_scale = to_bf16x2(scale, scale);
+    fine_scale = to_bf16x2(scale - low(coarse_scale), scale - low(coarse_scale));
+  }
+
+  // Pair `i` of a word without its scale, exactly. In bf16, 0x4300 + n is 128 + n.
+  INLINE bf16x2 unscaled(u32 codes, int i) const {
+    if constexpr (FORMAT == Int4) return add_bf16x2(mask_and_set(codes >> 4 * i, 0x000f000f, 0x43004300), minus_zero);
+    if constexpr (FORMAT == Fp8) return widen_fp8_pair(codes, i);
+    if constexpr (FORMAT == Int8) {
+      // 128 + the low seven bits, less 128, or less 256 if the sign bit is set.
+      const u32 bytes = codes >> 8 * i;
+      return add_bf16x2(mask_and_set(bytes, 0x007f007f, 0x43004300), mask_and_set(bytes, 0x00800080, 0xc300c300));
+    }
+    return codes;
+  }
+
+  // The same with its group's scale, rounded once.
+  INLINE bf16x2 scaled(u32 codes, int i) const {
+    const bf16x2 pair = unscaled(codes, i);
+    if constexpr (GROUP == 0) return pair;
+    return FINE_SCALES ? fma_bf16x2(pair, coarse_scale, mul_bf16x2(pair, fine_scale)) : mul_bf16x2(pair, coarse_scale);
+  }
+
+  // Run `i` of a chunk: eight consecutive columns.
+  template <bool SCALED = true> INLINE uint4 run(uint4 chunk, int i) const {
+    const auto pair = [&](u32 codes) { return SCALED ? scaled(codes, i) : unscaled(codes, i); };
+    return {pair(chunk.x), pair(chunk.y), pair(chunk.z), pair(chunk.w)};
+  }
+};

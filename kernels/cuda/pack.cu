@@ -1,0 +1,85 @@
+// Brings rows of weights into the layout of matrix.cuh, quantizing them on the way if asked. Runs at load only.
+//
+// Given:  the matrix's format.
+// Work:   a warp per row, a chunk per lane. The codes are those that quantize.rs gives on the host.
+#include "matrix.cuh"
+
+enum Kind { StoredBf16, StoredF16, StoredF32, Random, Codes };
+
+// Row-major weights, of which the columns from `first_column` on are kept.
+struct Source {
+  const void* values;
+  u64 seed;
+  u64 first_random_row;
+  int kind, rows, width, first_column, columns;
+  int int4_group;
+  float deviation;
+
+  INLINE float value(int row, int column) const {
+    const u64 at = u64(row) * width + column;
+    if (kind == StoredBf16) return low(((const u16*)values)[at]);
+    if (kind == StoredF32) return ((const float*)values)[at];
+    float value;
+    if (kind == StoredF16) {
+      asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(((const u16*)values)[at]));
+      return value;
+    }
+    value = float(int(hash(hash(seed, 0), first_random_row * width + at) >> 32)) / 2147483648.0f;
+    return low(to_bf16(value * (deviation * 1.7320508f)));
+  }
+};
+
+INLINE float usable(float scale) { return scale >= 1.17549435e-38f && scale < INFINITY ? scale : 1.0f; }
+
+INLINE float whole_row_scale(const Source& source, int row) {
+  float largest = 0;
+  for (int column = lane_index(); column < source.width; column += 32) largest = fmaxf(largest, fabsf(source.value(row, column)));
+  return usable(warp_max(largest) / (FORMAT == Int8 ? 127.0f : 448.0f));
+}
+
+// The scale and zero point of the int4 group that holds `column`.
+INLINE float2 group_range(const Source& source, int row, int column) {
+  const int first = column - column % source.int4_group;
+  float least = 0, most = 0;
+  for (column = first; column < min(first + source.int4_group, source.width); column++) {
+    const float value = source.value(row, column);
+    least = fminf(least, value), most = fmaxf(most, value);
+  }
+  const float scale = usable(low(to_bf16((most - least) / 15)));
+  return {scale, fminf(rintf(-least / scale), 15.0f)};
+}
+
+INLINE u32 encode(float value, float scale, float zero) {
+  if (FORMAT == Bf16) return to_bf16(value);
+  if (FORMAT == Fp8) return to_fp8(value / scale);
+  if (FORMAT == Int8) return int(rintf(value / scale)) & 0xff;
+  return u32(fminf(fmaxf(rintf(value / scale) + zero, 0.0f), 15.0f));
+}
+
+// Source row r becomes row `first_row + r`; or with `gate_half` 0 or 1, that row of the gate or of the up matrix.
+KERNEL(256) pack(Source source, Matrix w, int first_row, int gate_half) {
+  const int row = blockIdx.x * 8 + warp_index(), part_row = first_row + row;
+  if (row >= source.rows) return;
+  const int stored_row = gate_half < 0 ? part_row : part_row / 8 * 16 + gate_half * 8 + part_row % 8;
+
+  float2 range = {1.0f, 0.0f};
+  if (source.kind != Codes && (FORMAT == Int8 || FORMAT == Fp8)) {
+    range.x = whole_row_scale(source, row);
+    if (lane_index() == 0) w.row_scales[stored_row] = range.x;
+  }
+  for (int first = lane_index() * CHUNK_COLUMNS; first < source.columns; first += 32 * CHUNK_COLUMNS) {
+    if (source.kind != Codes && FORMAT == Int4) {
+      range = group_range(source, row, source.first_column + first);
+      if (first % larger(GROUP, 1) == 0) *w.group_scale(stored_row, first) = __float_as_uint(range.x) | u32(range.y);
+    }
+    u32 words[4] = {};
+    UNROLL for (int c = 0; c < CHUNK_COLUMNS; c++) {
+      if (first + c >= source.columns) break;
+      const int column = source.first_column + first + c;
+      const u32 code = source.kind == Codes ? ((const u8*)source.values)[u64(row) * source.width + column]
+                                            : encode(source.value(row, column), range.x, range.y);
+      words[c % 8 / 2] |= code << (c % 2 * 16 + c / 8 * (16 / PAIRS));
+    }
+    *(uint4*)w.chunk(stored_row, first / CHUNK_COLUMNS) = {words[0], words[1], words[2], words[3]};
+  }
+}

@@ -1,0 +1,361 @@
+//! Thin owners of the driver's objects. All work goes to one stream.
+
+use std::alloc::Layout;
+use std::ffi::{CStr, c_void};
+use std::marker::PhantomData;
+use std::ptr::{NonNull, null_mut};
+
+use bytemuck::Pod;
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
+
+use crate::{Error, Memory, Result};
+
+/// The oldest driver that has every call we make.
+const OLDEST_DRIVER: i32 = 12_080;
+
+/// Calls the driver and turns its status into a [`Result`].
+macro_rules! call {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        if $crate::cuda::driver::on_paper() {
+            Ok(())
+        } else {
+            $crate::cuda::driver::check(stringify!($function), cudarc::driver::sys::$function($($argument),*))
+        }
+    };
+}
+pub(crate) use call;
+
+#[cfg(test)]
+thread_local! {
+    /// Set by tests that plan launches for a card that is not there.
+    pub static ON_PAPER: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+}
+
+pub fn on_paper() -> bool {
+    #[cfg(test)]
+    return ON_PAPER.get();
+    #[cfg(not(test))]
+    false
+}
+
+pub fn check(function: &str, status: CUresult) -> Result<()> {
+    match status {
+        CUresult::CUDA_SUCCESS => Ok(()),
+        _ => Err(Error::Fault(format!("the CUDA driver reports {status:?} in {function}"))),
+    }
+}
+
+/// Loads and starts the driver, and returns the CUDA version that it supports, as 1000 major + 10 minor.
+pub fn start() -> Result<i32> {
+    // SAFETY: this only asks the loader for libcuda.
+    if !unsafe { sys::is_culib_present() } {
+        return Err(Error::NoGpu(
+            "no NVIDIA driver: libcuda.so.1 was not found\n  install the driver (570 or later); in a container, \
+             start it with --gpus all"
+                .into(),
+        ));
+    }
+    let mut version = 0;
+    // SAFETY: the library is there, and `version` outlives the call.
+    unsafe { call!(cuInit(0)).and_then(|()| call!(cuDriverGetVersion(&mut version))) }.map_err(|error| {
+        Error::NoGpu(format!("no usable GPU: {error}\n  check nvidia-smi, and CUDA_VISIBLE_DEVICES if it is set"))
+    })?;
+    if version < OLDEST_DRIVER {
+        return Err(Error::Unsupported(format!(
+            "the NVIDIA driver supports only CUDA {}\n  install driver 570 (CUDA 12.8) or later",
+            version_text(version)
+        )));
+    }
+    Ok(version)
+}
+
+pub fn version_text(version: i32) -> String {
+    format!("{}.{}", version / 1000, version % 1000 / 10)
+}
+
+/// The cards that this process can see.
+pub fn device_count() -> Result<usize> {
+    start()?;
+    let mut count = 0;
+    // SAFETY: the driver has started, and `count` outlives the call.
+    unsafe { call!(cuDeviceGetCount(&mut count)) }?;
+    Ok(count as usize)
+}
+
+/// What kernels and tiles are chosen from.
+#[derive(Clone, Debug)]
+pub struct Card {
+    pub name: String,
+    /// 10 major + minor.
+    pub capability: usize,
+    pub sms: usize,
+    /// The most that one block can have.
+    pub shared_bytes: usize,
+    pub datasheet_gb_s: f64,
+}
+
+impl Card {
+    pub fn query(ordinal: usize) -> Result<Self> {
+        let count = device_count()?;
+        if ordinal >= count {
+            return Err(Error::Unsupported(format!(
+                "there is no GPU {ordinal}: {count} can be seen, numbered from 0\n  check --devices, --tp and \
+                 CUDA_VISIBLE_DEVICES"
+            )));
+        }
+        let attribute = |attribute| {
+            let mut value = 0;
+            // SAFETY: the ordinal was checked, and `value` outlives the call.
+            unsafe { call!(cuDeviceGetAttribute(&mut value, attribute, ordinal as i32)) }.map(|()| value as usize)
+        };
+        let mut name = [0_u8; 256];
+        // SAFETY: the driver writes at most the length that it is given.
+        unsafe { call!(cuDeviceGetName(name.as_mut_ptr().cast(), 255, ordinal as i32)) }?;
+        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
+        let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        if major < 8 {
+            return Err(Error::Unsupported(format!(
+                "GPU {ordinal}, {name}, has compute capability {major}.{minor}; the kernels need 8.0 (Ampere) or \
+                 later\n  use a newer card, or --device cpu"
+            )));
+        }
+        let clock_khz = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?;
+        let bus_bits = attribute(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?;
+        Ok(Self {
+            name,
+            capability: 10 * major + minor,
+            sms: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+            datasheet_gb_s: (2 * clock_khz * bus_bits / 8) as f64 / 1e6,
+        })
+    }
+
+    /// NVRTC's name for the card.
+    pub fn target(&self) -> String {
+        format!("sm_{}{}", self.capability, if self.capability == 90 { "a" } else { "" })
+    }
+}
+
+/// An address in device memory; zero is null.
+pub type Address = u64;
+
+/// The stream, on a card whose context is current on this thread for the rest of the process.
+pub struct Queue {
+    pub raw: sys::CUstream,
+}
+
+impl Queue {
+    pub fn open(ordinal: usize) -> Result<Self> {
+        let (mut context, mut raw) = (null_mut(), null_mut());
+        // SAFETY: the driver has started, and the results outlive the calls. The context is never released, so
+        // everything made in it may be dropped in any order.
+        unsafe {
+            call!(cuDevicePrimaryCtxRetain(&mut context, ordinal as i32)).map_err(|error| {
+                Error::Fault(format!("GPU {ordinal} cannot be opened: {error}\n  nvidia-smi shows what is using it"))
+            })?;
+            call!(cuCtxSetCurrent(context))?;
+            call!(cuStreamCreate(&mut raw, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
+        }
+        Ok(Self { raw })
+    }
+
+    pub fn memory(&self) -> Result<Memory> {
+        let (mut free_bytes, mut total_bytes) = (0, 0);
+        // SAFETY: the results outlive the call.
+        unsafe { call!(cuMemGetInfo_v2(&mut free_bytes, &mut total_bytes)) }?;
+        Ok(Memory { free_bytes, total_bytes })
+    }
+
+    /// Memory that the stream will find zeroed.
+    pub fn allocate(&self, bytes: usize) -> Result<Allocation> {
+        let (mut address, bytes) = (0, bytes.max(16));
+        // SAFETY: `address` outlives the call.
+        if let Err(error) = unsafe { call!(cuMemAlloc_v2(&mut address, bytes)) } {
+            let free_bytes = self.memory().map_err(|_| error)?.free_bytes;
+            return Err(Error::OutOfMemory { needed_bytes: bytes, free_bytes });
+        }
+        let allocation = Allocation { address, bytes, on_its_thread: PhantomData };
+        // SAFETY: the range is the allocation just made.
+        unsafe { call!(cuMemsetD8Async(address, 0, bytes, self.raw)) }?;
+        Ok(allocation)
+    }
+
+    /// A new allocation that holds `values`.
+    pub fn upload<T: Pod>(&self, values: &[T]) -> Result<Allocation> {
+        let allocation = self.allocate(size_of_val(values))?;
+        self.write(&allocation, values)?;
+        Ok(allocation)
+    }
+
+    /// Queues a copy from ordinary memory, which the driver has read by the time this returns.
+    pub fn write<T: Pod>(&self, to: &Allocation, values: &[T]) -> Result<()> {
+        let bytes = size_of_val(values);
+        assert!(bytes <= to.bytes, "a copy fits its allocation");
+        if bytes == 0 {
+            return Ok(());
+        }
+        // SAFETY: both ranges are in bounds.
+        unsafe { call!(cuMemcpyHtoDAsync_v2(to.address, values.as_ptr().cast(), bytes, self.raw)) }
+    }
+
+    /// Queues a copy of the first `bytes` of `from`, which should not change until the stream has passed it.
+    pub fn write_pinned(&self, to: &Allocation, from: &Pinned, bytes: usize) -> Result<()> {
+        assert!(bytes <= to.bytes && bytes <= from.layout.size(), "a copy fits its allocations");
+        // SAFETY: both ranges are in bounds, and dropping either waits for the device.
+        unsafe { call!(cuMemcpyHtoDAsync_v2(to.address, from.start.as_ptr().cast(), bytes, self.raw)) }
+    }
+
+    /// Waits for the stream, and returns the first `count` values.
+    pub fn read<T: Pod>(&self, from: &Allocation, count: usize) -> Result<Vec<T>> {
+        let mut values = vec![T::zeroed(); count];
+        let bytes = size_of_val(&values[..]);
+        assert!(bytes <= from.bytes, "a copy fits its allocation");
+        // SAFETY: both ranges are in bounds, and a copy to ordinary memory is over when the call returns.
+        unsafe { call!(cuMemcpyDtoHAsync_v2(values.as_mut_ptr().cast(), from.address, bytes, self.raw)) }?;
+        self.wait().map(|()| values)
+    }
+
+    pub fn wait(&self) -> Result<()> {
+        // SAFETY: the stream is alive.
+        unsafe { call!(cuStreamSynchronize(self.raw)) }
+    }
+
+    /// Until [`end_capture`](Self::end_capture), work is recorded and not run.
+    pub fn begin_capture(&self) -> Result<()> {
+        // SAFETY: the stream is alive.
+        unsafe { call!(cuStreamBeginCapture_v2(self.raw, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)) }
+    }
+
+    pub fn end_capture(&self) -> Result<Graph> {
+        let (mut recording, mut raw) = (null_mut(), null_mut());
+        // SAFETY: the results outlive the calls, and an instantiated graph does not need its recording.
+        unsafe {
+            call!(cuStreamEndCapture(self.raw, &mut recording))?;
+            let instantiated = call!(cuGraphInstantiateWithFlags(&mut raw, recording, 0));
+            call!(cuGraphDestroy(recording)).and(instantiated)?;
+            let graph = Graph { raw };
+            call!(cuGraphUpload(raw, self.raw)).map(|()| graph)
+        }
+    }
+
+    /// # Safety
+    /// Every buffer that the graph's launches use must still be alive.
+    pub unsafe fn replay(&self, graph: &Graph) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { call!(cuGraphLaunch(graph.raw, self.raw)) }
+    }
+}
+
+/// Device memory. Dropping it waits for the work that is queued.
+pub struct Allocation {
+    pub address: Address,
+    pub bytes: usize,
+    on_its_thread: PhantomData<*const ()>,
+}
+
+/// The address of an allocation, or null.
+pub fn address_of(allocation: &Option<Allocation>) -> Address {
+    allocation.as_ref().map_or(0, |allocation| allocation.address)
+}
+
+/// Host memory that the device can read and write.
+pub struct Pinned {
+    start: NonNull<u8>,
+    layout: Layout,
+    pub address: Address,
+}
+
+impl Pinned {
+    pub fn new(bytes: usize) -> Result<Self> {
+        let layout =
+            Layout::from_size_align(bytes.max(1).next_multiple_of(4096), 4096).expect("a size that fits memory");
+        // SAFETY: the layout is not empty.
+        let start = NonNull::new(unsafe { std::alloc::alloc_zeroed(layout) });
+        let mut pinned =
+            Self { start: start.unwrap_or_else(|| std::alloc::handle_alloc_error(layout)), layout, address: 0 };
+        let host: *mut c_void = pinned.start.as_ptr().cast();
+        // SAFETY: the range is whole pages that `pinned` owns, and it is unregistered before it is freed.
+        unsafe {
+            call!(cuMemHostRegister_v2(host, layout.size(), sys::CU_MEMHOSTREGISTER_DEVICEMAP))?;
+            call!(cuMemHostGetDevicePointer_v2(&mut pinned.address, host, 0))?;
+        }
+        Ok(pinned)
+    }
+
+    /// The contents. The caller has waited for any work that writes them.
+    pub fn values<T: Pod>(&mut self) -> &mut [T] {
+        // SAFETY: the memory is owned, initialized and aligned to a page, and any bits are a `T`.
+        unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr().cast(), self.layout.size() / size_of::<T>()) }
+    }
+}
+
+/// A point in the stream.
+pub struct Event {
+    raw: sys::CUevent,
+}
+
+impl Event {
+    pub fn new(timed: bool) -> Result<Self> {
+        let flags = if timed { 0 } else { sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32 };
+        let mut raw = null_mut();
+        // SAFETY: `raw` outlives the call.
+        unsafe { call!(cuEventCreate(&mut raw, flags)) }.map(|()| Self { raw })
+    }
+
+    pub fn record(&self, queue: &Queue) -> Result<()> {
+        // SAFETY: both are alive.
+        unsafe { call!(cuEventRecord(self.raw, queue.raw)) }
+    }
+
+    /// Returns at once if the event was never recorded.
+    pub fn wait(&self) -> Result<()> {
+        // SAFETY: the event is alive.
+        unsafe { call!(cuEventSynchronize(self.raw)) }
+    }
+
+    pub fn has_passed(&self) -> Result<bool> {
+        // SAFETY: the event is alive.
+        match unsafe { sys::cuEventQuery(self.raw) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            status => check("cuEventQuery", status).map(|()| true),
+        }
+    }
+
+    pub fn microseconds_since(&self, earlier: &Event) -> Result<f64> {
+        let mut milliseconds = 0.0;
+        // SAFETY: both are alive, and `milliseconds` outlives the call.
+        unsafe { call!(cuEventElapsedTime_v2(&mut milliseconds, earlier.raw, self.raw)) }?;
+        Ok(f64::from(milliseconds) * 1e3)
+    }
+}
+
+/// Recorded launches.
+pub struct Graph {
+    raw: sys::CUgraphExec,
+}
+
+/// After a fault these calls fail too, and there is nothing more to do about it.
+macro_rules! release_on_drop {
+    ($($owner:ident => |$this:ident| $release:block)*) => {$(
+        impl Drop for $owner {
+            fn drop(&mut self) {
+                let $this = self;
+                // SAFETY: the object is owned, and the driver holds on to whatever queued work still uses.
+                let _: Result<()> = unsafe { $release };
+            }
+        }
+    )*};
+}
+
+release_on_drop! {
+    Queue => |queue| { call!(cuStreamDestroy_v2(queue.raw)) }
+    Event => |event| { call!(cuEventDestroy_v2(event.raw)) }
+    Graph => |graph| { call!(cuGraphExecDestroy(graph.raw)) }
+    Allocation => |memory| { call!(cuCtxSynchronize()).and(call!(cuMemFree_v2(memory.address))) }
+    Pinned => |memory| {
+        let unregistered = call!(cuCtxSynchronize()).and(call!(cuMemHostUnregister(memory.start.as_ptr().cast())));
+        std::alloc::dealloc(memory.start.as_ptr(), memory.layout);
+        unregistered
+    }
+}

@@ -1,0 +1,276 @@
+//! The CUDA backend.
+//!
+//! The kernels are in `kernels/cuda`. `tiles` chooses among them, `linear`, `residual`, `attention` and `sample`
+//! launch them, and `graphs` records and times whole passes. The driver, NVRTC and NCCL are loaded at run time.
+
+mod attention;
+mod buffers;
+mod collectives;
+mod compiler;
+mod driver;
+mod graphs;
+mod inspect;
+mod launcher;
+mod libraries;
+mod linear;
+mod matrix;
+mod nccl;
+mod residual;
+mod sample;
+mod sources;
+mod step;
+#[cfg(test)]
+mod tests;
+mod tiles;
+mod tune;
+
+use std::collections::HashMap;
+
+use attention::{Kv, Rope};
+use buffers::{Norm, PADDING, Rows, Scratch, Stream};
+use compiler::Compiler;
+pub use driver::device_count;
+use driver::{Card, Graph, Queue};
+use half::bf16;
+use launcher::Launcher;
+use linear::Results;
+use matrix::{Matrix, Staging};
+use nccl::{Communicator, Nccl};
+pub use nccl::{NcclAbort, NcclId};
+use residual::Update;
+use step::{Step, StepShape};
+use tiles::{GEMV_MOST_TOKENS, Target};
+
+use crate::{
+    Attention, Backend, Batch, Device, Input, KernelTime, KvShape, Limits, Mask, Memory, Options, Output, Part, Picked,
+    Result, Stacking,
+};
+
+/// One GPU. It stays on the thread that opened it.
+pub struct Cuda {
+    /// Before `group`: graphs must be destroyed before the communicator that they use.
+    graphs: HashMap<StepShape, Graph>,
+    group: Option<Communicator>,
+    uses_graphs: bool,
+    target: Target,
+    scratch: Scratches,
+    staging: Option<Staging>,
+    launcher: Launcher,
+}
+
+#[derive(Default)]
+struct Scratches {
+    /// The splits of a product or of attention.
+    splits: Scratch,
+    /// The results of a matrix's segments, or of the ranks.
+    pieces: Scratch,
+    reordered: Scratch,
+    fp8_inputs: Scratch,
+    token_scales: Scratch,
+    /// Zeros between launches.
+    counters: Scratch,
+}
+
+impl Scratches {
+    fn trim(&mut self) {
+        let Self { splits, pieces, reordered, fp8_inputs, token_scales, counters } = self;
+        [splits, pieces, reordered, fp8_inputs, token_scales, counters].into_iter().for_each(Scratch::trim);
+    }
+}
+
+/// What was found of the driver, the cards, NVRTC and NCCL, or how to get what was not.
+pub fn survey() -> Vec<(&'static str, Result<String>)> {
+    let driver = driver::start();
+    let compiler = Compiler::find(*driver.as_ref().unwrap_or(&13_000));
+    let cards = (0..device_count().unwrap_or(0)).map(|ordinal| {
+        let describe = |card: Card| format!("{ordinal}: {}, {}, {} SMs", card.name, card.target(), card.sms);
+        ("card", Card::query(ordinal).map(describe))
+    });
+    let nvrtc = compiler
+        .map(|Compiler { version: (major, minor), found, .. }| format!("{major}.{minor}, {}", found.path.display()));
+    let nccl = Nccl::get().map(|Nccl { version, found, .. }| {
+        format!("{}.{}.{}, {}", version / 10_000, version / 100 % 100, version % 100, found.path.display())
+    });
+    let driver = driver.map(|version| format!("CUDA {}", driver::version_text(version)));
+    [("driver", driver)].into_iter().chain(cards).chain([("NVRTC", nvrtc), ("NCCL", nccl)]).collect()
+}
+
+impl Cuda {
+    /// Opens a card. `WARPLINE_NO_DEPENDENT_LAUNCH=1` keeps kernels from overlapping, and must change no result.
+    pub fn open(ordinal: usize, options: Options) -> Result<Self> {
+        let card = Card::query(ordinal)?;
+        Ok(Self::on(card, Compiler::find(driver::start()?)?, Queue::open(ordinal)?, options))
+    }
+
+    fn on(card: Card, compiler: Compiler, queue: Queue, options: Options) -> Self {
+        let switched_off = std::env::var_os("WARPLINE_NO_DEPENDENT_LAUNCH").is_some_and(|value| value != "0");
+        let dependent_launch = card.capability >= 90 && !options.portable && !switched_off;
+        Self {
+            graphs: HashMap::new(),
+            group: None,
+            uses_graphs: !options.no_graphs,
+            target: Target::new(&card, options),
+            scratch: Scratches::default(),
+            staging: None,
+            launcher: Launcher::new(card, queue, compiler, dependent_launch),
+        }
+    }
+
+    fn set_carveout(&mut self, shape: StepShape) {
+        let default = match shape.tokens {
+            _ if !self.target.uses_gemv(shape.tokens) => 0,
+            1 => 43,
+            _ => 71,
+        };
+        self.launcher.carveout_percent = Some(tune::get("carveout", default)).filter(|&percent| percent > 0);
+    }
+
+    fn stream_update(&mut self, x: &Rows<f32>, starts: bool, norm: &Norm, stream: &mut Stream) -> Result<()> {
+        assert_eq!((x.count, x.width), (stream.x.count, stream.x.width), "an update has the stream's shape");
+        self.update_stream(Update { values: Results::F32(x.view()), parts: 1, starts }, norm, stream)
+    }
+}
+
+impl Backend for Cuda {
+    type Matrix = Matrix;
+    type Norm = Norm;
+    type Rope = Rope;
+    type Buffer = Rows<bf16>;
+    type Sums = Rows<f32>;
+    type Stream = Stream;
+    type Kv = Kv;
+    type Step = Step;
+
+    fn device(&self) -> Device {
+        let Card { name, datasheet_gb_s, .. } = &self.launcher.card;
+        Device { name: name.clone(), is_gpu: true, datasheet_gb_s: Some(*datasheet_gb_s) }
+    }
+
+    fn memory(&self) -> Result<Memory> {
+        self.launcher.queue.memory()
+    }
+
+    fn load_matrix(&mut self, parts: &[Part], stacking: Stacking) -> Result<Matrix> {
+        self.build_matrix(parts, stacking)
+    }
+
+    fn matrix_bytes(matrix: &Matrix) -> usize {
+        matrix.segments.iter().map(|segment| segment.shape.bytes()).sum()
+    }
+
+    fn load_norm(&mut self, weights: &[f32], epsilon: f32) -> Result<Norm> {
+        let mut padded = weights.to_vec();
+        padded.resize(weights.len().next_multiple_of(PADDING), 0.0);
+        Ok(Norm { weights: self.launcher.queue.upload(&padded)?, width: weights.len(), epsilon })
+    }
+
+    fn load_rope(&mut self, frequencies: &[f32], magnitude: f32) -> Result<Rope> {
+        Ok(Rope { frequencies: self.launcher.queue.upload(frequencies)?, head_size: 2 * frequencies.len(), magnitude })
+    }
+
+    fn new_buffer(&mut self, rows: usize, width: usize) -> Result<Rows<bf16>> {
+        Rows::new(&self.launcher.queue, rows, width)
+    }
+
+    fn new_sums(&mut self, rows: usize, width: usize) -> Result<Rows<f32>> {
+        Rows::new(&self.launcher.queue, rows, width)
+    }
+
+    fn new_stream(&mut self, rows: usize, width: usize) -> Result<Stream> {
+        let (x, normed) = (self.new_sums(rows, width)?, self.new_buffer(rows, width)?);
+        let squares = self.launcher.queue.allocate(4 * GEMV_MOST_TOKENS * x.stride() / 16)?;
+        Ok(Stream { x, normed, squares, pending_epsilon: None })
+    }
+
+    fn new_step(&mut self, limits: &Limits) -> Result<Step> {
+        self.staging = None;
+        self.graphs.clear();
+        Step::new(&self.launcher.queue, limits)
+    }
+
+    fn new_kv(&mut self, shape: KvShape) -> Result<Kv> {
+        Kv::new(&self.launcher.queue, shape)
+    }
+
+    fn warm_up(&mut self, step: &mut Step, pass: impl FnMut(&mut Self, &Step) -> Result<()>) -> Result<()> {
+        self.prepare_every_step(step, pass)
+    }
+
+    fn load_step(&mut self, step: &mut Step, batch: &Batch) -> Result<()> {
+        self.launcher.break_overlap();
+        step.load(&self.launcher.queue, &self.target, batch)?;
+        self.set_carveout(step.shape);
+        Ok(())
+    }
+
+    fn forward(&mut self, step: &Step, pass: impl FnOnce(&mut Self, &Step) -> Result<()>) -> Result<()> {
+        self.run_forward(step, pass)
+    }
+
+    fn embed(
+        &mut self,
+        step: &Step,
+        table: &Matrix,
+        first_token: usize,
+        kv: &mut Kv,
+        out: &mut Rows<f32>,
+    ) -> Result<()> {
+        self.run_embed(step, table, first_token, kv, out)
+    }
+
+    fn start_stream(&mut self, x: &Rows<f32>, norm: &Norm, stream: &mut Stream) -> Result<()> {
+        stream.x.rewrite(x.count);
+        self.stream_update(x, true, norm, stream)
+    }
+
+    fn add_to_stream(&mut self, x: &Rows<f32>, norm: &Norm, stream: &mut Stream) -> Result<()> {
+        self.stream_update(x, false, norm, stream)
+    }
+
+    fn linear(&mut self, input: Input<Self>, matrix: &Matrix, output: Output<Self>) -> Result<()> {
+        self.run_linear(input, matrix, output)
+    }
+
+    fn attention(
+        &mut self,
+        step: &Step,
+        qkv: &mut Rows<bf16>,
+        layer: Attention<Self>,
+        kv: &mut Kv,
+        out: &mut Rows<bf16>,
+    ) -> Result<()> {
+        self.run_attention(step, qkv, layer, kv, out)
+    }
+
+    fn select_picks(&mut self, step: &Step, stream: &Stream, norm: &Norm, out: &mut Rows<bf16>) -> Result<()> {
+        self.run_select(step, stream, norm, out)
+    }
+
+    fn all_reduce(&mut self, x: &mut Rows<f32>) -> Result<()> {
+        self.run_all_reduce(x.view())
+    }
+
+    fn all_gather(&mut self, share: &Rows<f32>, whole: &mut Rows<f32>) -> Result<()> {
+        self.run_all_gather(share, whole)
+    }
+
+    fn sample(&mut self, step: &mut Step, logits: &Rows<f32>, kv: &Kv, masks: &[Mask]) -> Result<()> {
+        self.run_sample(step, logits, kv, masks)
+    }
+
+    fn collect(&mut self, step: &mut Step) -> Result<Vec<Picked>> {
+        self.collect_picks(&mut step.sampler)
+    }
+
+    fn profile(
+        &mut self,
+        step: &Step,
+        mut pass: impl FnMut(&mut Self, &Step) -> Result<()>,
+    ) -> Result<Vec<KernelTime>> {
+        self.time_by_kernel(|cuda| pass(cuda, step))
+    }
+
+    fn read_ceiling_gb_s(&mut self) -> Result<f64> {
+        self.measure_reads()
+    }
+}

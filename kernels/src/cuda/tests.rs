@@ -1,0 +1,66 @@
+//! What can be checked of the CUDA backend without a GPU: that its launches can be planned for every kind of card,
+//! and that the kernels which they name compile.
+
+use std::collections::BTreeSet;
+use std::io::Write;
+
+use super::compiler::{Compiler, Kernel};
+use super::driver::{Card, ON_PAPER, Queue};
+use super::{Cuda, sources};
+use crate::Options;
+use crate::parallel::map_in_parallel;
+use crate::selftest::{Case, PATHS};
+
+/// Capability, SMs and shared memory of an A100, an L4, an H100 and an RTX 5090.
+pub const CARDS: [(usize, usize, usize); 4] =
+    [(80, 108, 163 << 10), (89, 58, 99 << 10), (90, 132, 227 << 10), (120, 170, 99 << 10)];
+
+/// A backend whose calls to the driver do nothing.
+pub fn on_paper((capability, sms, shared_bytes): (usize, usize, usize), options: Options) -> Cuda {
+    ON_PAPER.set(true);
+    let card = Card { name: "paper".into(), capability, sms, shared_bytes, datasheet_gb_s: 1.0 };
+    Cuda::on(card, Compiler::find(13_000).unwrap(), Queue::open(0).unwrap(), options)
+}
+
+/// The kernels that the self-test launches on a card.
+pub fn planned(card: (usize, usize, usize), real_shapes: bool) -> Vec<Kernel> {
+    let mut kernels = vec![Kernel::new("read_memory")];
+    for (_, options) in PATHS.into_iter().filter(|(_, options)| card.0 == 90 || !options.portable) {
+        let mut cases = Case::all(real_shapes).into_iter().filter(|case| case.suits(options));
+        kernels.extend(
+            on_paper(card, options).plan(|cuda| cases.try_for_each(|case| case.run(cuda, false).map(drop))).unwrap(),
+        );
+    }
+    kernels.sort_by_key(ToString::to_string);
+    kernels.dedup();
+    kernels
+}
+
+/// Every kernel, in every weight format and for both cache types. The other macros vary from one to the next.
+#[test]
+fn every_kernel_compiles_for_every_card() {
+    let compiler = match Compiler::find(13_000) {
+        Ok(compiler) => compiler,
+        Err(error) if std::env::var_os("WARPLINE_REQUIRE_NVRTC").is_some() => panic!("{error}"),
+        Err(_) => return drop(std::io::stderr().write_all(b"skipped: no NVRTC\n")),
+    };
+    for card in CARDS {
+        let target = on_paper(card, Options::default()).launcher.card.target();
+        let mut kernels = planned(card, false);
+        let mut seen = BTreeSet::new();
+        kernels.retain(|kernel| {
+            let text = kernel.to_string();
+            let essence = |word: &&str| ["FORMAT=", "FP8_", "FUSED="].iter().any(|name| word.starts_with(name));
+            seen.insert((kernel.name, text.split(' ').filter(essence).collect::<String>()))
+        });
+        let names: BTreeSet<_> = kernels.iter().map(|kernel| kernel.name).collect();
+        let hopper_only = |name: &str| name.ends_with("wgmma") || name == "inputs_to_fp8";
+        let wanted =
+            sources::KERNELS.iter().map(|source| source.name).filter(|name| card.0 == 90 || !hopper_only(name));
+        assert_eq!(names, wanted.collect(), "{target}");
+        for outcome in map_in_parallel(&kernels, usize::MAX, |kernel| compiler.run(kernel, &target)) {
+            let (code, log) = outcome.unwrap_or_else(|error| panic!("{error}"));
+            assert!(code.starts_with(b"\x7fELF") && !log.contains("Performance Loss"), "{target}: {log}");
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! Spreading slow, independent jobs over the machine's cores.
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
+
+/// The threads that this process can run at once.
+pub fn cores() -> usize {
+    thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// `job` of each item, in order, computed on at most `most_threads` threads.
+pub fn map_in_parallel<T: Sync, R: Send + Sync>(
+    items: &[T],
+    most_threads: usize,
+    job: impl Fn(&T) -> R + Sync,
+) -> Vec<R> {
+    let results: Vec<OnceLock<R>> = items.iter().map(|_| OnceLock::new()).collect();
+    let next = AtomicUsize::new(0);
+    let work = || {
+        loop {
+            let index = next.fetch_add(1, Ordering::Relaxed);
+            let Some(item) = items.get(index) else { break };
+            results[index].get_or_init(|| job(item));
+        }
+    };
+    thread::scope(|scope| {
+        for _ in 0..cores().min(most_threads).min(items.len()) {
+            // A compiler's recursion needs more than the default stack.
+            thread::Builder::new().stack_size(16 << 20).spawn_scoped(scope, work).expect("a thread can be started");
+        }
+    });
+    results.into_iter().filter_map(OnceLock::into_inner).collect()
+}

@@ -1,0 +1,138 @@
+//! Attention over scattered pages, through prefill chunks, drafts, decode steps and mixes of them.
+
+use std::collections::HashMap;
+use std::fmt;
+
+use super::{Block, noise, norm_weights};
+use crate::inspect::Inspect;
+use crate::numerics::hash;
+use crate::{Attention, Batch, Heads, KvDtype, KvShape, Limits, PAGE_TOKENS, Result, Sequence, Token};
+
+const SEQUENCES: usize = 40;
+
+pub struct Case {
+    heads: Heads,
+    dtype: KvDtype,
+    window: Option<usize>,
+    qk_norm: bool,
+    /// The length of the longest prompt.
+    prompt: usize,
+}
+
+impl fmt::Display for Case {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let Self { heads: Heads { query, kv, size }, dtype, prompt, .. } = self;
+        let window = self.window.map_or(String::new(), |window| format!(", window {window}"));
+        let norm = if self.qk_norm { ", QK-norm" } else { "" };
+        write!(formatter, "attention {query}/{kv}x{size} {dtype:?} over {prompt} tokens{window}{norm}")
+    }
+}
+
+pub fn cases() -> Vec<Case> {
+    let case = |(query, kv, size), dtype, window, qk_norm, prompt| Case {
+        heads: Heads { query, kv, size },
+        dtype,
+        window,
+        qk_norm,
+        prompt,
+    };
+    vec![
+        case((32, 8, 128), KvDtype::Bf16, None, false, 607),
+        case((2, 2, 64), KvDtype::Bf16, None, true, 2559),
+        case((9, 3, 64), KvDtype::Bf16, Some(37), false, 400),
+        case((12, 1, 128), KvDtype::Bf16, Some(500), true, 800),
+        case((7, 1, 128), KvDtype::Fp8, None, false, 700),
+        case((4, 2, 64), KvDtype::Fp8, Some(200), true, 400),
+    ]
+}
+
+impl Case {
+    /// Each step's sequences and their new tokens. Sequences 0 and 1 have the same inputs, cut up differently.
+    fn steps(&self) -> Vec<Vec<(usize, usize)>> {
+        let everyone = || (0..SEQUENCES).map(|sequence| (sequence, 1)).collect();
+        let mut steps = vec![
+            vec![(0, self.prompt), (1, 9), (2, 1), (3, 16), (4, 129)],
+            vec![(0, 1)],
+            vec![(0, 1), (1, 1), (3, 1)],
+            vec![(1, 8), (0, 5), (4, 2)],
+            vec![(2, 1), (1, 131), (0, 1), (4, 33)],
+        ];
+        steps.extend([everyone(), everyone()]);
+        steps
+    }
+
+    pub fn run<B: Inspect>(&self, backend: &mut B) -> Result<Vec<Block>> {
+        let (heads, tokens) = (self.heads, self.prompt + 200);
+        let width = heads.query * heads.size;
+        let pages = (tokens / PAGE_TOKENS + 3 * SEQUENCES) | 1;
+        let limits = Limits {
+            tokens,
+            sequences: SEQUENCES,
+            picks: SEQUENCES,
+            context_tokens: tokens,
+            vocabulary: 1,
+            heads,
+            drafts: false,
+        };
+        let mut step = backend.new_step(&limits)?;
+        let mut kv = backend.new_kv(KvShape { layers: 2, heads, dtype: self.dtype, pages })?;
+        let half = heads.size / 2;
+        let frequencies: Vec<f32> = (0..half).map(|i| 1e4_f32.powf(-(i as f32) / half as f32)).collect();
+        let rope = backend.load_rope(&frequencies, 1.1)?;
+        let norms = [
+            backend.load_norm(&norm_weights(1, heads.size), 1e-6)?,
+            backend.load_norm(&norm_weights(2, heads.size), 1e-6)?,
+        ];
+        let (mut qkv, mut out) = (backend.new_buffer(tokens, heads.qkv_width())?, backend.new_buffer(tokens, width)?);
+
+        // Steps of two through an odd number of pages visit each once, out of order.
+        let mut free_pages = (0..pages).map(|index| (2 * index % pages) as u32).rev();
+        let mut sequences = vec![(0, Vec::new()); SEQUENCES];
+        let mut blocks = Vec::new();
+        for entries in self.steps() {
+            let (mut batch, mut inputs, mut labels) = (Batch::default(), Vec::new(), Vec::new());
+            for (sequence, count) in entries {
+                let (length, pages) = &mut sequences[sequence];
+                let start = std::mem::replace(length, *length + count);
+                pages.extend(free_pages.by_ref().take(length.div_ceil(PAGE_TOKENS) - pages.len()));
+                batch.sequences.push(Sequence {
+                    start,
+                    tokens: vec![Token::Known(0); count],
+                    pages: pages.clone(),
+                    picks: Vec::new(),
+                });
+                for position in start..*length {
+                    inputs.extend(noise(hash(sequence.max(1) as u64, position as u64), heads.qkv_width(), 1.1));
+                    labels.push(format!("input {} at position {position}", sequence.max(1)));
+                }
+            }
+            backend.write_buffer(&mut qkv, &inputs)?;
+            backend.write_buffer(&mut out, &vec![f32::NAN; labels.len() * width])?;
+            backend.load_step(&mut step, &batch)?;
+            let qk_norm = self.qk_norm.then_some((&norms[0], &norms[1]));
+            backend.attention(
+                &step,
+                &mut qkv,
+                Attention { layer: 1, rope: &rope, qk_norm, window: self.window },
+                &mut kv,
+                &mut out,
+            )?;
+            let values = backend.read_buffer(&out)?;
+            blocks.extend(labels.into_iter().zip(values.chunks(width)).map(|(label, row)| Block {
+                label,
+                width,
+                values: row.to_vec(),
+            }));
+        }
+        Ok(blocks)
+    }
+}
+
+/// Equal inputs must have given equal bits, however they were chunked.
+pub fn check_invariance(blocks: &[Block]) -> std::result::Result<(), String> {
+    let mut first_seen = HashMap::new();
+    match blocks.iter().find(|block| **first_seen.entry(&block.label).or_insert(&block.values) != block.values) {
+        Some(block) => Err(format!("{} depends on its chunk", block.label)),
+        None => Ok(()),
+    }
+}

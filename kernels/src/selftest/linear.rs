@@ -1,0 +1,252 @@
+//! Linear layers in every format, with each thing that can follow them, on both sides of every switch of kernels.
+
+use std::fmt;
+
+use half::{bf16, f16};
+
+use super::{Block, noise, norm_weights};
+use crate::inspect::Inspect;
+use crate::numerics::{FP8_MAX, hash, narrow_to_fp8, random_weight, widen_fp8};
+use crate::{Code, Dense, Dtype, Input, Output, Part, Quant, Quantized, Result, Stacking, Values, Weights};
+
+/// Tokens are drawn from this many different rows, so that the reference stays quick at any batch.
+const DISTINCT: usize = 11;
+/// One past and at each tile and switch, for small matrices.
+const AWKWARD_TOKENS: &[usize] = &[1, 2, 3, 8, 9, 16, 17, 64, 65, 129, 300];
+const FEW_TOKENS: &[usize] = &[1, 7, 33, 130];
+const REAL_TOKENS: &[usize] = &[1, 8, 64, 256, 2048];
+
+#[derive(Clone, Copy, Debug)]
+enum Kind {
+    /// Made on the device.
+    Random(Option<Quant>),
+    /// Columns cut out of wider rows, as a rank gets them.
+    Cut(Dtype, Option<Quant>),
+    /// Codes from a checkpoint, in groups of the given size.
+    Published(Code, usize),
+    /// int4 whose columns belong to groups at random.
+    Shuffled,
+    /// Each part in another format.
+    Mixed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Role {
+    /// Three parts with biases, stored.
+    Qkv,
+    SwiGlu,
+    Logits,
+    /// Updates the stream, which a second layer then reads through its norm.
+    Residual,
+}
+
+pub struct Case {
+    kind: Kind,
+    role: Role,
+    outputs: usize,
+    inputs: usize,
+    tokens: &'static [usize],
+}
+
+impl fmt::Display for Case {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "linear {}x{} {:?} {:?}", self.outputs, self.inputs, self.role, self.kind)
+    }
+}
+
+pub fn cases(real_shapes: bool) -> Vec<Case> {
+    let case = |kind, role, outputs, inputs, tokens| Case { kind, role, outputs, inputs, tokens };
+    let int4 = |group| Some(Quant::Int4 { group });
+    let mut cases = vec![
+        case(Kind::Random(None), Role::Qkv, 960, 576, AWKWARD_TOKENS),
+        case(Kind::Random(int4(128)), Role::Residual, 250, 1152, AWKWARD_TOKENS),
+        case(Kind::Random(Some(Quant::Fp8)), Role::SwiGlu, 172, 1000, AWKWARD_TOKENS),
+        case(Kind::Cut(Dtype::F32, None), Role::Logits, 1001, 100, FEW_TOKENS),
+        case(Kind::Cut(Dtype::F16, Some(Quant::Int8)), Role::Residual, 576, 1000, FEW_TOKENS),
+        case(Kind::Cut(Dtype::Bf16, int4(64)), Role::SwiGlu, 256, 576, FEW_TOKENS),
+        case(Kind::Published(Code::Int4, 128), Role::Qkv, 384, 512, FEW_TOKENS),
+        case(Kind::Published(Code::Fp8, 128), Role::SwiGlu, 200, 448, FEW_TOKENS),
+        case(Kind::Shuffled, Role::Residual, 128, 320, FEW_TOKENS),
+        case(Kind::Mixed, Role::Qkv, 330, 256, &[2, 33]),
+        case(Kind::Mixed, Role::SwiGlu, 100, 256, &[2, 33]),
+    ];
+    if real_shapes {
+        for quant in [None, Some(Quant::Int8), Some(Quant::Fp8), int4(128)] {
+            let layer = [(Role::SwiGlu, 14336, 4096), (Role::Residual, 4096, 14336), (Role::Qkv, 6144, 4096)];
+            cases.splice(
+                ..0,
+                layer.map(|(role, outputs, inputs)| case(Kind::Random(quant), role, outputs, inputs, REAL_TOKENS)),
+            );
+        }
+    }
+    cases
+}
+
+/// Which of the distinct rows a token has.
+fn row_of(token: usize) -> usize {
+    (hash(7, token as u64) % DISTINCT as u64) as usize
+}
+
+fn spread(distinct: &[f32], tokens: usize) -> Vec<f32> {
+    let width = distinct.len() / DISTINCT;
+    (0..tokens).flat_map(|token| &distinct[row_of(token) * width..][..width]).copied().collect()
+}
+
+/// Rows that e4m3 holds exactly under a scale of their own, so that the FP8 tensor cores get no allowance.
+fn inputs(width: usize) -> Vec<f32> {
+    let mut values = noise(1, DISTINCT * width, 128.0);
+    for (row, values) in values.chunks_mut(width).enumerate() {
+        values[row] = FP8_MAX;
+        values.iter_mut().for_each(|value| *value = widen_fp8(narrow_to_fp8(*value)) / (64 << (row % 3)) as f32);
+    }
+    values
+}
+
+fn published(code: Code, rows: usize, group_of_column: Vec<u32>, seed: u64, deviation: f32) -> Quantized {
+    let groups = group_of_column.iter().max().map_or(0, |&last| last as usize + 1);
+    let draw = |salt: u64, index: usize| hash(seed + salt, index as u64);
+    let (spread, byte): (f32, fn(u64) -> u8) = match code {
+        Code::Int4 => (6.0, |bits| bits as u8 & 15),
+        Code::Int8 => (74.0, |bits| bits as u8),
+        Code::Fp8 => (100.0, |bits| (bits % 127) as u8 | (bits >> 32) as u8 & 0x80),
+    };
+    let scale = |index| f16::from_f32((1.0 + random_weight(seed, index as u64, 0.3)) * deviation / spread).to_f32();
+    Quantized {
+        code,
+        rows,
+        codes: (0..rows * group_of_column.len()).map(|index| byte(draw(100, index))).collect(),
+        group_of_column,
+        groups,
+        scales: (0..rows * groups).map(scale).collect(),
+        zeros: (0..rows * groups).filter(|_| code == Code::Int4).map(|index| (draw(200, index) % 17) as u8).collect(),
+    }
+}
+
+impl Case {
+    pub fn checks_invariance(&self) -> bool {
+        self.tokens == AWKWARD_TOKENS || (self.tokens == REAL_TOKENS && matches!(self.kind, Kind::Random(None)))
+    }
+
+    fn load<B: Inspect>(&self, backend: &mut B) -> Result<B::Matrix> {
+        const CUT_FROM: usize = 96;
+        let (heights, stacking) = match self.role {
+            Role::Qkv => {
+                (vec![self.outputs - self.outputs / 6 * 2, self.outputs / 6, self.outputs / 6], Stacking::Rows)
+            }
+            Role::SwiGlu => (vec![self.outputs; 2], Stacking::SwiGlu),
+            Role::Logits | Role::Residual => (vec![self.outputs], Stacking::Rows),
+        };
+        let (columns, deviation) = (self.inputs, (self.inputs as f32).sqrt().recip());
+        let cut_width = (CUT_FROM + columns).next_multiple_of(64);
+        let bytes: Vec<u8> = match self.kind {
+            Kind::Cut(dtype, _) => {
+                let encode = |value: f32| match dtype {
+                    Dtype::Bf16 => bf16::from_f32(value).to_le_bytes().to_vec(),
+                    Dtype::F16 => f16::from_f32(value * 1.003).to_le_bytes().to_vec(),
+                    Dtype::F32 => (value * 1.003).to_le_bytes().to_vec(),
+                };
+                noise(2, (self.outputs + 1) * cut_width, deviation).into_iter().flat_map(encode).collect()
+            }
+            _ => Vec::new(),
+        };
+        let part = |(index, &rows): (usize, &usize)| {
+            let seed = 10 + index as u64;
+            let kind = match self.kind {
+                Kind::Mixed => [Kind::Shuffled, Kind::Random(None), Kind::Published(Code::Int8, columns)][index],
+                kind => kind,
+            };
+            let codes = |code, group_of: &dyn Fn(u32) -> u32| {
+                Weights::Quantized(published(code, rows, (0..columns as u32).map(group_of).collect(), seed, deviation))
+            };
+            let weights = match kind {
+                Kind::Random(quant) => {
+                    let values = Values::Random { seed, deviation, first_row: index };
+                    Weights::Dense(Dense { values, rows, width: columns, columns: 0..columns, quant })
+                }
+                Kind::Cut(dtype, quant) => {
+                    let values = Values::Stored { dtype, bytes: &bytes[index * cut_width * dtype.size()..] };
+                    Weights::Dense(Dense {
+                        values,
+                        rows,
+                        width: cut_width,
+                        columns: CUT_FROM..CUT_FROM + columns,
+                        quant,
+                    })
+                }
+                Kind::Published(code, size) => codes(code, &|column| column / size as u32),
+                Kind::Shuffled | Kind::Mixed => codes(Code::Int4, &|column| (hash(3, column.into()) % 5) as u32),
+            };
+            Part {
+                weights,
+                bias: (self.role != Role::Logits && self.tokens != REAL_TOKENS).then(|| noise(seed, rows, 0.5)),
+            }
+        };
+        backend.load_matrix(&heights.iter().enumerate().map(part).collect::<Vec<_>>(), stacking)
+    }
+
+    pub fn run<B: Inspect>(&self, backend: &mut B, is_reference: bool) -> Result<Vec<Block>> {
+        let (most, width) = (self.tokens.iter().copied().fold(DISTINCT, usize::max), self.outputs);
+        let matrix = self.load(backend)?;
+        let reader = Case { kind: Kind::Random(None), role: Role::Logits, outputs: 128, inputs: width, tokens: &[] };
+        let reader = reader.load(backend)?;
+        let norms =
+            [backend.load_norm(&norm_weights(4, width), 1e-5)?, backend.load_norm(&norm_weights(5, width), 0.5)?];
+        let (mut x, mut stored) = (backend.new_buffer(most, self.inputs)?, backend.new_buffer(most, width)?);
+        let (mut sums, mut read) = (backend.new_sums(most, width)?, backend.new_sums(most, 128)?);
+        let mut stream = backend.new_stream(most, width)?;
+        let (distinct_x, distinct_start) = (inputs(self.inputs), noise(6, DISTINCT * width, 2.0));
+
+        let mut compute = |x_values: &[f32], start: &[f32]| -> Result<Vec<(usize, Vec<f32>)>> {
+            backend.write_buffer(&mut x, x_values)?;
+            let poison = vec![f32::NAN; start.len()];
+            Ok(match self.role {
+                Role::Qkv | Role::SwiGlu => {
+                    backend.write_buffer(&mut stored, &poison)?;
+                    backend.linear(Input::Plain(&x), &matrix, Output::Store(&mut stored))?;
+                    vec![(width, backend.read_buffer(&stored)?)]
+                }
+                Role::Logits => {
+                    backend.write_sums(&mut sums, &poison)?;
+                    backend.linear(Input::Plain(&x), &matrix, Output::Sums(&mut sums))?;
+                    vec![(width, backend.read_sums(&sums)?)]
+                }
+                Role::Residual => {
+                    backend.write_sums(&mut sums, start)?;
+                    backend.start_stream(&sums, &norms[0], &mut stream)?;
+                    backend.add_to_stream(&sums, &norms[0], &mut stream)?;
+                    backend.linear(Input::Plain(&x), &matrix, Output::Residual(&mut stream, &norms[1]))?;
+                    backend.linear(Input::Normed(&stream), &reader, Output::Sums(&mut read))?;
+                    vec![(width, backend.read_stream(&stream)?), (128, backend.read_sums(&read)?)]
+                }
+            })
+        };
+        let once = is_reference.then(|| compute(&distinct_x, &distinct_start)).transpose()?;
+        let mut blocks = Vec::new();
+        for &tokens in self.tokens {
+            let results = match &once {
+                Some(once) => once.iter().map(|(width, values)| (*width, spread(values, tokens))).collect(),
+                None => compute(&spread(&distinct_x, tokens), &spread(&distinct_start, tokens))?,
+            };
+            blocks.extend(results.into_iter().map(|(width, values)| Block {
+                label: format!("{tokens} tokens, {width} wide"),
+                width,
+                values,
+            }));
+        }
+        Ok(blocks)
+    }
+
+    /// Equal inputs must have given equal bits, in whatever row of whatever batch.
+    pub fn check_invariance(&self, blocks: &[Block]) -> std::result::Result<(), String> {
+        let kinds = blocks.len() / self.tokens.len();
+        let mut first_seen = vec![None; kinds * DISTINCT];
+        for (index, block) in blocks.iter().enumerate() {
+            for (token, row) in block.values.chunks(block.width).enumerate() {
+                if *first_seen[index % kinds * DISTINCT + row_of(token)].get_or_insert(row) != row {
+                    return Err(format!("{}: row {token} depends on its batch", block.label));
+                }
+            }
+        }
+        Ok(())
+    }
+}
