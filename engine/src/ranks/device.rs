@@ -2,7 +2,8 @@
 
 use std::env;
 
-use warpline_kernels::{Backend, Cpu, Exchange};
+use warpline_kernels::cuda::{self, Cuda, NcclAbort, NcclId};
+use warpline_kernels::{self as kernels, Backend, Cpu, Exchange, Options};
 use warpline_models::Shard;
 
 use super::layout::{Layout, Seat};
@@ -10,30 +11,49 @@ use crate::{Config, DeviceChoice, Error, Result};
 
 pub(crate) enum Opened {
     Cpu(Cpu),
+    Cuda(Box<Cuda>),
 }
 
 /// Opens rank 0's device, and says why it is that one.
 pub(crate) fn choose(config: &Config, layout: &Layout) -> Result<(Opened, String)> {
-    match config.device {
-        DeviceChoice::Cpu => Ok((open(config, layout.seat(0, false))?, "--device cpu was given".to_owned())),
-        DeviceChoice::Auto => Ok((open(config, layout.seat(0, false))?, "this build has no CUDA backend".to_owned())),
-        DeviceChoice::Cuda => Err(Error::Config("this build has no CUDA backend: use --device cpu".to_owned())),
+    use kernels::Error::{MissingLibrary, NoGpu, Unsupported};
+    let cpu = |reason: String| Ok((open(config, layout.seat(0, false))?, reason));
+    if config.device == DeviceChoice::Cpu {
+        return cpu("--device cpu was given".to_owned());
+    }
+    let may_fall_back = config.device == DeviceChoice::Auto;
+    match check_cards(layout).and_then(|()| open(config, layout.seat(0, true))) {
+        Ok(gpu) => Ok((gpu, if may_fall_back { "a usable GPU was found" } else { "--device cuda was given" }.into())),
+        Err(Error::Device(NoGpu(why))) if may_fall_back => cpu(why),
+        Err(Error::Device(MissingLibrary(why) | Unsupported(why))) if may_fall_back => {
+            tracing::warn!(
+                "this machine has a GPU that cannot be used, so the model runs on the far slower CPU: {why}"
+            );
+            cpu("the GPU cannot be used, for the reason above".to_owned())
+        }
+        Err(error) => Err(error),
     }
 }
 
-pub(super) fn open(_: &Config, seat: Seat) -> Result<Opened> {
-    Ok(Opened::Cpu(Cpu::new(seat.threads)))
+fn check_cards(layout: &Layout) -> Result<()> {
+    let count = cuda::device_count()?;
+    // With no card at all, opening one gives the better message.
+    let Some(missing) = layout.cards.iter().find(|&&card| count > 0 && card >= count) else { return Ok(()) };
+    Err(Error::Config(format!(
+        "there is no GPU {missing}: this machine shows {count}, numbered from 0\n  \
+         lower --tp, or name cards with --devices; naming one twice shares it between ranks, for testing"
+    )))
 }
 
-#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
-pub(super) enum NcclId {}
+pub(super) fn open(config: &Config, seat: Seat) -> Result<Opened> {
+    Ok(match seat.card {
+        Some(card) => Opened::Cuda(Box::new(Cuda::open(card, options(config))?)),
+        None => Opened::Cpu(Cpu::new(seat.threads)),
+    })
+}
 
-pub(super) struct NcclAbort(std::convert::Infallible);
-
-impl NcclAbort {
-    pub fn abort(&self) {
-        match self.0 {}
-    }
+fn options(config: &Config) -> Options {
+    Options { no_graphs: config.no_graphs, deterministic: config.deterministic, portable: config.portable_kernels }
 }
 
 /// Sets what NCCL reads from the environment, so call it before NCCL is loaded.
@@ -74,5 +94,16 @@ impl Member for Cpu {
     fn join_group(&mut self, _: Shard, _: Option<&NcclId>, exchange: Box<dyn Exchange>) -> Result<Option<NcclAbort>> {
         self.join(exchange);
         Ok(None)
+    }
+}
+
+impl Member for Cuda {
+    fn new_id() -> Result<Option<NcclId>> {
+        Ok(Some(NcclId::new()?))
+    }
+
+    fn join_group(&mut self, shard: Shard, id: Option<&NcclId>, _: Box<dyn Exchange>) -> Result<Option<NcclAbort>> {
+        let id = id.ok_or_else(|| Error::Failed("rank 0 sent no NCCL id".to_owned()))?;
+        Ok(Some(self.join(id, shard.rank, shard.ranks)?))
     }
 }

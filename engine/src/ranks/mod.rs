@@ -51,6 +51,7 @@ pub(crate) fn start(config: &Config, checkpoint: &Checkpoint, progress: &dyn Pro
     checkpoint.config().split(layout.ranks)?;
     match choose(config, &layout)? {
         (Opened::Cpu(cpu), reason) => start_on(cpu, reason, config, &layout, checkpoint, progress),
+        (Opened::Cuda(cuda), reason) => start_on(*cuda, reason, config, &layout, checkpoint, progress),
     }
 }
 

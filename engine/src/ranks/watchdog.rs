@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
 
-use super::device::NcclAbort;
+use warpline_kernels::cuda::NcclAbort;
 
 use super::launch::Process;
 use super::wire::{self, Command, FRAME_BYTES, Link, Report};
@@ -193,8 +193,7 @@ impl State {
             }
         }
         if let Some(abort) = self.abort.take() {
-            // Aborting may itself block.
-            thread::spawn(move || abort.abort());
+            abort.abort();
         }
         self.failure.get_or_insert(message).clone()
     }

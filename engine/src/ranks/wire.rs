@@ -7,9 +7,9 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use super::device::NcclId;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use warpline_kernels::cuda::NcclId;
 use warpline_kernels::{Batch, Mask};
 
 use super::layout::Seat;
@@ -26,7 +26,7 @@ pub(super) const FRAME_BYTES: usize = 256 << 20;
 pub(super) const VALUES_PER_FRAME: usize = 1 << 17;
 
 /// From rank 0 to a worker: the start, in this order, and then the calls of an `Executor`.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub(super) enum Command {
     Load(Box<Assignment>),
     Join,
@@ -45,7 +45,7 @@ pub(super) enum Command {
 }
 
 /// What a worker is to be.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub(super) struct Assignment {
     pub config: Config,
     pub checkpoint_identity: String,
@@ -58,7 +58,7 @@ pub(super) struct Assignment {
 }
 
 /// From a worker to rank 0.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub(super) enum Report {
     Loaded,
     Joined(Room),
@@ -73,7 +73,6 @@ pub(super) enum Report {
 }
 
 /// Floats that travel as one run of bytes.
-#[derive(Debug)]
 pub(super) struct Values(pub Vec<f32>);
 
 impl Serialize for Values {
@@ -219,7 +218,7 @@ mod tests {
 
     #[test]
     fn a_long_frame_is_refused_before_its_body_is_read() {
-        let error = read_frame::<Command>(&u32::MAX.to_le_bytes()[..], FRAME_BYTES).unwrap_err();
+        let error = read_frame::<Command>(&u32::MAX.to_le_bytes()[..], FRAME_BYTES).err().unwrap();
         assert!(error.to_string().contains("over the limit"), "{error}");
     }
 

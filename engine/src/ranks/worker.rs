@@ -15,7 +15,7 @@ use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::device::NcclAbort;
+use warpline_kernels::cuda::NcclAbort;
 use warpline_kernels::{self as kernels, Exchange};
 use warpline_models::{Checkpoint, NoProgress, Shard};
 
@@ -179,6 +179,7 @@ impl Worker {
         let spoke = Spoke { worker: self.clone(), values, ranks: config.tp };
         match device::open(config, seat)? {
             Opened::Cpu(cpu) => self.follow(cpu, &assignment, seat, &checkpoint, commands, spoke),
+            Opened::Cuda(cuda) => self.follow(*cuda, &assignment, seat, &checkpoint, commands, spoke),
         }
     }
 
