@@ -12,7 +12,7 @@ use crate::{Config, Result};
 /// Starts in three calls, between which the ranks of a group agree: [`load`](Self::load), [`room`](Self::room) and
 /// [`allocate`](Self::allocate).
 pub(crate) struct Rank<B: Backend> {
-    // Fields drop in order: graphs go before the buffers and the communicator that they name.
+    // Fields drop in order: what the backend allocated goes before the backend.
     step: B::Step,
     kv: Option<B::Kv>,
     scratch: Scratch<B>,
