@@ -31,6 +31,9 @@ pub(crate) fn choose(config: &Config, layout: &Layout) -> Result<(Opened, String
             );
             cpu("the GPU cannot be used, for the reason above".to_owned())
         }
+        Err(Error::Device(why @ (NoGpu(_) | MissingLibrary(_) | Unsupported(_)))) => {
+            Err(Error::Config(format!("{why}\n  or run without a GPU: --device cpu")))
+        }
         Err(error) => Err(error),
     }
 }
