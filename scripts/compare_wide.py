@@ -4,7 +4,8 @@
 
 It scores batches of 1, 8, 64 and 256 lines as prompts and through the decode path, and one prompt of 2,048 tokens,
 so the kernels that the benchmarks time are the ones checked. With --quant the weights are made to lie on that scheme's
-grid: quantizing then loses nothing, and the same limit applies. Needs PyTorch and transformers, but no network.
+grid: quantizing then loses nothing, and the same limit applies. An FP8 KV cache does lose more than the limit on
+attention this sharp. Needs PyTorch and transformers, but no network.
 """
 
 import argparse
@@ -99,7 +100,7 @@ def prepare(folder: Path, config: dict[str, Any], quant: str, group: int) -> lis
     """Writes the checkpoint and scores every case."""
     (folder / "config.json").write_text(json.dumps(config))
     shutil.copyfile(TOKENIZER, folder / "tokenizer.json")
-    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.float32).eval()
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)).float().eval()
     torch.manual_seed(0)
     tensors = {}
     for name, parameter in model.named_parameters():
