@@ -203,7 +203,7 @@ async def soak(args: argparse.Namespace) -> None:
         for kind in memory[0]:
             half = max(len(memory) // 2, 1)
             early, late = (max(sample[kind] for sample in part) for part in (memory[:half], memory))
-            check(late <= early * 1.02 + 16, f"{kind} memory is flat: {early:.0f} MiB by half time, then {late:.0f}")
+            check(late <= early * 1.02 + 8, f"{kind} memory is flat: {early:.0f} MiB by half time, then {late:.0f}")
         context = json.loads(await server.ask("/v1/models"))["data"][0]["max_model_len"]
         filling = server.ask("/v1/completions", {"prompt": [9] * (context - 1), "max_tokens": 1})
         usage = json.loads(await asyncio.wait_for(filling, args.patience))["usage"]

@@ -109,13 +109,15 @@ pub(crate) async fn keep_up(app: Arc<App>, engine: Engine) {
     let (mut before, mut bytes_per_second) = (Stats::default(), 0.0);
     loop {
         tokio::time::sleep(UPKEEP).await;
-        let (metrics, now) = (&app.metrics, engine.stats());
+        let now = engine.stats();
         let busy_seconds = now.busy.saturating_sub(before.busy).as_secs_f64();
         if busy_seconds > 0.0 {
             bytes_per_second = (now.bytes_moved - before.bytes_moved) as f64 / engine.info().tp as f64 / busy_seconds;
         }
         before = now;
-        tokio::task::block_in_place(|| {
+        let (app, engine) = (app.clone(), engine.clone());
+        let upkeep = tokio::task::spawn_blocking(move || {
+            let metrics = &app.metrics;
             metrics.recorder.handle().run_upkeep();
             // The CPU's ceiling is costly to measure, so that waits until someone looks and nothing runs.
             let may_measure = metrics.was_scraped.load(Ordering::Relaxed) && busy_seconds == 0.0 && now.running == 0;
@@ -125,5 +127,6 @@ pub(crate) async fn keep_up(app: Arc<App>, engine: Engine) {
                 metrics.set_utilization(bytes_per_second / ceiling);
             }
         });
+        let _ = upkeep.await;
     }
 }

@@ -57,7 +57,7 @@ async fn health(State(app): State<Arc<App>>) -> Result<Json<Value>> {
 }
 
 async fn metrics(State(app): State<Arc<App>>) -> impl IntoResponse {
-    let text = tokio::task::block_in_place(|| app.metrics.render(app.engine()));
+    let text = app.metrics.render(app.engine());
     ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text)
 }
 
