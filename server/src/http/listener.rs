@@ -9,6 +9,7 @@ use axum::Router;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
@@ -76,8 +77,9 @@ async fn converse(mut stream: TcpStream, router: Router, read_timeout: Duration,
         }
     };
     drop(closing);
-    if outcome.is_ok() {
+    if !outcome.is_err_and(|error| error.is_timeout()) {
         // Closing on unread input resets the connection, and a client that is still sending would lose our refusal.
+        let _ = stream.shutdown().await;
         let _ = timeout(LINGER, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await;
     }
 }

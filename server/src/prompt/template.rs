@@ -164,7 +164,10 @@ fn to_json(message: &Message) -> Value {
         }
     }
     if !message.calls.is_empty() {
-        let call = |Call { id, name, arguments }: &Call| json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
+        let call = |Call { id, name, arguments }: &Call| {
+            let function = json!({"name": name, "arguments": arguments});
+            json!({"id": id, "type": "function", "function": function})
+        };
         json["tool_calls"] = message.calls.iter().map(call).collect();
     }
     json

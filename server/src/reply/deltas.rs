@@ -208,6 +208,7 @@ impl Drop for Deltas {
         let Usage { prompt_tokens, cached_tokens, completion_tokens, .. } = self.usage;
         let outcome = self.failure.unwrap_or(if self.unfinished == 0 { "finished" } else { "client_left" });
         let (first_token_ms, ms) = (self.first_token_ms, self.arrived.elapsed().as_millis() as u64);
-        tracing::info!(parent: &self.span, outcome, prompt_tokens, cached_tokens, completion_tokens, first_token_ms, ms, "replied");
+        let _request = self.span.enter();
+        tracing::info!(outcome, prompt_tokens, cached_tokens, completion_tokens, first_token_ms, ms, "replied");
     }
 }

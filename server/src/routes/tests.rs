@@ -158,7 +158,9 @@ proptest! {
         route in select(&[Route::Chat, Route::Completions, Route::Responses]),
         changes in prop::collection::vec((any::<Index>(), any_json()), 1..4),
     ) {
-        let change = |request, (place, value): (Index, _)| with(&request, place.get::<String>(&pointers(&request)), value);
+        let change = |request, (place, value): (Index, _)| {
+            with(&request, place.get::<String>(&pointers(&request)), value)
+        };
         if let Err(error) = route.parse(&changes.into_iter().fold(route.example(), change)) {
             prop_assert_eq!(error.status, StatusCode::BAD_REQUEST);
             prop_assert!(error.message.contains(&error.param.unwrap()));

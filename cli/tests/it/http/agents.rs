@@ -76,7 +76,8 @@ fn calls_are_parsed_and_their_results_fed_back() {
 
         let made = &choice["message"]["tool_calls"];
         let result = |index: usize, text| json!({"role": "tool", "tool_call_id": made[index]["id"], "content": text});
-        let history = json!([request["messages"][0], {"role": "assistant", "tool_calls": made}, result(0, "two"), result(1, "noon")]);
+        let asks = json!({"role": "assistant", "tool_calls": made});
+        let history = json!([request["messages"][0], asks, result(0, "two"), result(1, "noon")]);
         let tokens = server.ask("/tokenize", &merged(&request, json!({"messages": history})));
         let prompt = server.ask("/detokenize", &tokens)["prompt"].as_str().unwrap().to_owned();
         let words = ["The time", r#""a": 1}"#, "two", "noon"];

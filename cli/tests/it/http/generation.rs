@@ -110,7 +110,9 @@ fn echo_scores_the_prompt_as_transformers_does() {
     let golden = crate::support::json_lines(&golden).remove(0);
     let length = golden["tokens"].as_array().unwrap().len();
     for reply in [0, 1] {
-        let request = json!({"prompt": [golden["tokens"], [5]], "echo": true, "logprobs": 1, "max_tokens": reply, "temperature": 0});
+        let request = json!({
+            "prompt": [golden["tokens"], [5]], "echo": true, "logprobs": 1, "max_tokens": reply, "temperature": 0,
+        });
         let (whole, chunks) = (server.ask(COMPLETIONS, &request), server.stream(COMPLETIONS, &request));
         for (index, length) in [(0, length), (1, 1)] {
             let logprobs = &whole["choices"][index]["logprobs"];

@@ -138,6 +138,8 @@ fn bad_bodies_routes_and_models_get_the_same_shape_of_error() {
     let no_length =
         format!("POST {CHAT} HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\n{}", chunk.repeat(33));
     assert!(exchange(&server, &no_length).starts_with("HTTP/1.1 413"));
+    let long_head = format!("GET /health HTTP/1.1\r\nHost: {}\r\n\r\n", "a".repeat(65 << 10));
+    assert_eq!(exchange(&server, &long_head).split(' ').nth(1), Some("431"));
     error(server.get("/v1/nothing"), 404);
     error(server.get("/v1/models/other"), 404);
     error(server.get("/v1/models/%ff"), 400);

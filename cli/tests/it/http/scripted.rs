@@ -94,7 +94,10 @@ fn tokenizer(vocabulary: &[Vec<u8>], first_special: usize) -> Value {
     let ordinary = vocabulary[..first_special].iter().enumerate();
     let words: Map<_, _> = ordinary.map(|(id, bytes)| (bytes.iter().map(spell).collect(), id.into())).collect();
     let added = SPECIAL.iter().zip(first_special..).map(|(text, id)| {
-        json!({"id": id, "content": text, "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false})
+        json!({
+            "id": id, "content": text, "special": true,
+            "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
+        })
     });
     let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false});
     let with_bos = json!([{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]);

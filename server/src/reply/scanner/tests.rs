@@ -160,7 +160,11 @@ proptest! {
     }
 
     #[test]
-    fn without_a_call_no_text_is_lost(convention in prop::sample::select(&CONVENTIONS), text in jumble(), sizes in sizes()) {
+    fn without_a_call_no_text_is_lost(
+        convention in prop::sample::select(&CONVENTIONS),
+        text in jumble(),
+        sizes in sizes(),
+    ) {
         let text = format!("So{}", text.replace("name", "nom"));
         prop_assert_eq!(scan(&auto(convention), &text, &sizes), [Content(text)]);
     }
@@ -172,7 +176,8 @@ proptest! {
         sizes in sizes(),
     ) {
         let made: Vec<(_, Value)> = made.into_iter().map(|(name, text)| (name, json!({"a": [text, {}]}))).collect();
-        let written: Vec<_> = made.iter().map(|(name, json)| format!("{name}{} {json}}}", convention.after_name())).collect();
+        let after_name = convention.after_name();
+        let written: Vec<_> = made.iter().map(|(name, json)| format!("{name}{after_name} {json}}}")).collect();
         let text = written.join(&format!("{}{NAME_OPENING}", convention.separator)) + convention.closing;
         let expected: Vec<_> = made.iter().flat_map(|(name, json)| call(name, &json.to_string())).collect();
         prop_assert_eq!(&scan(&Expect::Forced { name: None }, &text, &sizes), &expected);
