@@ -188,6 +188,17 @@ INLINE void copy_16_async(void* to_shared, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to_shared)), "l"(from) : "memory");
 }
 
+INLINE void copy_16_async_once(void* to_shared, const void* from) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;"
+               ::"r"(shared_address(to_shared)), "l"(from), "l"(read_once_policy()) : "memory");
+}
+
+INLINE void end_async_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int STILL_RUNNING> INLINE void wait_for_async_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(STILL_RUNNING) : "memory");
+}
+
 INLINE void wait_for_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Weights and KV are stored in atoms of 8 rows by four 16-byte chunks. A row's chunks are swizzled so that one

@@ -19,7 +19,7 @@ constexpr int BOX_COLUMNS = FP8_INPUT ? 128 : 64;  // 128 bytes of each token
 constexpr int BOX_BYTES = TOKENS * 128;
 constexpr int BOXES = STAGE_COLUMNS / BOX_COLUMNS;
 constexpr int PANEL_BYTES = STAGE_COLUMNS / STEP_COLUMNS * PANEL_STEP_BYTES;
-constexpr int STAGE_GROUPS = GROUP > 0 ? ceil_div(STAGE_COLUMNS, larger(GROUP, 1)) : 0;
+constexpr int STAGE_GROUPS = GROUP > 0 ? ceil_div(STAGE_COLUMNS, GROUP_COLUMNS) : 0;
 constexpr int SCALE_BYTES = STAGE_GROUPS * PANEL_ROWS * 4;
 constexpr int SLICES = 4 * BOXES;  // wgmma instructions in a stage
 static_assert(TOKENS % 32 == 0 && STAGE_COLUMNS % BOX_COLUMNS == 0 && STAGE_COLUMNS % STEP_COLUMNS == 0);
@@ -130,7 +130,7 @@ INLINE void multiply_unpacked(Sums& sums, Shared& shared, int slot, int previous
       const uint4 words = load_matrices(atom + first_chunk / 4 * PANEL_STEP_BYTES + atom_offset(lane % 8, first_chunk % 4 + lane / 16));
       UNROLL for (int c = 0; c < 2; c++) {
         uint2 scales = {};
-        if constexpr (GROUP > 0) scales = shared.scales[slot][panel][(first_chunk + c) * CHUNK_COLUMNS / GROUP][8 * warp + lane / 4];
+        if constexpr (GROUP > 0) scales = shared.scales[slot][panel][(first_chunk + c) * CHUNK_COLUMNS / GROUP_COLUMNS][8 * warp + lane / 4];
         const Unpacker top(scales.x), bottom(scales.y);
         UNROLL for (int i = 0; i < PAIRS; i++) {
           const int run = offset / 8 + c * PAIRS + i;

@@ -37,7 +37,11 @@ struct Destination {
   int stride;
 };
 
+constexpr int STEP_GROUPS = GROUP > 0 ? ceil_div(STEP_COLUMNS, GROUP_COLUMNS) : 0;
 struct Shared {
+#if RING
+  uint4 ring[TILES * SPLIT][DEPTH][64 + 4 * STEP_GROUPS];
+#endif
   uint4 windows[smaller(WINDOWS, 2)][WINDOW_STEPS][PAIRS][TOKENS][4];  // a warp reads one [TOKENS][4] at a time
   float sums[TILES][SPLIT][TOKENS][16];
   float token_scales[TOKENS];
@@ -50,26 +54,36 @@ struct Slot {
   uint2 scales;
 };
 
-INLINE void start_window(Shared& shared, const Input& x, int window) {
-  constexpr int RUNS = WINDOW_STEPS * STEP_COLUMNS / 8;
-  for (int index = threadIdx.x; index < TOKENS * RUNS; index += THREADS) {
-    const int token = index / RUNS, run = index % RUNS, column = (window * RUNS + run) * 8;
-    if (column >= COLUMNS) continue;
-    uint4* to = &shared.windows[window % 2][run / (4 * PAIRS)][run % PAIRS][token][run / PAIRS % 4];
-    copy_16_async(to, x.values + min(token, x.tokens - 1) * x.stride + column);
+constexpr int WINDOW_RUNS = smaller(WINDOW_STEPS, STEPS) * STEP_COLUMNS / 8;
+constexpr int WINDOW_ROUNDS = ceil_div(TOKENS * WINDOW_RUNS, THREADS);
+
+// Calls `move(round, to, from)` on this thread's runs of a window of x.
+template <class Move> INLINE void each_run(Shared& shared, const Input& x, u32 window, Move move) {
+  UNROLL for (int round = 0; round < WINDOW_ROUNDS; round++) {
+    const u32 index = threadIdx.x + round * THREADS, token = index / WINDOW_RUNS, run = index % WINDOW_RUNS;
+    const u32 column = (window * WINDOW_RUNS + run) * 8;
+    if (token >= x.tokens || (COLUMNS % (8 * WINDOW_RUNS) != 0 && column >= COLUMNS)) continue;
+    move(round, &shared.windows[window % 2][run / (4 * PAIRS)][run % PAIRS][token][run / PAIRS % 4],
+         (const uint4*)(x.values + (token * x.stride + column)));
   }
 }
 
+INLINE void start_window(Shared& shared, const Input& x, int window) {
+  each_run(shared, x, window, [](int, uint4* to, const uint4* from) { copy_16_async(to, from); });
+}
+
 INLINE void finish_norm(Shared& shared, const Input& x) {
-  for (int token = warp_index(); token < x.tokens; token += THREADS / 32) {
-    float total = 0;
-#pragma unroll 4
-    for (int part = 4 * lane_index(); part < x.parts; part += 128) {
-      const float4 four = *(const float4*)(x.squares + token * x.parts + part);
-      total += (four.x + four.y) + (four.z + four.w);
+  constexpr int PARTS = ceil_div(COLUMNS, 128) * 8;
+  const bool pending = OUTPUT != ToStream && x.squares;
+#pragma unroll 1
+  for (int token = THREADS / 32 - 1 - warp_index(); token < x.tokens; token += THREADS / 32) {
+    float4 four = {};
+    UNROLL for (int first = 0; first < PARTS; first += 128) {
+      const int part = first + 4 * lane_index();
+      if (pending && part < PARTS) four = four + *(const float4*)(x.squares + token * x.parts + part);
     }
-    total = warp_sum(total);
-    if (lane_index() == 0) shared.token_scales[token] = x.squares ? rsqrtf(total * x.inverse_width + x.epsilon) : 1.0f;
+    const float total = warp_sum((four.x + four.y) + (four.z + four.w));
+    if (lane_index() == 0) shared.token_scales[token] = pending ? rsqrtf(total * x.inverse_width + x.epsilon) : 1.0f;
   }
 }
 
@@ -108,7 +122,7 @@ INLINE void write(const Destination& y, int token, int row, float value, float n
   }
 }
 
-KERNEL(THREADS, BLOCKS_PER_SM) gemv(Matrix w, Input x, Destination y) {
+KERNEL(larger(THREADS, 512), BLOCKS_PER_SM) gemv(Matrix w, Input x, Destination y) {
   extern __shared__ uint4 dynamic_shared[];
   Shared& shared = *(Shared*)dynamic_shared;
   const int warp = warp_index(), lane = lane_index(), g = lane / 4, t = lane % 4;
@@ -116,6 +130,22 @@ KERNEL(THREADS, BLOCKS_PER_SM) gemv(Matrix w, Input x, Destination y) {
   const int wanted_row = (blockIdx.x * TILES + tile) * 16, first_row = min(wanted_row, w.rows - 16);
   w.columns = COLUMNS;
 
+#if RING
+  const u8* codes = w.chunk(first_row, 4 * part) + 16 * lane;
+  const u32* scales = w.group_scale(first_row, 0) + lane / 4 * PANEL_ROWS + lane % 4 * 4;
+  const auto has_step = [&](int turn) { return STEPS % SPLIT == 0 ? turn < TURNS : turn * SPLIT + part < STEPS; };
+  const auto fetch = [&](int slot, u32 turn) {
+    uint4* to = shared.ring[warp][slot] + lane;
+    if (has_step(turn)) {
+      copy_16_async_once(to, codes + turn * (SPLIT * PANEL_STEP_BYTES));
+      copy_16_async_once(to + 32, codes + turn * (SPLIT * PANEL_STEP_BYTES) + ATOM_BYTES);
+      if (lane < 4 * STEP_GROUPS) copy_16_async_once(to + 64, scales + (turn * SPLIT + part) * STEP_COLUMNS / GROUP_COLUMNS * PANEL_ROWS);
+    }
+    end_async_group();
+  };
+  if (EARLY) let_next_kernel_start();
+  UNROLL for (int d = 0; d < DEPTH; d++) fetch(d, d);
+#else
   const u8* codes = w.chunk(first_row + g, 4 * part + t);
   const u32* scales = w.group_scale(first_row + g, 0);
   const auto has_step = [&](int turn) { return STEPS % SPLIT == 0 ? turn < TURNS : turn * SPLIT + part < STEPS; };
@@ -125,12 +155,13 @@ KERNEL(THREADS, BLOCKS_PER_SM) gemv(Matrix w, Input x, Destination y) {
     slot.bottom = load_once(codes + turn * (SPLIT * PANEL_STEP_BYTES) + ATOM_BYTES);
     if constexpr (GROUP > 0) {
       const u32 column = (turn * SPLIT + part) * STEP_COLUMNS + (SCALE_SUMS ? 0 : t * CHUNK_COLUMNS);
-      slot.scales = load_pair_once(scales + column / GROUP * PANEL_ROWS);
+      slot.scales = load_pair_once(scales + column / GROUP_COLUMNS * PANEL_ROWS);
     }
   };
   if (EARLY) let_next_kernel_start();
   Slot slots[DEPTH] = {};
   UNROLL for (int d = 0; d < DEPTH; d++) fetch(slots[d], d);
+#endif
   UNROLL for (int d = DEPTH; d < DEPTH + AHEAD; d++) {
     if (has_step(d)) prefetch_to_l2(w.chunk(first_row, 4 * (d * SPLIT + part)) + 32 * lane);
   }
@@ -145,11 +176,41 @@ KERNEL(THREADS, BLOCKS_PER_SM) gemv(Matrix w, Input x, Destination y) {
 
   wait_for_previous_kernel();
   if (!EARLY) let_next_kernel_start();
+#if RING
+  uint4 incoming[WINDOW_ROUNDS];
+  const auto load_window = [&](int window) { each_run(shared, x, window, [&](int round, uint4*, const uint4* from) { incoming[round] = *from; }); };
+  const auto store_window = [&](int window) { each_run(shared, x, window, [&](int round, uint4* to, const uint4*) { *to = incoming[round]; }); };
+  load_window(0);
+#else
   start_window(shared, x, 0);
+#endif
   const float first_residual = residual(first_token);
   finish_norm(shared, x);
 
   float sums[TOKEN_TILES][4] = {};
+#if RING
+  int slot = 0;
+#pragma unroll 1
+  for (int window = 0; window < WINDOWS; window++) {
+    store_window(window);
+    __syncthreads();
+    if (window + 1 < WINDOWS) load_window(window + 1);
+#pragma unroll 2
+    for (int window_turn = 0; window_turn < WINDOW_TURNS; window_turn++) {
+      const int turn = window * WINDOW_TURNS + window_turn;
+      if (!has_step(turn)) break;
+      wait_for_async_groups<DEPTH - 1>();
+      __syncwarp();
+      const uint4* from = shared.ring[warp][slot];
+      Slot step = {from[atom_offset(g, t) / 16], from[32 + atom_offset(g, t) / 16]};
+      if (GROUP > 0) step.scales = ((const uint2*)(from + 64))[t * CHUNK_COLUMNS / GROUP_COLUMNS * 8 + g];
+      multiply(sums, step, shared.windows[window % 2][window_turn * SPLIT + part]);
+      __syncwarp();
+      fetch(slot, turn + DEPTH);
+      slot = slot + 1 == DEPTH ? 0 : slot + 1;
+    }
+  }
+#else
 #pragma unroll 1
   for (int first_turn = 0; first_turn < TURNS; first_turn += DEPTH) {
     UNROLL for (int d = 0; d < DEPTH; d++) {
@@ -164,6 +225,7 @@ KERNEL(THREADS, BLOCKS_PER_SM) gemv(Matrix w, Input x, Destination y) {
       if (TURNS > DEPTH) fetch(slots[d], turn + DEPTH);
     }
   }
+#endif
 
   UNROLL for (int n = 0; n < TOKEN_TILES; n++) {
     UNROLL for (int i = 0; i < 4; i++) {

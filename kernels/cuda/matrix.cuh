@@ -20,6 +20,7 @@ enum Format { Bf16, Int8, Fp8, Int4 };
 constexpr int PAIRS = FORMAT == Bf16 ? 1 : FORMAT == Int4 ? 4 : 2;
 constexpr int CHUNK_COLUMNS = 8 * PAIRS;
 constexpr int STEP_COLUMNS = 4 * CHUNK_COLUMNS;
+constexpr int GROUP_COLUMNS = larger(GROUP, 1);  // safe to divide by
 constexpr int PANEL_ROWS = 64;
 constexpr int PANEL_STEP_BYTES = 8 * ATOM_BYTES;
 constexpr u32 ZERO_POINT_BITS = FORMAT == Int4 ? 31 : 0;
@@ -40,8 +41,7 @@ struct Matrix {
     return codes + step * PANEL_STEP_BYTES + row % PANEL_ROWS / 8 * ATOM_BYTES + atom_offset(row % 8, chunk % 4);
   }
   INLINE u32* group_scale(int row, int column) const {
-    constexpr int SIZE = larger(GROUP, 1);
-    const u64 group = u64(row / PANEL_ROWS) * (columns / SIZE) + column / SIZE;
+    const u64 group = u64(row / PANEL_ROWS) * (columns / GROUP_COLUMNS) + column / GROUP_COLUMNS;
     return group_scales + group * PANEL_ROWS + row % PANEL_ROWS / 16 * 16 + row % 8 * 2 + row % 16 / 8;
   }
   INLINE float row_scale(int row) const { return row_scales ? row_scales[row] : 1.0f; }

@@ -70,7 +70,7 @@ KERNEL(256) pack(Source source, Matrix w, int first_row, int gate_half) {
   for (int first = lane_index() * CHUNK_COLUMNS; first < source.columns; first += 32 * CHUNK_COLUMNS) {
     if (source.kind != Codes && FORMAT == Int4) {
       range = group_range(source, row, source.first_column + first);
-      if (first % larger(GROUP, 1) == 0) *w.group_scale(stored_row, first) = __float_as_uint(range.x) | u32(range.y);
+      if (first % GROUP_COLUMNS == 0) *w.group_scale(stored_row, first) = __float_as_uint(range.x) | u32(range.y);
     }
     u32 words[4] = {};
     UNROLL for (int c = 0; c < CHUNK_COLUMNS; c++) {

@@ -181,7 +181,7 @@ impl Cuda {
             (stream.x.count, stream.x.width, norm.width),
             "an update fits the stream"
         );
-        assert!(!segment.interleaved, "a matrix that updates the stream has no SwiGLU");
+        assert!(!segment.interleaved && inputs.norm.squares == 0, "an update has neither norm nor SwiGLU");
         let inputs = self.reorder(inputs, segment)?;
         if self.target.uses_gemv(tokens) {
             stream.pending_epsilon = Some(norm.epsilon);
@@ -233,6 +233,7 @@ impl Cuda {
             ("SPLIT", plan.split),
             ("DEPTH", plan.depth),
             ("AHEAD", plan.ahead),
+            ("RING", plan.ring.into()),
             ("EARLY", tune::of(shape, "early", 0)),
             ("WINDOW_STEPS", plan.window_steps),
             ("BLOCKS_PER_SM", plan.blocks_per_sm),

@@ -30,6 +30,7 @@ pub struct Gemv {
     pub split: usize,
     pub depth: usize,
     pub ahead: usize,
+    pub ring: bool,
     pub window_steps: usize,
     pub blocks_per_sm: usize,
     pub shared_bytes: usize,
@@ -80,8 +81,9 @@ impl Target {
     pub fn gemv(&self, shape: Shape, tokens: usize) -> Gemv {
         let knob = |name, default| tune::of(shape, name, default);
         let warps = knob("warps", 16);
-        let window_bytes = knob("window", 32) << 10;
+        let ring = knob("ring", 1) == 1;
         let tokens = tokens.next_power_of_two();
+        let window_bytes = knob("window", if ring && tokens > 1 && tokens <= 8 { 16 } else { 32 }) << 10;
         let steps = shape.columns / shape.format.step_columns();
         let step_bytes = 2 * tokens * shape.format.step_columns();
 
@@ -96,18 +98,15 @@ impl Target {
             if steps * step_bytes <= window_bytes { whole } else { window_bytes / step_bytes / split * split };
         let windows = steps.div_ceil(window_steps).min(2);
         let shared_bytes = windows * window_steps * step_bytes + (tiles * split + 1) * tokens * 64;
-        let depth =
-            knob("depth", if shape.format.group.is_some() || tokens > 8 { 3 } else { 4 }).min(steps.div_ceil(split));
-        Gemv {
-            tokens,
-            tiles,
-            split,
-            depth,
-            ahead: knob("ahead", 0),
-            window_steps,
-            blocks_per_sm: knob("blocks", 2),
-            shared_bytes,
-        }
+        let slot_bytes = 1024 + shape.format.group.map_or(0, |group| 64 * shape.format.step_columns().div_ceil(group));
+        let budget = (knob("budget", 113) << 10).min(self.shared_bytes);
+        let depth = match ring {
+            true => (budget.saturating_sub(shared_bytes) / (tiles * split * slot_bytes)).clamp(2, 8),
+            false => if shape.format.group.is_some() || tokens > 1 { 3 } else { 4 },
+        };
+        let depth = knob("depth", depth).min(steps.div_ceil(split));
+        let shared_bytes = shared_bytes + usize::from(ring) * depth * tiles * split * slot_bytes;
+        Gemv { ring, tokens, tiles, split, depth, ahead: knob("ahead", 0), window_steps, blocks_per_sm: knob("blocks", 2), shared_bytes }
     }
 
     /// The tile and split of K that a rough model of the card finds fastest. `summed_anyway` says that the result

@@ -195,7 +195,7 @@ fn draws<B: Inspect>(backend: &mut B, sampling: Sampling) -> Result<Vec<Block>> 
     backend.write_sums(&mut logits, &row.repeat(SEEDS * POSITIONS))?;
 
     let mut counts = vec![0.0; DRAW_VOCABULARY];
-    for round in 0..4 {
+    for round in 0..16 {
         let sequence = |seed: usize| {
             let sampling = Arc::new(Sampling { seed: (round * SEEDS + seed) as u64, ..sampling.clone() });
             let picks = vec![Pick { sampling, target: None }; POSITIONS];
