@@ -13,6 +13,9 @@ use crate::{Error, Result};
 
 const NAME: &str = "template";
 
+/// A unit pays for one instruction or 64 bytes, so this bounds both the time and the memory of a rendering.
+const FUEL: u64 = 8_000_000;
+
 /// A compiled template. It can read no file and see nothing but its variables.
 pub(super) struct Template {
     environment: Environment<'static>,
@@ -42,6 +45,7 @@ impl Template {
         // Debug information would copy messages into errors, and from there into logs.
         environment.set_debug(false);
         environment.set_recursion_limit(100);
+        environment.set_fuel(Some(FUEL));
         python::install(&mut environment);
         // Jinja reads every line ending as a line feed.
         let source = source.replace("\r\n", "\n").replace('\r', "\n");

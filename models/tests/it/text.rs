@@ -149,6 +149,8 @@ fn runaway_templates_are_stopped() {
         "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}",
         "{% for i in range(10 ** 12) %}{% endfor %}",
         "{{ 'x' * 10 ** 12 }}",
+        "{% for i in range(99999) %}{% for j in range(99999) %}{% set x = 'x' * j %}{% endfor %}{% endfor %}",
+        "{% set n = namespace(x='x') %}{% for i in range(64) %}{% set n.x = n.x + n.x %}{% endfor %}",
         "{% set n = namespace(x=[]) %}{% for i in range(300) %}{% set n.x = [n.x] %}{% endfor %}{{ n.x | tojson }}",
         "{% include 'config.json' %}",
     ] {
