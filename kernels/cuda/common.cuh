@@ -184,13 +184,9 @@ INLINE uint2 load_pair_once(const void* from) {
 
 INLINE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address) : "memory"); }
 
+// Takes no cache policy: with one, ptxas 13.0 can emit an illegal instruction.
 INLINE void copy_16_async(void* to_shared, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to_shared)), "l"(from) : "memory");
-}
-
-INLINE void copy_16_async_once(void* to_shared, const void* from) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;"
-               ::"r"(shared_address(to_shared)), "l"(from), "l"(read_once_policy()) : "memory");
 }
 
 INLINE void end_async_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }

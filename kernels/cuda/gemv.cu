@@ -10,6 +10,9 @@
 // Bytes:  W once. A 4096 x 4096 matrix in bf16 is 33.6 MB: 11 us at 3 TB/s.
 // Order:  no atomics and no traffic between blocks, so every run gives the same bits.
 #include "matrix.cuh"
+#if RING == 2
+#include "hopper.cuh"
+#endif
 
 constexpr int THREADS = 32 * TILES * SPLIT;
 constexpr int STEPS = COLUMNS / STEP_COLUMNS;
@@ -44,6 +47,9 @@ struct Shared {
 #endif
   uint4 windows[smaller(WINDOWS, 2)][WINDOW_STEPS][PAIRS][TOKENS][4];  // a warp reads one [TOKENS][4] at a time
   float sums[TILES][SPLIT][TOKENS][16];
+#if RING == 2
+  Barrier full[TILES * SPLIT][DEPTH];
+#endif
   float token_scales[TOKENS];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
@@ -134,15 +140,33 @@ KERNEL(larger(THREADS, 512), BLOCKS_PER_SM) gemv(Matrix w, Input x, Destination 
   const u8* codes = w.chunk(first_row, 4 * part) + 16 * lane;
   const u32* scales = w.group_scale(first_row, 0) + lane / 4 * PANEL_ROWS + lane % 4 * 4;
   const auto has_step = [&](int turn) { return STEPS % SPLIT == 0 ? turn < TURNS : turn * SPLIT + part < STEPS; };
+#if RING == 2
+  if (lane < DEPTH) shared.full[warp][lane].init(1);
+  publish_barriers();
+  __syncwarp();
+  const u8* tile_codes = w.chunk(first_row, 4 * part);
+  const u32* tile_scales = w.group_scale(first_row, 0);
+  const auto fetch = [&](int slot, u32 turn) {
+    if (!has_step(turn) || !elect_one()) return;
+    uint4* to = shared.ring[warp][slot];
+    Barrier& full = shared.full[warp][slot];
+    full.arrive_expecting(sizeof(shared.ring[0][0]));
+    copy_bulk_once(to, tile_codes + turn * (SPLIT * PANEL_STEP_BYTES), 2 * ATOM_BYTES, full);
+    UNROLL for (int group = 0; group < STEP_GROUPS; group++) {
+      copy_bulk_once(to + 64 + 4 * group, tile_scales + ((turn * SPLIT + part) * STEP_COLUMNS / GROUP_COLUMNS + group) * PANEL_ROWS, 64, full);
+    }
+  };
+#else
   const auto fetch = [&](int slot, u32 turn) {
     uint4* to = shared.ring[warp][slot] + lane;
     if (has_step(turn)) {
-      copy_16_async_once(to, codes + turn * (SPLIT * PANEL_STEP_BYTES));
-      copy_16_async_once(to + 32, codes + turn * (SPLIT * PANEL_STEP_BYTES) + ATOM_BYTES);
-      if (lane < 4 * STEP_GROUPS) copy_16_async_once(to + 64, scales + (turn * SPLIT + part) * STEP_COLUMNS / GROUP_COLUMNS * PANEL_ROWS);
+      copy_16_async(to, codes + turn * (SPLIT * PANEL_STEP_BYTES));
+      copy_16_async(to + 32, codes + turn * (SPLIT * PANEL_STEP_BYTES) + ATOM_BYTES);
+      if (lane < 4 * STEP_GROUPS) copy_16_async(to + 64, scales + (turn * SPLIT + part) * STEP_COLUMNS / GROUP_COLUMNS * PANEL_ROWS);
     }
     end_async_group();
   };
+#endif
   if (EARLY) let_next_kernel_start();
   UNROLL for (int d = 0; d < DEPTH; d++) fetch(d, d);
 #else
@@ -189,7 +213,7 @@ KERNEL(larger(THREADS, 512), BLOCKS_PER_SM) gemv(Matrix w, Input x, Destination 
 
   float sums[TOKEN_TILES][4] = {};
 #if RING
-  int slot = 0;
+  int slot = 0, lap = 0;
 #pragma unroll 1
   for (int window = 0; window < WINDOWS; window++) {
     store_window(window);
@@ -199,15 +223,19 @@ KERNEL(larger(THREADS, 512), BLOCKS_PER_SM) gemv(Matrix w, Input x, Destination 
     for (int window_turn = 0; window_turn < WINDOW_TURNS; window_turn++) {
       const int turn = window * WINDOW_TURNS + window_turn;
       if (!has_step(turn)) break;
+#if RING == 2
+      shared.full[warp][slot].wait(lap);
+#else
       wait_for_async_groups<DEPTH - 1>();
       __syncwarp();
+#endif
       const uint4* from = shared.ring[warp][slot];
       Slot step = {from[atom_offset(g, t) / 16], from[32 + atom_offset(g, t) / 16]};
       if (GROUP > 0) step.scales = ((const uint2*)(from + 64))[t * CHUNK_COLUMNS / GROUP_COLUMNS * 8 + g];
       multiply(sums, step, shared.windows[window % 2][window_turn * SPLIT + part]);
       __syncwarp();
       fetch(slot, turn + DEPTH);
-      slot = slot + 1 == DEPTH ? 0 : slot + 1;
+      if (++slot == DEPTH) slot = 0, lap ^= 1;
     }
   }
 #else

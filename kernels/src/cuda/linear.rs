@@ -233,7 +233,7 @@ impl Cuda {
             ("SPLIT", plan.split),
             ("DEPTH", plan.depth),
             ("AHEAD", plan.ahead),
-            ("RING", plan.ring.into()),
+            ("RING", plan.ring),
             ("EARLY", tune::of(shape, "early", 0)),
             ("WINDOW_STEPS", plan.window_steps),
             ("BLOCKS_PER_SM", plan.blocks_per_sm),

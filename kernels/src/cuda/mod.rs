@@ -119,7 +119,7 @@ impl Cuda {
     fn set_carveout(&mut self, shape: StepShape) {
         let default = match shape.tokens {
             _ if !self.target.uses_gemv(shape.tokens) => 0,
-            _ if tune::get("ring", 1) == 1 => 100,
+            _ if tune::get("ring", 1) >= 1 => 100,
             1 => 43,
             _ => 71,
         };

@@ -145,7 +145,9 @@ impl Cuda {
             self.launcher.break_overlap();
         }
         let picks = step.sampler.wanted.len();
-        assert!(picks <= logits.count && logits.width == step.limits.vocabulary, "every pick has a row of logits");
+        // The count of rows says nothing here: a graph writes them without the host's help.
+        let fit = 4 * picks * logits.stride() <= logits.memory.bytes && logits.width == step.limits.vocabulary;
+        assert!(fit, "every pick has a row of logits");
         let (stride, width) = (logits.stride() as i32, logits.width as i32);
         let (history, adjusted) = (kv.check(step).history.address, step.sampler.adjusted.memory.address);
         // SAFETY: the assertions here and in `encode`; every output has a row for each pick within the limits.

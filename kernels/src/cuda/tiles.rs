@@ -30,7 +30,7 @@ pub struct Gemv {
     pub split: usize,
     pub depth: usize,
     pub ahead: usize,
-    pub ring: bool,
+    pub ring: usize,
     pub window_steps: usize,
     pub blocks_per_sm: usize,
     pub shared_bytes: usize,
@@ -81,7 +81,8 @@ impl Target {
     pub fn gemv(&self, shape: Shape, tokens: usize) -> Gemv {
         let knob = |name, default| tune::of(shape, name, default);
         let warps = knob("warps", 16);
-        let ring = knob("ring", 1) == 1;
+        let ring_kind = knob("ring", 1 + usize::from(self.hopper));
+        let ring = ring_kind > 0;
         let tokens = tokens.next_power_of_two();
         let window_bytes = knob("window", if ring && tokens > 1 && tokens <= 8 { 16 } else { 32 }) << 10;
         let steps = shape.columns / shape.format.step_columns();
@@ -98,15 +99,15 @@ impl Target {
             if steps * step_bytes <= window_bytes { whole } else { window_bytes / step_bytes / split * split };
         let windows = steps.div_ceil(window_steps).min(2);
         let shared_bytes = windows * window_steps * step_bytes + (tiles * split + 1) * tokens * 64;
-        let slot_bytes = 1024 + shape.format.group.map_or(0, |group| 64 * shape.format.step_columns().div_ceil(group));
+        let slot_bytes = 1032 + shape.format.group.map_or(0, |group| 64 * shape.format.step_columns().div_ceil(group));
         let budget = (knob("budget", 113) << 10).min(self.shared_bytes);
         let depth = match ring {
             true => (budget.saturating_sub(shared_bytes) / (tiles * split * slot_bytes)).clamp(2, 8),
             false => if shape.format.group.is_some() || tokens > 1 { 3 } else { 4 },
         };
         let depth = knob("depth", depth).min(steps.div_ceil(split));
-        let shared_bytes = shared_bytes + usize::from(ring) * depth * tiles * split * slot_bytes;
-        Gemv { ring, tokens, tiles, split, depth, ahead: knob("ahead", 0), window_steps, blocks_per_sm: knob("blocks", 2), shared_bytes }
+        let shared_bytes = shared_bytes + usize::from(ring) * depth * tiles * split * slot_bytes + 16;
+        Gemv { ring: ring_kind, tokens, tiles, split, depth, ahead: knob("ahead", 0), window_steps, blocks_per_sm: knob("blocks", 2), shared_bytes }
     }
 
     /// The tile and split of K that a rough model of the card finds fastest. `summed_anyway` says that the result
