@@ -5,6 +5,7 @@
 //! HTTP instead. This crate knows nothing of flags, and nothing of the engine beyond its public API.
 
 pub mod html;
+mod kernels;
 mod measure;
 mod profile;
 mod report;
@@ -13,6 +14,7 @@ mod statistics;
 mod text;
 mod workload;
 
+pub use kernels::{KernelRate, KernelReport};
 pub use measure::Method;
 pub use profile::{KernelShare, Profile};
 pub use report::{Bandwidth, Measurement, Report, Skipped};

@@ -33,5 +33,6 @@ pub use request::{MAX_STOP_BYTES, MAX_STOP_STRINGS, MAX_TOKEN_LIST, Request, Sam
 pub use selftest::selftest;
 pub use status::{Info, Stats};
 pub use warpline_kernels::selftest::Check;
+pub use warpline_kernels::timing::{Timing, time_cuda as time_kernels};
 pub use warpline_kernels::{Device, KernelTime, KvDtype, MAX_TOP_LOGPROBS, PAGE_TOKENS};
 pub use warpline_models::{Chat, Error as ModelError, NoProgress, Progress, Scheme, Tokenizer};

@@ -1,5 +1,6 @@
 //! `warpline bench`.
 
+mod kernels;
 mod serve;
 
 use std::fs::{self, OpenOptions};
@@ -55,14 +56,21 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Target {
+    /// Time single GPU operations at the shapes of Llama-3.1-8B, on the default and the portable paths
+    Kernels(kernels::Args),
     /// Load any OpenAI-style server with streamed requests
     Serve(Box<serve::Args>),
 }
 
 pub fn run(args: Args) -> Result<()> {
-    if let Some(Target::Serve(args)) = args.target {
-        return serve::run(*args);
+    match args.target {
+        Some(Target::Kernels(args)) => kernels::run(args),
+        Some(Target::Serve(args)) => serve::run(*args),
+        None => run_workloads(args),
     }
+}
+
+fn run_workloads(args: Args) -> Result<()> {
     let cannot_write = |path: &PathBuf| format!("cannot write the report to {}", path.display());
     if let Some(path) = &args.report {
         // Better to find out now than after the workloads have run.

@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::Value;
 
 use crate::http::server::Server;
-use crate::support::{json_lines, refusal, succeed, tiny};
+use crate::support::{has_gpu, json_lines, refusal, succeed, tiny};
 
 fn bench(flags: &[&str]) -> Value {
     let arguments = ["bench", &tiny("llama"), "--device", "cpu", "--json", "--prompt-tokens", "2"];
@@ -60,6 +60,17 @@ fn random_weights_are_declared() {
 fn a_run_with_no_figure_fails() {
     let stderr = refusal(&["bench", &tiny("llama"), "--device", "cpu", "--workload", "ttft_4000000"], "");
     assert!(stderr.contains("every workload was skipped"), "{stderr}");
+}
+
+#[test]
+fn kernels_are_timed_on_a_gpu_and_refused_without_one() {
+    let arguments = ["bench", "kernels", "--filter", "attention_bf16 portable", "--json"];
+    if has_gpu("bench kernels") {
+        let report = json_lines(&succeed(&arguments, "").0).remove(0);
+        assert!(report["results"][0]["share_of_ceiling"].as_f64().unwrap() > 0.0, "{report}");
+    } else {
+        assert!(refusal(&arguments, "").contains("NVIDIA"));
+    }
 }
 
 #[test]
