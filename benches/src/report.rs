@@ -121,7 +121,8 @@ impl Report {
             unit: workload.unit(),
             runs,
             bandwidth: (workload.kind == Kind::Decode && !method.speculates).then(|| {
-                let kv_bytes = workload.batch * workload.mean_context_tokens() * engine.info().kv_bytes_per_token;
+                let context = workload.mean_context_tokens();
+                let kv_bytes = workload.batch * engine.info().kv_bytes_read(context.saturating_sub(1)..context);
                 self.bandwidth((engine.info().step_weight_bytes + kv_bytes) as u64, workload.batch as f64 / value)
             }),
             all_reduces,

@@ -1,5 +1,6 @@
 //! What an engine is, and what it is doing.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
@@ -39,6 +40,17 @@ pub struct Info {
     pub step_weight_bytes: usize,
     /// The keys and values of one token.
     pub kv_bytes_per_token: usize,
+    /// The sliding window of each layer.
+    pub(crate) windows: Vec<Option<usize>>,
+}
+
+impl Info {
+    /// The keys and values that a step must read for these positions of one sequence.
+    pub fn kv_bytes_read(&self, positions: Range<usize>) -> usize {
+        let first_seen = |window: usize| (positions.start + 1).saturating_sub(window);
+        let unseen: usize = self.windows.iter().flatten().copied().map(first_seen).sum();
+        positions.end * self.kv_bytes_per_token - unseen * self.kv_bytes_per_token / self.windows.len()
+    }
 }
 
 /// Gauges, and counters since the engine started, as of the latest step.
@@ -66,7 +78,7 @@ pub struct Stats {
     pub draft_tokens: u64,
     /// Drafted tokens that were right.
     pub accepted_draft_tokens: u64,
-    /// The least that the steps had to read: weights and live KV.
+    /// The least that the steps had to read: weights, and the keys and values that they attend to.
     pub bytes_moved: u64,
     /// Time with a step in flight.
     pub busy: Duration,

@@ -11,8 +11,6 @@ pub struct StepPlan {
     pub entries: Vec<Entry>,
     /// The sequences that run for the first time, each with the prompt tokens that the prefix cache supplied.
     pub started: Vec<(SequenceId, usize)>,
-    /// How many sequences gave up their pages to make room.
-    pub preempted: usize,
 }
 
 /// A run of one sequence's positions: a prefill chunk, one decode token, or a token and its drafts.

@@ -39,6 +39,7 @@ pub struct Scheduler<T> {
     waiting: BTreeSet<SequenceId>,
     pages: Pages,
     in_flight: VecDeque<Flight>,
+    preemptions: u64,
 }
 
 /// A step that was planned and is not yet complete.
@@ -67,6 +68,7 @@ impl<T> Scheduler<T> {
             waiting: BTreeSet::new(),
             pages: Pages::new(limits.pages),
             in_flight: VecDeque::new(),
+            preemptions: 0,
         }
     }
 
@@ -95,11 +97,16 @@ impl<T> Scheduler<T> {
         Some(sequence.job)
     }
 
-    /// Shows each sequence that has reached its latest token, with its job and its tokens so far.
+    /// Leaves a live sequence out of the steps to come, or lets it back in. It keeps its place and its pages.
+    pub fn set_paused(&mut self, id: SequenceId, paused: bool) {
+        self.sequences[id].paused = paused;
+    }
+
+    /// Shows each sequence that has reached its latest token and is not paused, with its job and its tokens so far.
     pub fn each_decoding(&mut self, mut visit: impl FnMut(SequenceId, &mut T, &[u32])) {
         for &id in &self.running {
             let sequence = &mut self.sequences[id];
-            if sequence.is_decoding() {
+            if sequence.is_decoding() && !sequence.paused {
                 visit(id, &mut sequence.job, &sequence.tokens);
             }
         }
@@ -126,9 +133,9 @@ impl<T> Scheduler<T> {
             return None;
         }
         let mut plan = StepPlan { entries: Vec::with_capacity(self.running.len()), ..StepPlan::default() };
+        let is_short = pages_short > self.pages.available();
         while pages_short > self.pages.available() {
             pages_short -= self.preempt_youngest();
-            plan.preempted += 1;
         }
         for &id in &self.running {
             let sequence = &mut self.sequences[id];
@@ -142,7 +149,7 @@ impl<T> Scheduler<T> {
             budget = Budget { tokens: budget.tokens + 1, picks: budget.picks + 1 };
             self.plan_entry(self.running[index], &mut budget, &mut plan);
         }
-        while plan.preempted == 0
+        while !is_short
             && budget.tokens.min(budget.picks) > 0
             && let Some(id) = self.admit_oldest(&mut plan)
         {
@@ -210,6 +217,11 @@ impl<T> Scheduler<T> {
         self.waiting.len()
     }
 
+    /// How often a sequence has given up its pages to make room.
+    pub fn preemptions(&self) -> u64 {
+        self.preemptions
+    }
+
     /// Pages that are neither free nor merely cached.
     pub fn pages_in_use(&self) -> usize {
         self.pages.in_use()
@@ -244,6 +256,7 @@ impl<T> Scheduler<T> {
         sequence.pages_awaited = 0;
         sequence.draft.clear();
         self.waiting.insert(id);
+        self.preemptions += 1;
         pages_short
     }
 
@@ -279,7 +292,7 @@ impl<T> Scheduler<T> {
     fn plan_entry(&mut self, id: SequenceId, budget: &mut Budget, plan: &mut StepPlan) {
         let sequence = &mut self.sequences[id];
         let ready = sequence.ready();
-        if ready.is_empty() {
+        if ready.is_empty() || sequence.paused {
             return;
         }
         let most_tokens = if sequence.by_token { 1 } else { budget.tokens };

@@ -49,6 +49,7 @@ pub(crate) struct Sequence<T> {
     pub steps_in_flight: u8,
     pub by_token: bool,
     pub started: bool,
+    pub paused: bool,
     pub pages: Vec<PageId>,
     /// How many of `pages` the prefix cache has been told of, and the prefix that they hold.
     pub published: (usize, Prefix),
@@ -68,6 +69,7 @@ impl<T> Sequence<T> {
             steps_in_flight: 0,
             by_token: prompt.by_token,
             started: false,
+            paused: false,
             pages: Vec::new(),
             published: Default::default(),
             pages_awaited: 0,

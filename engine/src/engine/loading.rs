@@ -16,12 +16,12 @@ pub(super) trait Start: FnOnce(&Config, &Checkpoint, &dyn Progress) -> Result<St
 
 impl<F: FnOnce(&Config, &Checkpoint, &dyn Progress) -> Result<Started> + Send + 'static> Start for F {}
 
-/// Returns when the thread is ready to read its `inbox`.
+/// Returns when the thread is ready to read its `commands`.
 pub(super) fn spawn(
     config: &Config,
     progress: &dyn Progress,
     start: impl Start,
-    inbox: Receiver<Command>,
+    commands: (Sender<Command>, Receiver<Command>),
 ) -> Result<(JoinHandle<()>, Shared)> {
     let checkpoint = Checkpoint::open(&config.model, progress)?;
     let tokenizer = Arc::new(checkpoint.tokenizer(config.chat_template.as_deref())?);
@@ -30,7 +30,7 @@ pub(super) fn spawn(
     let thread = std::thread::Builder::new().name("warpline-engine".into()).spawn(move || {
         let relay = Relay(reports);
         match start(&own_config, &checkpoint, &relay) {
-            Ok(started) => serve(&own_config, checkpoint, tokenizer, started, inbox, &relay),
+            Ok(started) => serve(&own_config, checkpoint, tokenizer, started, commands, &relay),
             Err(error) => relay.send(Loading::Done(Err(error))),
         }
     });
@@ -44,7 +44,7 @@ fn serve(
     checkpoint: Checkpoint,
     tokenizer: Arc<Tokenizer>,
     started: Started,
-    commands: Receiver<Command>,
+    commands: (Sender<Command>, Receiver<Command>),
     relay: &Relay,
 ) {
     let Started { limits, kv_pages, .. } = started;
@@ -64,6 +64,7 @@ fn serve(
         kv_cache_tokens: kv_pages * PAGE_TOKENS,
         step_weight_bytes: started.step_weight_bytes,
         kv_bytes_per_token: started.kv_bytes_per_token,
+        windows: model.windows().collect(),
     };
     drop(checkpoint);
     let limits = warpline_scheduler::Limits {

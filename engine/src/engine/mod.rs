@@ -40,7 +40,7 @@ impl Engine {
 
     fn load_with(config: &Config, progress: &dyn Progress, start: impl loading::Start) -> Result<Self> {
         let (commands, inbox) = channel();
-        let (thread, shared) = loading::spawn(config, progress, start, inbox)?;
+        let (thread, shared) = loading::spawn(config, progress, start, (commands.clone(), inbox))?;
         Ok(Self(Arc::new(Inner {
             shared,
             commands,

@@ -176,3 +176,22 @@ fn a_generation_that_outlives_its_engine_fails() {
     drop((release, engine));
     assert_eq!(last_event(generation), Event::Failed("the engine was shut down".into()));
 }
+
+/// Any letters, by a rule that takes a great deal of work to follow.
+fn costly_letters() -> GrammarSpec {
+    let options: Vec<_> = (1..=60).map(|gap| format!("/[a-z]*[a-m][a-z]{{{gap}}}!/")).collect();
+    GrammarSpec::Lark(format!("start: {}", options.join(" | ")))
+}
+
+#[test]
+fn a_reply_with_costly_masks_sits_out_steps_only_while_it_would_hold_up_others() {
+    for (others, sits_out) in [(0, false), (1, true)] {
+        let (engine, log, _) = scripted(Config::default());
+        let costly = Request { grammar: Some(engine.grammar(&costly_letters()).unwrap()), ..request(3, 60) };
+        let generations = engine.submit_all([vec![costly], vec![request(3, 60); others]].concat()).unwrap();
+        for event in generations.into_iter().map(last_event) {
+            assert!(matches!(event, Event::Finished { completion_tokens: 60, .. }), "{event:?}");
+        }
+        assert_eq!(log.try_iter().filter(|&call| call == 'f').count() > 60, sits_out);
+    }
+}

@@ -1,6 +1,7 @@
 //! Constrained output, through llguidance: a grammar becomes a mask of allowed tokens at each position.
 
-mod masks;
+mod constraint;
+mod endless;
 mod schema;
 
 use std::sync::{Arc, OnceLock};
@@ -11,7 +12,7 @@ use llguidance::{Matcher, ParserFactory};
 use serde_json::{Value, json};
 use warpline_models::Tokenizer;
 
-pub(crate) use masks::{Constraint, MaskTask, compute_masks};
+pub(crate) use constraint::Constraint;
 
 use crate::{Error, Info, Result};
 
@@ -23,7 +24,7 @@ const MAX_MESSAGE_CHARS: usize = 400;
 /// What a reply must look like.
 ///
 /// JSON may have a space, or a line break and its indentation, between its tokens, and no more. A schema may have
-/// 256 KiB and 64 levels, and a Lark grammar 1 MiB.
+/// 256 KiB, 64 levels and 5,000 properties, and a Lark grammar 1 MiB.
 #[derive(Clone, Debug, PartialEq)]
 pub enum GrammarSpec {
     /// Any JSON object.
@@ -68,7 +69,13 @@ impl Compiler {
                 GrammarSpec::Lark(text) => TopLevelGrammar::from_lark(schema::prepare_lark(text)?),
             };
             let factory = self.0.get_or_init(|| index_vocabulary(tokenizer, info)).as_ref().map_err(String::clone)?;
-            let mut matcher = Matcher::new(factory.create_parser(grammar));
+            let parser = factory.create_parser(grammar).map_err(|error| error.to_string())?;
+            if endless::has_dead_end(parser.parser.grammar()) {
+                return Err(
+                    "a part of it must contain itself, so no text can finish it; make the recursion optional".into()
+                );
+            }
+            let mut matcher = Matcher::new(Ok(parser));
             if let Some(warning) = matcher.grammar_warnings().into_iter().next() {
                 return Err(warning);
             }

@@ -1,10 +1,15 @@
 //! Checks a JSON schema's size, and sets how it is enforced.
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 const MAX_SCHEMA_BYTES: usize = 256 << 10;
 const MAX_SCHEMA_DEPTH: usize = 64;
 const MAX_LARK_BYTES: usize = 1 << 20;
+// Compiling time grows with the square of each of these counts, or faster.
+const MAX_PROPERTIES: usize = 5000;
+const MAX_PATTERN_PROPERTIES: usize = 64;
+/// In one object. With some 500, llguidance gives up at the first key of a reply.
+const MAX_OPTIONAL_PROPERTIES: usize = 400;
 
 /// What may stand between two JSON tokens. It is bounded, so a model that favours whitespace still gets to the end.
 const WHITESPACE: &str = r" |\n[ \t]{0,20}";
@@ -14,19 +19,66 @@ pub(super) fn prepare(schema: &Value) -> Result<Value, String> {
     if is_deeper_than(schema, MAX_SCHEMA_DEPTH) {
         return Err(format!("it nests more than {MAX_SCHEMA_DEPTH} levels deep; move parts of it into $defs"));
     }
-    check_size(schema.to_string().len(), MAX_SCHEMA_BYTES)?;
+    at_most(schema.to_string().len(), MAX_SCHEMA_BYTES, "bytes")?;
     let mut schema = match schema {
         Value::Object(_) => schema.clone(),
         Value::Bool(true) => json!({}),
         _ => return Err("a schema must be a JSON object".into()),
     };
+    let (mut properties, mut patterns, mut optional) = (0, 0, 0);
+    each_subschema(&mut schema, &mut |part| {
+        let count = |key| part.get(key).and_then(Value::as_object).map_or(0, Map::len);
+        let required = part.get("required").and_then(Value::as_array).map_or(0, Vec::len);
+        properties += count("properties").max(required);
+        patterns += count("patternProperties");
+        optional = count("properties").saturating_sub(required).max(optional);
+        tighten_bounds(part);
+    });
+    at_most(properties, MAX_PROPERTIES, "properties")?;
+    at_most(patterns, MAX_PATTERN_PROPERTIES, "patternProperties")?;
+    at_most(optional, MAX_OPTIONAL_PROPERTIES, "optional properties in one object")?;
     schema["x-guidance"] = json!({"whitespace_pattern": WHITESPACE});
     Ok(schema)
 }
 
+/// Visits a schema, or a list of them, and every schema inside.
+fn each_subschema(value: &mut Value, visit: &mut impl FnMut(&mut Map<String, Value>)) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(|item| each_subschema(item, visit)),
+        Value::Object(schema) => {
+            visit(schema);
+            for (keyword, value) in schema {
+                match (keyword.as_str(), value) {
+                    ("const" | "enum" | "default" | "examples", _) => {}
+                    ("properties" | "patternProperties" | "$defs" | "definitions", Value::Object(named)) => {
+                        named.values_mut().for_each(|value| each_subschema(value, visit));
+                    }
+                    (_, value) => each_subschema(value, visit),
+                }
+            }
+        }
+        _ => {}
+    }
+}
+
+/// llguidance lets a whole exclusive bound itself through when the other bound is less than 1 further from zero, as in
+/// `0 < x <= 0.5`. A bound that is a hair further from zero is enforced.
+fn tighten_bounds(schema: &mut Map<String, Value>) {
+    for (keyword, sign) in [("exclusiveMinimum", 1.0), ("exclusiveMaximum", -1.0)] {
+        if let Some(bound) = schema.get_mut(keyword)
+            && let Some(size) = bound.as_f64().map(|bound| bound * sign)
+            && size >= 0.0
+            && size.fract() == 0.0
+            && size.next_up().fract() != 0.0
+        {
+            *bound = (sign * size.next_up().max(1e-15)).into();
+        }
+    }
+}
+
 /// The Lark grammar with each embedded schema [prepared](prepare).
 pub(super) fn prepare_lark(text: &str) -> Result<String, String> {
-    check_size(text.len(), MAX_LARK_BYTES)?;
+    at_most(text.len(), MAX_LARK_BYTES, "bytes")?;
     let (mut prepared, mut rest) = (String::new(), text);
     while let Some(first) = rest.chars().next() {
         if let Some(json) = rest.strip_prefix("%json") {
@@ -60,8 +112,8 @@ fn quoted_length(text: &str, quote: char) -> usize {
     text.len()
 }
 
-fn check_size(bytes: usize, limit: usize) -> Result<(), String> {
-    if bytes > limit { Err(format!("it has {bytes} bytes, and at most {limit} are allowed")) } else { Ok(()) }
+fn at_most(count: usize, limit: usize, unit: &str) -> Result<(), String> {
+    if count > limit { Err(format!("it has {count} {unit}, and at most {limit} are allowed")) } else { Ok(()) }
 }
 
 fn is_deeper_than(value: &Value, levels: usize) -> bool {

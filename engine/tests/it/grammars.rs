@@ -53,6 +53,30 @@ fn replies_fit_their_schema() {
 }
 
 #[test]
+fn a_number_never_equals_an_exclusive_bound() {
+    let engine = load(config("llama"));
+    for (kind, low, high) in [("number", 0.0, 0.5), ("number", 1.0, 1.5), ("number", -0.5, 0.0), ("integer", 0.0, 2.0)]
+    {
+        let number = json!({"type": kind, "exclusiveMinimum": low, "exclusiveMaximum": high});
+        let list = json!({"type": "array", "items": number, "minItems": 1, "maxItems": 1});
+        for text in texts(&engine, GrammarSpec::JsonSchema(list), &["]"]) {
+            assert!(parse(&text)[0].as_f64().is_some_and(|number| low < number && number < high), "{text}");
+        }
+    }
+    let data = json!({"exclusiveMinimum": 0});
+    assert_eq!(parse(&texts(&engine, GrammarSpec::JsonSchema(json!({"const": data})), &[])[0]), data);
+}
+
+#[test]
+fn recursion_that_can_end_is_served() {
+    let next = json!({"anyOf": [{"$ref": "#"}, {"type": "null"}]});
+    let list = json!({"type": "object", "properties": {"a": next}, "required": ["a"], "additionalProperties": false});
+    for text in texts(&load(config("llama")), GrammarSpec::JsonSchema(list), &["n"]) {
+        assert!(parse(&text).get("a").is_some(), "{text}");
+    }
+}
+
+#[test]
 fn a_model_that_favors_whitespace_still_ends() {
     let engine = load(config("llama"));
     let pair = json!({"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 2});
@@ -98,7 +122,15 @@ fn what_cannot_be_enforced_is_refused_with_the_reason() {
     let choices: Vec<_> = (0..30)
         .map(|index| json!({"anyOf": [{"required": [format!("a{index}")]}, {"required": [format!("b{index}")]}]}))
         .collect();
+    let chain = json!({"type": "object", "properties": {"next": {"$ref": "#/$defs/chain"}}, "required": ["next"]});
+    let members = |count| (0..count).map(|index| (format!("^{index}$"), json!({}))).collect::<Value>();
     let schemas = [
+        (json!({"properties": {"enum": {"patternProperties": members(65)}}}), "65 patternProperties"),
+        (json!({"properties": members(401)}), "401 optional"),
+        (json!({"anyOf": vec![json!({"properties": members(300)}); 17]}), "5100 properties"),
+        (json!({"$ref": "#/$defs/chain", "$defs": {"chain": chain}}), "contain itself"),
+        (json!({"items": {"$ref": "#/$defs/chain"}, "$defs": {"chain": chain}}), "contain itself"),
+        (json!({"type": "array", "items": {"$ref": "#"}, "minItems": 1}), "contain itself"),
         (json!({"type": "array", "uniqueItems": true}), "uniqueItems"),
         (json!({"not": {"type": "string"}, "x-guidance": {"lenient": true}}), "not"),
         (json!({"type": "string", "pattern": "(?=a)b"}), "look-around"),

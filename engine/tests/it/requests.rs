@@ -95,3 +95,16 @@ fn a_prefix_is_paid_for_once_until_a_profile_overwrites_it() {
     let mut second_turn = engine.submit(Request { prompt, ..request(1, 1) }).unwrap();
     assert!(matches!(second_turn.blocking_next(), Some(Event::Started { cached_tokens: 128, .. })));
 }
+
+#[test]
+fn bytes_moved_leave_out_what_a_sliding_window_hides() {
+    let file = std::fs::read_to_string(config("mistral").model + "/config.json").unwrap();
+    let window = serde_json::from_str::<serde_json::Value>(&file).unwrap()["sliding_window"].as_u64().unwrap() as usize;
+    for (model, seen_by_second_step) in [("llama", 201), ("mistral", window)] {
+        let engine = load(config(model));
+        run(&engine, Request { prompt: vec![20; 200], ..request(0, 2) });
+        let info = engine.info();
+        let expected = 2 * info.step_weight_bytes + (200 + seen_by_second_step) * info.kv_bytes_per_token;
+        assert_eq!(engine.stats().bytes_moved, expected as u64, "{model}");
+    }
+}

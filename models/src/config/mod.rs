@@ -99,6 +99,11 @@ impl Config {
         self.format.as_ref().map(Format::name)
     }
 
+    /// The sliding window of each layer.
+    pub fn windows(&self) -> impl Iterator<Item = Option<usize>> {
+        self.attention.iter().map(|layer| layer.window)
+    }
+
     /// Reads `config.json`, and `generation_config.json` if it is there.
     pub(crate) fn read(folder: &Path) -> Result<Self> {
         let path = folder.join("config.json");

@@ -107,7 +107,7 @@ fn streams_that_fit_only_alone_all_start_and_end_in_order() {
         simulation.step();
         assert!(simulation.requests.is_sorted_by_key(|request| !request.ended));
     }
-    assert!(simulation.preemptions > 0);
+    assert!(simulation.scheduler.preemptions() > 0);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Seeded random arrivals, stops, cancellations and drafts on tight limits. The simulation holds the checks.
+//! Seeded random arrivals, stops, cancellations, pauses and drafts on tight limits. The simulation holds the checks.
 
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
@@ -56,6 +56,10 @@ fn run(seed: u64) -> Simulation {
         if rng.random_bool(0.05) && !simulation.requests.is_empty() {
             simulation.cancel(rng.random_range(0..simulation.requests.len()));
         }
+        for index in 0..simulation.requests.len() {
+            let is_paused = simulation.requests[index].paused;
+            simulation.set_paused(index, rng.random_bool(if is_paused { 0.6 } else { 0.05 }));
+        }
         if rng.random_bool(0.2) {
             draft(&mut simulation, rng);
         }
@@ -71,7 +75,7 @@ fn every_request_ends_with_its_own_tokens_and_every_page_is_accounted_for() {
     for seed in 0..300 {
         println!("seed {seed}");
         let simulation = run(seed);
-        seen[0] += simulation.preemptions;
+        seen[0] += simulation.scheduler.preemptions() as usize;
         seen[1] += simulation.drafts_accepted;
         seen[2] += simulation.ended_in_flight;
         seen[3] += simulation.requests.iter().filter(|request| request.cached_tokens > Some(0)).count();

@@ -24,6 +24,7 @@ pub struct Request {
     /// The position that the next pick must be about.
     pub next_position: usize,
     pub cached_tokens: Option<usize>,
+    pub paused: bool,
     pub ended: bool,
 }
 
@@ -37,7 +38,6 @@ pub struct Simulation {
     pub scheduler: Scheduler<usize>,
     pub requests: Vec<Request>,
     pub tokens_run: usize,
-    pub preemptions: usize,
     pub drafts_accepted: usize,
     pub ended_in_flight: usize,
     limits: Limits,
@@ -51,7 +51,6 @@ impl Simulation {
             scheduler: Scheduler::new(limits),
             requests: Vec::new(),
             tokens_run: 0,
-            preemptions: 0,
             drafts_accepted: 0,
             ended_in_flight: 0,
             limits,
@@ -72,8 +71,17 @@ impl Simulation {
         }
         let next_position = if prompt.scored { 1 } else { prompt.tokens.len() };
         let id = self.scheduler.add(prompt.clone(), self.requests.len());
-        let request =
-            Request { id, prompt, truth, digests, stop_at: None, next_position, cached_tokens: None, ended: false };
+        let request = Request {
+            id,
+            prompt,
+            truth,
+            digests,
+            stop_at: None,
+            next_position,
+            cached_tokens: None,
+            paused: false,
+            ended: false,
+        };
         self.requests.push(request);
         self.requests.len() - 1
     }
@@ -82,6 +90,14 @@ impl Simulation {
         let was_live = !std::mem::replace(&mut self.requests[index].ended, true);
         assert_eq!(self.scheduler.cancel(self.requests[index].id), was_live.then_some(index));
         self.scheduler.audit();
+    }
+
+    pub fn set_paused(&mut self, index: usize, paused: bool) {
+        let request = &mut self.requests[index];
+        if !request.ended {
+            request.paused = paused;
+            self.scheduler.set_paused(request.id, paused);
+        }
     }
 
     /// Queues a step if one can be planned, then collects all but that one.
@@ -97,6 +113,7 @@ impl Simulation {
 
     /// Steps until every request has ended, and checks that nothing is left.
     pub fn finish(&mut self) {
+        (0..self.requests.len()).for_each(|index| self.set_paused(index, false));
         let mut stalls = 0;
         while !self.scheduler.is_idle() {
             stalls = if self.step().is_some() { 0 } else { stalls + 1 };
@@ -137,7 +154,6 @@ impl Simulation {
         let tokens: usize = plan.entries.iter().map(|entry| entry.positions.len()).sum();
         assert!(tokens <= self.limits.step_tokens && plan.entries.len() <= self.limits.sequences);
         self.tokens_run += tokens;
-        self.preemptions += plan.preempted;
         for &(id, cached_tokens) in &plan.started {
             let request = &mut self.requests[*self.scheduler.job_mut(id).unwrap()];
             assert_eq!(request.cached_tokens.replace(cached_tokens), None, "a request starts once");
@@ -151,6 +167,7 @@ impl Simulation {
             let slot = |position: usize| (inputs.pages[position / PAGE_TOKENS], position % PAGE_TOKENS);
             let picked = entry.picked.map(|pick| next_token(self.in_flight.back().unwrap().picks[pick]));
             let run: Vec<u32> = inputs.known.iter().chain(&picked).chain(inputs.drafts).copied().collect();
+            assert!(!request.paused);
             assert_eq!(run.len(), entry.positions.len());
             assert!(entry.positions.end < request.truth.len(), "no step runs past the length limit");
             assert!(run.len() == 1 || !request.prompt.by_token);

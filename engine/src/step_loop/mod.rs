@@ -3,20 +3,23 @@
 //! The device is kept a step ahead of the host. Step n+1 is queued before step n is collected, and takes its input
 //! tokens from step n's picks on the device. So a stop is seen a step late, and that step's pick is thrown away.
 
+mod drafts;
+mod masks;
+
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
-use warpline_kernels::{Batch, KernelTime, Mask, PAGE_TOKENS, Sequence, Token};
+use warpline_kernels::{Batch, KernelTime, PAGE_TOKENS, Sequence, Token};
 use warpline_models::Tokenizer;
 use warpline_scheduler::{Limits, Prompt, Scheduler, SequenceId, StepPlan};
 
+use self::masks::Aside;
 use crate::executor::Executor;
-use crate::grammar::{MaskTask, compute_masks};
+use crate::grammar::Constraint;
 use crate::job::Job;
-use crate::ngram::draft_limit;
 use crate::status::Status;
 use crate::{Error, Info, Result, Stats};
 
@@ -30,6 +33,8 @@ pub(crate) enum Command {
     Submit(Vec<(Prompt, Job)>),
     /// By the key of the job's caller.
     Cancel(u64),
+    /// A sequence that was set aside has its next mask.
+    Resume(SequenceId, Constraint),
     Profile(Batch, Sender<Result<Vec<KernelTime>>>),
     ReadCeiling(Sender<Result<f64>>),
     Stop,
@@ -44,6 +49,7 @@ pub(crate) struct StepLoop {
     /// Kept between steps for the sake of its allocations.
     batch: Batch,
     speculate: bool,
+    aside: Aside,
     stats: Stats,
     busy_since: Instant,
     shared: Shared,
@@ -62,7 +68,7 @@ impl StepLoop {
         executor: Box<dyn Executor>,
         limits: Limits,
         speculate: bool,
-        commands: Receiver<Command>,
+        (to_self, commands): (Sender<Command>, Receiver<Command>),
         shared: Shared,
     ) -> Self {
         Self {
@@ -72,6 +78,7 @@ impl StepLoop {
             sequence_of_key: HashMap::new(),
             batch: Batch::default(),
             speculate,
+            aside: Aside::start(to_self),
             stats: Stats::default(),
             busy_since: Instant::now(),
             shared,
@@ -94,11 +101,14 @@ impl StepLoop {
     }
 
     fn serve(&mut self) -> Result<()> {
+        let mut has_work = false;
         loop {
-            while let Some(command) = self.next_command()? {
+            while let Some(command) = self.next_command(has_work)? {
+                has_work = true;
                 match command {
                     Command::Submit(jobs) => jobs.into_iter().for_each(|(prompt, job)| self.add(prompt, job)),
                     Command::Cancel(key) => self.cancel(key),
+                    Command::Resume(id, constraint) => self.resume(id, constraint),
                     Command::Profile(batch, reply) => self.between_steps(&reply, |this| this.profile(&batch))?,
                     Command::ReadCeiling(reply) => {
                         self.between_steps(&reply, |this| this.executor.read_ceiling_gb_s())?
@@ -106,27 +116,34 @@ impl StepLoop {
                     Command::Stop => return self.collect_until(0),
                 }
             }
-            self.step()?;
+            has_work = self.step()?;
         }
     }
 
     /// A command that has arrived. With nothing else to do, waits for one.
-    fn next_command(&mut self) -> Result<Option<Command>> {
-        while self.scheduler.is_idle() {
+    fn next_command(&mut self, has_work: bool) -> Result<Option<Command>> {
+        if has_work {
+            return Ok(self.commands.try_recv().ok());
+        }
+        loop {
             match self.commands.recv_timeout(IDLE_CHECK) {
                 Ok(command) => return Ok(Some(command)),
                 Err(RecvTimeoutError::Timeout) => self.executor.check_idle()?,
                 Err(RecvTimeoutError::Disconnected) => return Ok(Some(Command::Stop)),
             }
         }
-        Ok(self.commands.try_recv().ok())
     }
 
-    fn step(&mut self) -> Result<()> {
+    /// Says whether there may be more to do before the next command.
+    fn step(&mut self) -> Result<bool> {
         if self.speculate {
             self.propose_drafts()?;
         }
-        let Some(plan) = self.scheduler.schedule() else { return self.collect_until(0) };
+        let Some(plan) = self.scheduler.schedule() else {
+            let was_busy = self.scheduler.steps_in_flight() > 0;
+            self.collect_until(0)?;
+            return Ok(was_busy);
+        };
         let is_constrained = self.fill_batch(&plan);
         self.count(&plan);
         self.executor.forward(&self.batch)?;
@@ -134,11 +151,12 @@ impl StepLoop {
             // Masks depend on the tokens of the step before. They are made while the device runs this step's pass.
             self.collect_until(1)?;
             let masks = self.masks(&plan);
-            self.executor.sample(&masks)
+            self.executor.sample(&masks)?;
         } else {
             self.executor.sample(&[])?;
-            self.collect_until(1)
+            self.collect_until(1)?;
         }
+        Ok(true)
     }
 
     /// Writes the plan out for the device, and says whether a grammar is involved.
@@ -164,13 +182,12 @@ impl StepLoop {
             self.busy_since = Instant::now();
         }
         let (stats, info) = (&mut self.stats, &self.shared.info);
-        let kv_tokens: usize = plan.entries.iter().map(|entry| entry.positions.end).sum();
+        let kv_bytes: usize = plan.entries.iter().map(|entry| info.kv_bytes_read(entry.positions.clone())).sum();
         let drafts: usize = plan.entries.iter().map(|entry| entry.drafts).sum();
         stats.steps += 1;
-        stats.bytes_moved += (info.step_weight_bytes + kv_tokens * info.kv_bytes_per_token) as u64;
+        stats.bytes_moved += (info.step_weight_bytes + kv_bytes) as u64;
         stats.draft_steps += u64::from(drafts > 0);
         stats.draft_tokens += drafts as u64;
-        stats.preemptions += plan.preempted as u64;
         stats.waiting = self.scheduler.waiting();
         self.publish();
         for &(id, cached_tokens) in &plan.started {
@@ -196,6 +213,7 @@ impl StepLoop {
                 job.record(pick.position, &mut picked[pick.number], &self.shared.tokenizer)
             });
             self.end(ended);
+            self.set_aside();
         }
         Ok(())
     }
@@ -215,6 +233,7 @@ impl StepLoop {
     fn publish(&mut self) {
         self.stats.running = self.scheduler.running();
         self.stats.waiting = self.stats.waiting.min(self.scheduler.waiting());
+        self.stats.preemptions = self.scheduler.preemptions();
         self.stats.kv_pages_in_use = self.scheduler.pages_in_use();
         self.shared.status.publish(self.stats);
     }
@@ -233,58 +252,6 @@ impl StepLoop {
             self.scheduler.cancel(id);
             self.publish();
         }
-    }
-
-    /// A step with drafts can overlap neither the step before it nor the one after, so the loop falls behind the
-    /// device only when the tokens that it already has promise a draft.
-    fn propose_drafts(&mut self) -> Result<()> {
-        let mut drafts = self.drafts();
-        if !drafts.is_empty() && self.scheduler.steps_in_flight() > 0 {
-            self.collect_until(0)?;
-            drafts = self.drafts();
-        }
-        drafts.into_iter().for_each(|(id, draft)| self.scheduler.propose(id, draft));
-        Ok(())
-    }
-
-    /// The running sequences' drafts, if together they could at least double the step's tokens.
-    fn drafts(&mut self) -> Vec<(SequenceId, Vec<u32>)> {
-        let running = self.scheduler.running();
-        let limit = draft_limit(running);
-        let mut drafts = Vec::new();
-        if limit > 0 {
-            self.scheduler.each_decoding(|id, job, tokens| {
-                let draft = job.drafter.as_mut().map(|drafter| drafter.draft(tokens, limit));
-                drafts.extend(draft.filter(|draft| !draft.is_empty()).map(|draft| (id, draft)));
-            });
-        }
-        if drafts.iter().map(|(_, draft)| draft.len()).sum::<usize>() < running {
-            drafts.clear();
-        }
-        drafts
-    }
-
-    /// The masks of the step's picks that choose a token under a grammar.
-    fn masks(&mut self, plan: &StepPlan) -> Vec<Mask> {
-        let (mut ids, mut tasks) = (Vec::new(), Vec::new());
-        for entry in &plan.entries {
-            let Some(job) = self.scheduler.job_mut(entry.id) else { continue };
-            let Some(pick) = entry.each_pick().find(|pick| pick.position >= job.prompt_tokens) else { continue };
-            let Some(constraint) = job.constraint.take() else { continue };
-            ids.push(entry.id);
-            tasks.push(MaskTask::new(constraint, pick.number, self.scheduler.inputs(entry).0.drafts));
-        }
-        compute_masks(&mut tasks);
-        let mut masks = Vec::with_capacity(tasks.len());
-        for (id, task) in ids.into_iter().zip(tasks) {
-            let job = self.scheduler.job_mut(id).expect("no sequence ends while masks are made");
-            job.constraint = Some(task.constraint);
-            match task.masks {
-                Ok(made) => masks.extend(made),
-                Err(message) => job.fail(message),
-            }
-        }
-        masks
     }
 
     /// Answers a question that needs the device to itself.

@@ -1,0 +1,106 @@
+//! When and where grammar masks are made.
+//!
+//! A step's masks are made during its forward pass, and the whole step waits for the last of them. So a reply whose
+//! masks have proved costly is set aside: it sits out steps until another thread has made its next mask.
+
+use std::sync::mpsc::{Sender, channel};
+use std::sync::{LazyLock, Mutex};
+use std::thread;
+
+use warpline_kernels::Mask;
+use warpline_scheduler::{SequenceId, StepPlan};
+
+use super::{Command, StepLoop};
+use crate::grammar::Constraint;
+
+/// Starting a thread costs about as much as a usual mask, so each gets at least this many.
+const MASKS_PER_THREAD: usize = 4;
+
+/// The most threads that make masks together.
+static THREADS: LazyLock<usize> =
+    LazyLock::new(|| thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2).min(8)));
+
+/// The thread that makes costly masks. It answers with [`Command::Resume`], and ends when this is dropped.
+pub(super) struct Aside {
+    tasks: Sender<(SequenceId, Constraint)>,
+    /// Paused sequences whose latest token is still being picked.
+    leaving: Vec<SequenceId>,
+}
+
+impl Aside {
+    pub fn start(commands: Sender<Command>) -> Self {
+        let (tasks, inbox) = channel::<(SequenceId, Constraint)>();
+        thread::spawn(move || {
+            while let Ok(first) = inbox.recv() {
+                let tasks: Vec<_> = [first].into_iter().chain(inbox.try_iter()).collect();
+                in_parallel(tasks.len(), tasks.into_iter(), |(id, mut constraint)| {
+                    constraint.make_masks(&[]);
+                    commands.send(Command::Resume(id, constraint)).ok();
+                });
+            }
+        });
+        Self { tasks, leaving: Vec::new() }
+    }
+}
+
+impl StepLoop {
+    /// The masks of the picks that choose a token under a grammar. The plan's step is the only one in flight.
+    pub(super) fn masks(&mut self, plan: &StepPlan) -> Vec<Mask> {
+        let mut tasks = Vec::new();
+        for entry in &plan.entries {
+            let Some(job) = self.scheduler.job_mut(entry.id) else { continue };
+            let Some(pick) = entry.each_pick().find(|pick| pick.position >= job.prompt_tokens) else { continue };
+            let Some(constraint) = job.constraint.take() else { continue };
+            tasks.push((entry.id, pick.number, constraint, self.scheduler.inputs(entry).0.drafts.to_vec()));
+        }
+        in_parallel(tasks.len() / MASKS_PER_THREAD, tasks.iter_mut(), |(_, _, constraint, drafts)| {
+            constraint.make_masks(drafts)
+        });
+
+        let costly = tasks.iter().filter(|(_, _, constraint, _)| constraint.is_costly()).count();
+        let holds_up_others = plan.entries.len() > costly;
+        let mut masks = Vec::with_capacity(tasks.len());
+        for (id, first_pick, mut constraint, _) in tasks {
+            if constraint.is_costly() && holds_up_others {
+                self.scheduler.set_paused(id, true);
+                self.aside.leaving.push(id);
+            }
+            let job = self.scheduler.job_mut(id).expect("no sequence ends while masks are made");
+            match constraint.take_masks() {
+                Ok(made) => masks.extend((first_pick..).zip(made).map(|(pick, allowed)| Mask { pick, allowed })),
+                Err(message) => job.fail(message),
+            }
+            job.constraint = Some(constraint);
+        }
+        masks
+    }
+
+    /// Orders the next masks of the sequences that were paused in the step just recorded.
+    pub(super) fn set_aside(&mut self) {
+        for id in self.aside.leaving.drain(..) {
+            if let Some(constraint) = self.scheduler.job_mut(id).and_then(|job| job.constraint.take()) {
+                self.aside.tasks.send((id, constraint)).expect("the thread for costly masks outlives the loop");
+            }
+        }
+    }
+
+    pub(super) fn resume(&mut self, id: SequenceId, constraint: Constraint) {
+        if let Some(job) = self.scheduler.job_mut(id) {
+            job.constraint = Some(constraint);
+            self.scheduler.set_paused(id, false);
+        }
+    }
+}
+
+/// Works through `items` on up to so many threads, the caller's included.
+fn in_parallel<T>(threads: usize, items: impl Iterator<Item = T> + Send, work: impl Fn(T) + Sync) {
+    let queue = Mutex::new(items);
+    let work_through = || std::iter::from_fn(|| queue.lock().ok()?.next()).for_each(&work);
+    thread::scope(|scope| {
+        for _ in 1..threads.min(*THREADS) {
+            // A thread that cannot start leaves its share to the others.
+            thread::Builder::new().spawn_scoped(scope, work_through).ok();
+        }
+        work_through();
+    });
+}
