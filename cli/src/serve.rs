@@ -58,7 +58,11 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         stream_keep_alive: args.stream_keep_alive,
         drain_timeout: args.drain_timeout,
     })?;
-    Ok(server.serve(crate::load(&config)?)?)
+    let Some(engine) = server.load(move || crate::load(&config)) else {
+        // SAFETY: `_exit` has no precondition. Unlike `exit`, it does not tear down libraries that the loader is in.
+        unsafe { libc::_exit(0) }
+    };
+    Ok(server.serve(engine?)?)
 }
 
 /// An empty key is most likely an unset variable, and must not leave the server open.

@@ -14,7 +14,7 @@ use crate::http::body;
 use crate::metrics::Metrics;
 use crate::prompt::Template;
 
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Phase {
     Open,
     /// No new work is taken.
@@ -29,8 +29,8 @@ pub(crate) struct App {
     model: OnceLock<Arc<Model>>,
     phase: watch::Sender<Phase>,
     body_budget: Arc<Semaphore>,
-    pub small_work: Lane,
-    pub large_work: Lane,
+    small_work: Lane,
+    large_work: Lane,
     pub grammars: Lane,
 }
 
@@ -61,7 +61,7 @@ impl App {
     }
 
     pub fn advance(&self, phase: Phase) {
-        self.phase.send_replace(phase);
+        self.phase.send_modify(|now| *now = phase.max(*now));
     }
 
     pub fn reached(&self, phase: Phase) -> impl Future<Output = ()> + Send + use<> {
@@ -85,11 +85,15 @@ impl App {
         }
     }
 
+    pub fn lane(&self, is_large: bool) -> &Lane {
+        if is_large { &self.large_work } else { &self.small_work }
+    }
+
     /// Receives a JSON body that is meant for this model, and runs `handle` on it off the async workers.
     pub async fn read<T: Send + 'static>(&self, body: Body, handle: fn(&Arc<Model>, &Field) -> Result<T>) -> Result<T> {
         let model = self.model()?;
         let received = body::receive(body, self.options.read_timeout, &self.body_budget).await?;
-        let lane = if received.is_large() { &self.large_work } else { &self.small_work };
+        let lane = self.lane(received.is_large());
         lane.run(move || {
             let json = body::parse(&received.bytes)?;
             drop(received);
@@ -127,7 +131,8 @@ impl Lane {
     pub async fn run<T: Send + 'static>(&self, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
         let place = self.0.clone().acquire_owned().await.expect("a lane is never closed");
         // The work keeps its place even if its client leaves.
-        let outcome = tokio::task::spawn_blocking(move || (work(), place).0).await;
+        let span = tracing::Span::current();
+        let outcome = tokio::task::spawn_blocking(move || (span.in_scope(work), place).0).await;
         let crashed = || ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", "see the server's log");
         outcome.unwrap_or_else(|_| Err(crashed()))
     }

@@ -20,12 +20,13 @@ mod sampling;
 
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
+use std::panic::resume_unwind;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use tokio::runtime::Runtime;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::task::JoinHandle;
+use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::{sleep, timeout};
 use warpline_engine::Engine;
 
@@ -104,8 +105,8 @@ impl Server {
             .thread_name("warpline-http")
             .enable_all()
             .build()?;
+        let _context = runtime.enter();
         let bind = || {
-            let _context = runtime.enter();
             let addresses = (options.host.trim_matches(['[', ']']), options.port).to_socket_addrs()?;
             http::listener::bind(addresses.min_by_key(SocketAddr::is_ipv6).ok_or(io::ErrorKind::AddrNotAvailable)?)
         };
@@ -113,9 +114,20 @@ impl Server {
             bind().map_err(|cause| Error::Listen { host: options.host.clone(), port: options.port, cause })?;
         let address = listener.local_addr()?;
         let app = Arc::new(App::new(options, cores));
+        runtime.spawn(obey_signals(app.clone())?);
         let (router, stop) = (routes::router(&app), app.reached(Phase::Draining));
         let connections = runtime.spawn(http::listener::serve(listener, router, app.options.read_timeout, stop));
         Ok(Self { runtime, app, address, connections })
+    }
+
+    /// Runs `load` on a thread of its own. `None` means that SIGTERM or SIGINT came first, and that it still runs.
+    pub fn load<T: Send + 'static>(&self, load: impl FnOnce() -> T + Send + 'static) -> Option<T> {
+        self.runtime.block_on(async {
+            tokio::select! {
+                loaded = spawn_blocking(load) => Some(loaded.unwrap_or_else(|error| resume_unwind(error.into_panic()))),
+                () = self.app.reached(Phase::Draining) => None,
+            }
+        })
     }
 
     /// Serves until SIGTERM or SIGINT and then drains, or until the engine fails. A second signal ends the draining.
@@ -125,20 +137,18 @@ impl Server {
             app.metrics.measure_ceiling(&engine);
         }
         let outcome = runtime.block_on(async {
-            let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-            let mut signalled = async || tokio::select! { _ = terminate.recv() => {} _ = interrupt.recv() => {} };
             app.start(Model::new(engine.clone(), &app.options.model_name));
             tokio::spawn(metrics::keep_up(app.clone(), engine.clone()));
             tracing::info!("serving {} at http://{address}", app.options.model_name);
 
             tokio::select! {
-                () = signalled() => tracing::info!("draining for up to {:?}", app.options.drain_timeout),
+                () = app.reached(Phase::Draining) => tracing::info!("draining for up to {:?}", app.options.drain_timeout),
                 () = failed(&engine) => sleep(LAST_WORDS).await,
             }
             app.advance(Phase::Draining);
             let is_drained = tokio::select! {
                 drained = timeout(app.options.drain_timeout, &mut connections) => drained.is_ok(),
-                () = signalled() => false,
+                () = app.reached(Phase::Stopped) => false,
                 () = failed(&engine) => false,
             };
             if !is_drained {
@@ -151,6 +161,17 @@ impl Server {
         runtime.shutdown_timeout(LAST_WORDS);
         outcome
     }
+}
+
+/// The first SIGTERM or SIGINT starts the draining, and the second ends it.
+fn obey_signals(app: Arc<App>) -> io::Result<impl Future<Output = ()>> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move {
+        for phase in [Phase::Draining, Phase::Stopped] {
+            tokio::select! { _ = terminate.recv() => {} _ = interrupt.recv() => {} }
+            app.advance(phase);
+        }
+    })
 }
 
 async fn failed(engine: &Engine) {

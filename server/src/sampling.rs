@@ -9,7 +9,7 @@ use crate::field::{Field, as_integer};
 const MAX_N: usize = 128;
 
 const USE_RESPONSE_FORMAT: &str = "use `response_format`";
-/// Fields of other servers that would change the reply, and so cannot be ignored.
+/// Fields that would change the reply, and so cannot be ignored.
 const UNSUPPORTED: &[(&str, &str)] = &[
     ("allowed_token_ids", "use `logit_bias`"),
     ("bad_words", "use `logit_bias`"),
@@ -18,6 +18,7 @@ const UNSUPPORTED: &[(&str, &str)] = &[
     ("guided_json", USE_RESPONSE_FORMAT),
     ("guided_regex", USE_RESPONSE_FORMAT),
     ("include_stop_str_in_output", "leave it out"),
+    ("moderation", "check the text before sending it"),
     ("prompt_logprobs", "use `echo` with `logprobs` on /v1/completions"),
     ("structured_outputs", USE_RESPONSE_FORMAT),
     ("truncate_prompt_tokens", "shorten the prompt"),
@@ -27,6 +28,11 @@ const UNSUPPORTED: &[(&str, &str)] = &[
 /// A request to the engine with all but its prompt, length, logprobs and grammar.
 pub(crate) fn parse(request: &Field, vocabulary: usize) -> Result<Request> {
     request.refuse(UNSUPPORTED)?;
+    // These change nothing here, but have a type.
+    for key in ["user", "safety_identifier", "prompt_cache_key", "service_tier"] {
+        request.get(key).string()?;
+    }
+    request.get("metadata").object().and(request.get("store").boolean())?;
     let number = |key, range, default| request.get(key).number(range).map(|number| number.unwrap_or(default));
     let top_k = |value| as_integer(value).filter(|&k| k >= -1).map(|k| k.clamp(0, vocabulary as i128) as u32);
     let seed = |value| as_integer(value).filter(|seed| (i64::MIN.into()..=u64::MAX.into()).contains(seed));

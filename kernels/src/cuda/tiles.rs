@@ -103,11 +103,27 @@ impl Target {
         let budget = (knob("budget", 113) << 10).min(self.shared_bytes);
         let depth = match ring {
             true => (budget.saturating_sub(shared_bytes) / (tiles * split * slot_bytes)).clamp(2, 8),
-            false => if shape.format.group.is_some() || tokens > 1 { 3 } else { 4 },
+            false => {
+                if shape.format.group.is_some() || tokens > 1 {
+                    3
+                } else {
+                    4
+                }
+            }
         };
         let depth = knob("depth", depth).min(steps.div_ceil(split));
         let shared_bytes = shared_bytes + usize::from(ring) * depth * tiles * split * slot_bytes + 16;
-        Gemv { ring: ring_kind, tokens, tiles, split, depth, ahead: knob("ahead", 0), window_steps, blocks_per_sm: knob("blocks", 2), shared_bytes }
+        Gemv {
+            ring: ring_kind,
+            tokens,
+            tiles,
+            split,
+            depth,
+            ahead: knob("ahead", 0),
+            window_steps,
+            blocks_per_sm: knob("blocks", 2),
+            shared_bytes,
+        }
     }
 
     /// The tile and split of K that a rough model of the card finds fastest. `summed_anyway` says that the result

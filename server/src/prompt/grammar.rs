@@ -4,7 +4,7 @@ use serde_json::{Map, Value, json};
 use warpline_engine::{GrammarSpec, Tokenizer};
 
 use super::tools::Tool;
-use super::{Choice, Constraint, Convention, Dialect, NAME_OPENING, Tools};
+use super::{Choice, Constraint, Convention, Dialect, Tools};
 use crate::error::Result;
 use crate::field::Field;
 
@@ -75,7 +75,7 @@ impl Writer<'_> {
     /// Any text, until it has a call's marker.
     pub fn calls_or_text(&self) -> Constraint {
         let Convention { marker, lead, allows_bare, .. } = self.convention;
-        let (marker, opening) = (self.literal(marker), self.literal(&format!("{lead}{NAME_OPENING}")));
+        let (marker, opening) = (self.literal(marker), self.literal(lead));
         let start = if *allows_bare {
             format!("start: /\\s*[^{{<\\s](.|\\n)*/ | ({marker})? {opening} calls")
         } else if self.special_id(self.convention.marker).is_some() {
@@ -87,18 +87,12 @@ impl Writer<'_> {
     }
 
     fn call_rules(&self) -> String {
-        let Convention { separator, closing, .. } = self.convention;
-        let call = |tool: &Tool| {
-            format!(
-                "{} {}",
-                self.literal(&format!("{}{} ", tool.name, self.convention.after_name())),
-                self.arguments(tool)
-            )
-        };
+        let Convention { after_name, gap, separator, closing, .. } = self.convention;
+        let call = |tool: &Tool| self.literal(&format!("{}{after_name}{gap}", tool.name)) + " " + &self.arguments(tool);
         let calls: Vec<_> = self.tools.offered().iter().map(call).collect();
-        let next = self.literal(&format!("}}{separator}{NAME_OPENING}"));
+        let next = self.literal(separator);
         let more = if self.tools.parallel { format!("({next} call){{0,{}}}", MAX_CALLS - 1) } else { String::new() };
-        format!("calls: call {more} {}\ncall: {}", self.literal(&format!("}}{closing}")), calls.join(" | "))
+        format!("calls: call {more} {}\ncall: {}", self.literal(closing), calls.join(" | "))
     }
 
     fn arguments(&self, tool: &Tool) -> String {
@@ -115,7 +109,7 @@ impl Writer<'_> {
 
     /// `text` as Lark, in which a marker that is a special token can only be named by its id.
     fn literal(&self, text: &str) -> String {
-        for marker in [self.convention.marker, self.convention.after_call] {
+        for marker in self.convention.markers() {
             if let Some(id) = self.special_id(marker)
                 && let Some((before, after)) = text.split_once(marker)
             {
@@ -126,7 +120,7 @@ impl Writer<'_> {
     }
 
     fn special_id(&self, text: &str) -> Option<u32> {
-        self.tokenizer.token_id(text).filter(|&id| !text.is_empty() && self.tokenizer.is_special(id))
+        self.tokenizer.token_id(text).filter(|&id| self.tokenizer.is_special(id))
     }
 }
 

@@ -9,13 +9,13 @@ mod tools;
 use serde_json::{Map, Value};
 use warpline_engine::{GrammarSpec, Tokenizer};
 
-pub(crate) use self::convention::{Convention, NAME_OPENING};
+pub(crate) use self::convention::Convention;
 #[cfg(test)]
-pub(crate) use self::convention::{HERMES, LLAMA3, MISTRAL};
+pub(crate) use self::convention::{HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS};
 pub(crate) use self::grammar::AnswerFormat;
 pub(crate) use self::messages::{Call, Message, Role, text_content};
 pub(crate) use self::template::Template;
-pub(crate) use self::tools::{Choice, Tools};
+pub(crate) use self::tools::{Choice, Tools, is_name_char};
 use crate::app::Model;
 use crate::error::{ApiError, Result};
 use crate::field::Field;
@@ -110,10 +110,10 @@ impl Conversation {
         // The start of a forced call goes into the prompt: the model then writes the rest as it was trained to.
         let (opening, constraint, expect) = match (&self.tools.choice, &self.format) {
             (Choice::Named(name), _) => {
-                let opening = convention.opening() + name + &convention.after_name();
-                (opening, writer.arguments_of(name), Expect::Forced { name: Some(name.clone()) })
+                let opening = convention.opening() + name + convention.after_name;
+                (opening, writer.arguments_of(name), Expect::Forced { convention, name: Some(name.clone()) })
             }
-            (Choice::Required, _) => (convention.opening(), writer.calls(), Expect::Forced { name: None }),
+            (Choice::Required, _) => (convention.opening(), writer.calls(), Expect::Forced { convention, name: None }),
             (Choice::Auto, Some(format)) => (String::new(), writer.calls_or(format), Expect::CallsOrVerbatim(calls)),
             (Choice::None, Some(format)) => (String::new(), format.constraint(), Expect::Verbatim),
             (choice, None) => {

@@ -57,7 +57,7 @@ impl Template {
             if message.role == Role::Developer && !self.knows_developer {
                 message.role = Role::System;
             }
-            if *self.convention == MISTRAL {
+            if self.convention.marker == MISTRAL.marker {
                 message.calls.iter_mut().map(|call| &mut call.id).chain(&mut message.call_id).for_each(fit_mistral_id);
             }
         }
@@ -75,12 +75,8 @@ impl Template {
     }
 
     fn write_call(&self, name: &str, arguments: &dyn std::fmt::Display) -> String {
-        format!(
-            "{}{name}{} {arguments}}}{}",
-            self.convention.opening(),
-            self.convention.after_name(),
-            self.convention.closing
-        )
+        let Convention { marker, lead, after_name, gap, closing, .. } = self.convention;
+        format!("{marker}{lead}{name}{after_name}{gap}{arguments}{closing}")
     }
 
     fn describe_tools(&self, definitions: &[Value], messages: &mut Vec<Message>) {

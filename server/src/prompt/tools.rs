@@ -39,7 +39,8 @@ impl Tools {
     pub fn parse(request: &Field, dialect: Dialect) -> Result<Self> {
         request.refuse(&[("functions", "use `tools`"), ("function_call", "use `tool_choice`")])?;
         let tools = request.get("tools");
-        let list = tools.list(MAX_TOOLS, |tool| Tool::parse(&function(tool, dialect)?))?.unwrap_or_default();
+        let parallel = request.get("parallel_tool_calls").boolean()?.unwrap_or(true);
+        let mut list = tools.list(MAX_TOOLS, |tool| Tool::parse(&function(tool, dialect)?))?.unwrap_or_default();
         if let Some(index) =
             (0..list.len()).find(|&index| list[..index].iter().any(|tool| tool.name == list[index].name))
         {
@@ -47,28 +48,40 @@ impl Tools {
         }
 
         let field = request.get("tool_choice");
-        let choice = if field.value().is_some_and(Value::is_object) {
-            Choice::Named(function(&field, dialect)?.get("name").required(Field::string)?.to_owned())
-        } else {
-            match field.one_of(&["none", "auto", "required"])? {
-                Some("required") => Choice::Required,
-                Some("auto") | None if !list.is_empty() => Choice::Auto,
-                _ => Choice::None,
-            }
+        let name = |tool: &Field| {
+            let name = function(tool, dialect)?.get("name").required(Field::string)?.to_owned();
+            let is_known = list.iter().any(|tool| tool.name == name);
+            if is_known { Ok(name) } else { Err(tool.invalid(format!("names `{name:.200}`, which is not in `tools`"))) }
         };
-        match &choice {
-            Choice::Required if list.is_empty() => Err(field.invalid("asks for a call, but `tools` has no function")),
-            Choice::Named(name) if list.iter().all(|tool| tool.name != *name) => {
-                Err(field.invalid(format!("names `{name:.200}`, which is not in `tools`")))
+        let mode = if field.get("type").value().is_some_and(|kind| kind == "allowed_tools") {
+            let holder = if dialect == Dialect::Chat { field.get("allowed_tools") } else { field };
+            let allowed = holder.get("tools").required(|tools| tools.list(MAX_TOOLS, name))?;
+            list.retain(|tool| allowed.contains(&tool.name));
+            holder.get("mode").one_of(&["auto", "required"])?
+        } else if field.value().is_some_and(Value::is_object) {
+            return Ok(Self { choice: Choice::Named(name(&field)?), list, parallel });
+        } else {
+            field.one_of(&["none", "auto", "required"])?
+        };
+        let choice = match mode {
+            Some("required") if list.is_empty() => {
+                return Err(field.invalid("asks for a call, but `tools` offers no function"));
             }
-            _ => Ok(Self { list, choice, parallel: request.get("parallel_tool_calls").boolean()?.unwrap_or(true) }),
-        }
+            Some("required") => Choice::Required,
+            Some("auto") | None if !list.is_empty() => Choice::Auto,
+            _ => Choice::None,
+        };
+        Ok(Self { list, choice, parallel })
     }
 
     /// The functions that the model is shown.
     pub fn offered(&self) -> &[Tool] {
         if self.choice == Choice::None { &[] } else { &self.list }
     }
+}
+
+pub(crate) fn is_name_char(char: char) -> bool {
+    char.is_ascii_alphanumeric() || "_-.:/".contains(char)
 }
 
 /// The object that has the function's name: chat nests it, and responses do not.
@@ -83,10 +96,7 @@ fn function<'v, 'p>(tool: &'p Field<'v, 'p>, dialect: Dialect) -> Result<Field<'
 impl Tool {
     fn parse(function: &Field) -> Result<Self> {
         // A forced call's name is tokenized as a template's text is, so it must not be able to spell a control token.
-        let is_plain = |name: &&str| {
-            (1..=MAX_NAME_BYTES).contains(&name.len())
-                && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.:/".contains(&byte))
-        };
+        let is_plain = |name: &&str| (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(is_name_char);
         let expected = format!("1 to {MAX_NAME_BYTES} letters, digits or characters of _-.:/");
         let name = function.get("name").required(|name| name.read(expected, |name| name.as_str().filter(is_plain)))?;
         function.get("description").string()?;

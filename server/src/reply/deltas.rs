@@ -159,7 +159,7 @@ impl Deltas {
                 delta.parts = choice.scanner.finish(&text);
                 delta.finish = Some(match reason {
                     FinishReason::Length => Finish::Length,
-                    FinishReason::Stop if choice.scanner.has_called() => Finish::ToolCalls,
+                    FinishReason::Stop if choice.scanner.has_whole_calls() => Finish::ToolCalls,
                     FinishReason::Stop => Finish::Stop,
                 });
                 self.unfinished -= 1;

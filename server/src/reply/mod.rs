@@ -24,7 +24,8 @@ use crate::error::{ApiError, Result};
 use crate::field::Field;
 use crate::prompt::Constraint;
 
-/// An answer with more scored tokens than this is written in the lane for large work.
+/// With more tokens than these, submitting a request or writing an answer's scores is large work.
+const SMALL_PROMPT_TOKENS: usize = 1 << 16;
 const SMALL_ANSWER_TOKENS: usize = 4096;
 
 /// A request that is ready for the engine, but for its grammar.
@@ -60,13 +61,19 @@ pub(crate) async fn answer<F: Format>(
 ) -> Result<Response> {
     let arrived = Instant::now();
     let Job { model, mut requests, n, constraint, expect, stream, format } = app.read(body, prepare).await?;
-    if let Some(Constraint { spec, param }) = constraint {
-        let engine = model.engine.clone();
-        let grammar = app.grammars.run(move || Ok(engine.grammar(&spec)?)).await.map_err(|error| error.at(param))?;
-        requests.iter_mut().for_each(|request| request.grammar = Some(grammar.clone()));
-    }
     let mut choices: Vec<_> = (0..requests.len()).map(Delta::new).collect();
-    let mut deltas = Deltas::submit(app.clone(), model, requests, n, &expect, arrived)?;
+    // Submitting copies the grammar for each choice, and may index each prompt.
+    let prompt_tokens: usize = requests.iter().map(|request| request.prompt.len()).sum();
+    let lane = if constraint.is_some() { &app.grammars } else { app.lane(prompt_tokens > SMALL_PROMPT_TOKENS) };
+    let own_app = app.clone();
+    let submit = move || {
+        if let Some(Constraint { spec, param }) = constraint {
+            let grammar = model.engine.grammar(&spec).map_err(|error| ApiError::from(error).at(param))?;
+            requests.iter_mut().for_each(|request| request.grammar = Some(grammar.clone()));
+        }
+        Deltas::submit(own_app, model, requests, n, &expect, arrived)
+    };
+    let mut deltas = lane.run(submit).await?;
     if stream {
         return Ok(stream::respond(deltas, format, app.options.stream_keep_alive));
     }
@@ -75,7 +82,7 @@ pub(crate) async fn answer<F: Format>(
         choices[delta.choice].append(delta);
     }
     let scored: usize = choices.iter().map(|choice| choice.prompt_scores.len() + choice.scored.len()).sum();
-    let lane = if scored <= SMALL_ANSWER_TOKENS { &app.small_work } else { &app.large_work };
+    let lane = app.lane(scored > SMALL_ANSWER_TOKENS);
     let usage = deltas.usage();
     Ok(json_response(lane.run(move || Ok(format.whole(choices, usage))).await?))
 }

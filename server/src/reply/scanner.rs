@@ -5,11 +5,8 @@
 
 use std::sync::Arc;
 
-use serde::Deserialize;
-use serde_json::value::RawValue;
-
 use crate::nesting::Nesting;
-use crate::prompt::{Convention, NAME_OPENING};
+use crate::prompt::{Convention, is_name_char};
 
 pub(crate) const THINK: &str = "<think>";
 pub(crate) const THINK_END: &str = "</think>";
@@ -48,7 +45,7 @@ pub(crate) enum Expect {
     /// Calls from the very start, or else content only.
     CallsOrVerbatim(Calls),
     /// Calls that a grammar shapes. The prompt ends just before the name, or just after it if it is given.
-    Forced { name: Option<String> },
+    Forced { convention: &'static Convention, name: Option<String> },
 }
 
 /// The calls that a model may choose to make.
@@ -68,9 +65,9 @@ enum State {
     Opening,
     Text,
     Verbatim,
-    /// The held text may be a call: a marker up to `json_start`, then JSON that was followed up to `scanned`.
+    /// The held text may be a call: a marker up to `marker_end`, then a call whose JSON was followed up to `scanned`.
     Candidate {
-        json_start: usize,
+        marker_end: usize,
         scanned: usize,
         nesting: Nesting,
     },
@@ -101,14 +98,18 @@ impl Scanner {
             Expect::Free { is_thinking: true, calls } => (State::Thinking, calls, None),
             Expect::Free { is_thinking: false, calls } => (State::Start, calls, None),
             Expect::CallsOrVerbatim(calls) => (State::Opening, Some(calls), None),
-            Expect::Forced { name } => (State::ForcedName, None, name.map(|name| name + "\"")),
+            Expect::Forced { convention, name } => {
+                let calls = Calls { convention, names: Arc::default(), parallel: true };
+                (State::ForcedName, Some(calls), name.map(|name| name + convention.after_name))
+            }
         };
         let (held, trims) = (held.unwrap_or_default(), matches!(state, State::Thinking));
         Self { state, calls, text_is_verbatim, held, trims, has_called: false, parts: Vec::new() }
     }
 
-    pub fn has_called(&self) -> bool {
-        self.has_called
+    /// Whether there are calls, and none of them is cut short.
+    pub fn has_whole_calls(&self) -> bool {
+        self.has_called && !matches!(self.state, State::ForcedBeforeArguments | State::ForcedArguments(_))
     }
 
     pub fn is_thinking(&self) -> bool {
@@ -121,7 +122,7 @@ impl Scanner {
             State::Start if special == THINK => true,
             State::Thinking => special == THINK_END,
             State::Verbatim => false,
-            _ => self.calls.as_ref().is_some_and(|calls| calls.convention.is_marker(special)),
+            _ => self.convention().is_some_and(|convention| convention.markers().any(|marker| marker == special)),
         }
     }
 
@@ -190,7 +191,7 @@ impl Scanner {
                 Some(State::Opening)
             }
             State::ForcedName => {
-                let name = self.take(self.held.find('"')?);
+                let name = self.take(self.held.find(|char| !is_name_char(char))?);
                 self.parts.push(Part::Call(name));
                 self.has_called = true;
                 Some(State::ForcedBeforeArguments)
@@ -205,7 +206,8 @@ impl Scanner {
                 end.map(|_| State::ForcedBetween)
             }
             State::ForcedBetween => {
-                self.take(self.held.find(NAME_OPENING)? + NAME_OPENING.len());
+                let before_name = self.convention()?.before_name();
+                self.take(self.held.find(before_name)? + before_name.len());
                 Some(State::ForcedName)
             }
         }
@@ -220,15 +222,16 @@ impl Scanner {
     }
 
     fn candidate(&self, marker: &str) -> State {
-        let json_start = self.leading_space() + marker.len();
-        State::Candidate { json_start, scanned: json_start, nesting: Nesting::default() }
+        let marker_end = self.leading_space() + marker.len();
+        State::Candidate { marker_end, scanned: marker_end, nesting: Nesting::default() }
     }
 
     /// A call is reported only once it is whole and well formed; anything else is given back as content.
     fn settle_candidate(&mut self, is_end: bool) -> Option<State> {
-        let State::Candidate { json_start, scanned, nesting } = &mut self.state else { return None };
-        let json = self.held[*json_start..].trim_start();
-        let (marker_end, start) = (*json_start, self.held.len() - json.len());
+        let State::Candidate { marker_end, ref mut scanned, ref mut nesting } = self.state else { return None };
+        let offered = self.calls.as_ref()?;
+        let start = marker_end + offered.convention.json_start(&self.held[marker_end..]);
+        let json = &self.held[start..];
         let end = if json.starts_with(['{', '[']) {
             let from = std::mem::replace(scanned, self.held.len()).max(start);
             nesting.find_end(&self.held[from..]).map(|length| from + length)
@@ -237,8 +240,8 @@ impl Scanner {
         };
         let end = end.or(is_end.then_some(self.held.len()))?;
 
-        let offered = self.calls.as_ref()?;
-        let Some(calls) = parse_calls(&self.held[marker_end..end], &offered.names) else {
+        let calls = offered.convention.read(&self.held[marker_end..end]);
+        let Some(calls) = calls.filter(|calls| calls.iter().all(|(name, _)| offered.names.contains(name))) else {
             self.emit(end, Part::Content);
             return Some(self.text_state());
         };
@@ -295,27 +298,6 @@ impl Scanner {
             self.parts.push(part(text));
         }
     }
-}
-
-/// The names and arguments of one call or of an array of them, if every one calls an offered function.
-fn parse_calls(json: &str, names: &[String]) -> Option<Vec<(String, String)>> {
-    #[derive(Deserialize)]
-    struct Call<'a> {
-        name: String,
-        #[serde(borrow, alias = "parameters")]
-        arguments: Option<&'a RawValue>,
-    }
-    let calls: Vec<&RawValue> =
-        serde_json::from_str(json).or_else(|_| serde_json::from_str(json).map(|one| vec![one])).ok()?;
-    let check = |call: &RawValue| {
-        let call: Call = serde_json::from_str(call.get()).ok().filter(|_| call.get().starts_with('{'))?;
-        let written = call.arguments.map_or("{}", RawValue::get);
-        // Some models write the arguments as a string that holds the object.
-        let arguments = serde_json::from_str::<String>(written).unwrap_or_else(|_| written.to_owned());
-        let is_object = serde_json::from_str::<&RawValue>(&arguments).ok()?.get().starts_with('{');
-        (is_object && names.contains(&call.name)).then_some((call.name, arguments))
-    };
-    calls.into_iter().map(check).collect::<Option<Vec<_>>>().filter(|calls| !calls.is_empty())
 }
 
 #[cfg(test)]

@@ -92,8 +92,11 @@ fn grammars_force_calls_that_fit_on_a_model_that_would_not_make_them() {
         let seven = || functions(json!({"const": 7}), true);
         let request = merged(&with_tools("A", seven()), json!({"temperature": 1, "seed": 1}));
         let named = json!({"tool_choice": {"type": "function", "function": {"name": "add"}}});
-        let (choice, calls) = ask(&server, &merged(&request, named));
+        let (choice, calls) = ask(&server, &merged(&request, named.clone()));
         assert_eq!((calls, &choice["finish_reason"]), (json!([["add", {"a": 7}]]), &json!("tool_calls")));
+
+        let cut = server.ask(CHAT, &merged(&merged(&request, named), json!({"stop": "7"})));
+        assert_eq!(cut["choices"][0]["finish_reason"], "stop");
 
         // With the stop token and the closing bracket out of favour, the model goes on calling.
         let end = server.ask("/tokenize", &json!({"prompt": "<|end|>"}))["tokens"][1].to_string();
@@ -123,6 +126,22 @@ fn grammars_force_calls_that_fit_on_a_model_that_would_not_make_them() {
         assert_eq!(answer, json!({"name": "add"}));
         assert_eq!(either(-100).0["finish_reason"], "tool_calls");
     }
+}
+
+#[test]
+fn mistrals_later_form_is_read_and_enforced() {
+    let server = scripted::serve(&WITH_TOOLS.replace("MARK", "[TOOL_CALLS][ARGS]").replace("RULE", "false"), &[]);
+    let request = with_tools("N", functions(json!({"const": 7}), false));
+    assert_eq!(ask(&server, &request).1, json!([["add", {"a": 1}], ["now", {}]]));
+    let (seven, marker) = (json!(["add", {"a": 7}]), server.ask("/tokenize", &json!({"prompt": "[TOOL_CALLS]"})));
+    let add = json!({"type": "function", "function": {"name": "add"}});
+    assert_eq!(ask(&server, &merged(&request, json!({"tool_choice": add}))).1, json!([seven]));
+    let eager = json!({marker["tokens"][1].to_string(): 100});
+    let only_add = json!({"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [add]}});
+    let forced = merged(&request, json!({"tool_choice": only_add, "logit_bias": eager}));
+    assert_eq!(ask(&server, &forced).1, json!(vec![&seven; 16]));
+    let strict = merged(&with_tools("A", functions(json!({"const": 7}), true)), json!({"logit_bias": eager}));
+    assert_eq!(ask(&server, &merged(&strict, json!({"tools": [strict["tools"][0]]}))).1, json!(vec![&seven; 16]));
 }
 
 #[test]

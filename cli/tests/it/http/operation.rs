@@ -188,25 +188,38 @@ fn more_connections_than_the_soft_limit_on_files_are_served() {
     assert!(!server.log().contains("cannot accept"), "with {} connections", idle.len());
 }
 
-#[test]
-fn health_fails_until_the_model_has_loaded() {
-    // Loading waits at the template, which is a pipe, for as long as nothing is written to it.
+/// Runs `check` on a server that is loading, and on the pipe that it reads its template from.
+fn while_loading(check: impl FnOnce(Server, File)) {
     let folder = tempfile::tempdir().unwrap();
     let template = folder.path().join("template");
     assert!(std::process::Command::new("mkfifo").arg(&template).status().unwrap().success());
     let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
     let mut command = command(&tiny("llama"));
-    command.args(["--port", &address.port().to_string(), "--chat-template"]).arg(&template);
-    let starting = std::thread::spawn(move || Server::spawn(&mut command));
-
+    let mut server =
+        Server::launch(command.args(["--port", &address.port().to_string(), "--chat-template"]).arg(&template));
+    server.address = address.to_string();
     let mut pipe = None;
     eventually("the template is being read", || {
         pipe = File::options().write(true).custom_flags(libc::O_NONBLOCK).open(&template).ok();
         pipe.is_some()
     });
-    let client = reqwest::blocking::Client::builder().no_proxy().build().unwrap();
-    let loading = client.get(format!("http://{address}/health")).send();
-    pipe.unwrap().write_all(PLAIN.as_bytes()).unwrap();
-    assert_eq!(starting.join().unwrap().get("/health").status(), 200);
-    assert_eq!(error(loading.unwrap(), 503)["code"], "model_loading");
+    check(server, pipe.unwrap());
+}
+
+#[test]
+fn health_fails_until_the_model_has_loaded() {
+    while_loading(|server, mut pipe| {
+        assert_eq!(error(server.get("/health"), 503)["code"], "model_loading");
+        pipe.write_all(PLAIN.as_bytes()).unwrap();
+        drop(pipe);
+        eventually("it is ready", || server.get("/health").status() == 200);
+    });
+}
+
+#[test]
+fn sigterm_while_loading_ends_the_server_cleanly() {
+    while_loading(|mut server, _pipe| {
+        server.terminate();
+        assert!(server.wait().success());
+    });
 }

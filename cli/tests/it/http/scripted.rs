@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use super::server::Server;
 
 const HIDDEN: usize = 64;
-const SPECIAL: [&str; 5] = ["<|end|>", "<|start|>", "<s>", "<|python_tag|>", "[TOOL_CALLS]"];
+const SPECIAL: [&str; 6] = ["<|end|>", "<|start|>", "<s>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]"];
 
 /// A cue and the tokens that follow it. No piece is in two places, and none is a single byte.
 const SCRIPTS: &[(u8, &[&[u8]])] = &[
@@ -30,6 +30,7 @@ const SCRIPTS: &[(u8, &[&[u8]])] = &[
         b'M',
         &[b"[TOOL_CALLS]", br#" [{"name": "add", "arguments": {"a": 1}}, "#, br#"{"name": "now", "arguments": {}}]"#],
     ),
+    (b'N', &[b"[TOOL_CALLS]ad", b"d[CALL_ID]x", b"[ARGS]", br#"{"a": 1}[TOOL_CALLS]now[ARGS]{}"#]),
 ];
 const HERMES_END: &[u8] = b"<tool_call>\n{\"name\": \"now\", \"arguments\": {}}\n</tool_call>";
 

@@ -42,13 +42,18 @@ impl Server {
         Self::spawn(command(model).args(["--port", "0"]).args(flags))
     }
 
-    pub fn spawn(command: &mut Command) -> Self {
+    /// Neither waits until it is ready, nor knows its address.
+    pub fn launch(command: &mut Command) -> Self {
         let mut child = command.spawn().unwrap();
         let log = Arc::new(Mutex::new(String::new()));
         let (lines, shared) = (BufReader::new(child.stderr.take().unwrap()).lines(), log.clone());
         let copy = move || lines.map_while(Result::ok).for_each(|line| *shared.lock().unwrap() += &(line + "\n"));
         let client = Client::builder().no_proxy().timeout(PATIENCE).build().unwrap();
-        let mut server = Self { child, address: String::new(), client, log, log_reader: Some(thread::spawn(copy)) };
+        Self { child, address: String::new(), client, log, log_reader: Some(thread::spawn(copy)) }
+    }
+
+    pub fn spawn(command: &mut Command) -> Self {
+        let mut server = Self::launch(command);
         eventually("the server is ready", || {
             assert!(server.child.try_wait().unwrap().is_none(), "the server ended");
             let log = server.log();

@@ -3,9 +3,9 @@ use serde_json::{Value, json};
 
 use super::Part::{Arguments, Call, Content, Reasoning};
 use super::*;
-use crate::prompt::{HERMES, LLAMA3, MISTRAL};
+use crate::prompt::{HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS};
 
-const CONVENTIONS: [&Convention; 3] = [&HERMES, &LLAMA3, &MISTRAL];
+const CONVENTIONS: [&Convention; 4] = [&HERMES, &LLAMA3, &MISTRAL, &MISTRAL_ARGS];
 
 fn calls(convention: &'static Convention) -> Calls {
     Calls { convention, names: ["f".into(), "g".into()].into(), parallel: true }
@@ -58,6 +58,7 @@ fn each_convention_has_parallel_calls() {
     let (f, g) = (r#"{"name": "f", "arguments": {"x": "}\""}}"#, r#"{"name":"g"}"#);
     check(auto(&HERMES), &format!("<tool_call>\n{f}\n</tool_call>\n<tool_call>\n{g}\n</tool_call>\n"), &both);
     check(auto(&MISTRAL), &format!("[TOOL_CALLS] [{f}, {g}]"), &both);
+    check(auto(&MISTRAL_ARGS), r#"[TOOL_CALLS]f[ARGS]{"x": "}\""}[TOOL_CALLS]g[CALL_ID]a1b2c3d4e[ARGS] {}"#, &both);
     let f = f.replace("arguments", "parameters");
     check(auto(&LLAMA3), &format!("<|python_tag|>{f}; {g}"), &both);
     check(auto(&LLAMA3), &format!("\n{f}\n{g}"), &both);
@@ -85,6 +86,10 @@ fn what_is_no_call_stays_text() {
         (&LLAMA3, r#"{"name": "Ada", "age": 36} is JSON"#),
         (&LLAMA3, r#"Write {"name": "f", "parameters": {}}"#),
         (&MISTRAL, "[TOOL_CALLS][]"),
+        (&MISTRAL_ARGS, "[TOOL_CALLS]f{}"),
+        (&MISTRAL_ARGS, "[TOOL_CALLS]unknown[ARGS]{}"),
+        (&MISTRAL_ARGS, "[TOOL_CALLS]f[ARGS][1]"),
+        (&MISTRAL_ARGS, "[TOOL_CALLS]f[ARGS]{"),
         (&MISTRAL, r#"[TOOL_CALLS][["f", {}]]"#),
     ] {
         check(auto(convention), text, &[Content(text.into())]);
@@ -95,10 +100,12 @@ fn what_is_no_call_stays_text() {
 
 #[test]
 fn a_forced_call_is_announced_at_once_and_its_arguments_as_they_come() {
-    let mut scanner = Scanner::new(Expect::Forced { name: Some("f".into()) });
+    let mut scanner = Scanner::new(Expect::Forced { convention: &HERMES, name: Some("f".into()) });
     assert_eq!(scanner.push(" ".into()), [Call("f".into())]);
     assert_eq!(scanner.push(r#"{"x"#.into()), [Arguments(r#"{"x"#.into())]);
+    assert!(!scanner.has_whole_calls());
     assert_eq!(scanner.finish(r#"": 1} "#), [Arguments(r#"": 1}"#.into())]);
+    assert!(scanner.has_whole_calls());
 }
 
 const FRAGMENTS: &[&str] = &[
@@ -125,7 +132,10 @@ const FRAGMENTS: &[&str] = &[
     "é",
     "🌍",
     "word",
-    NAME_OPENING,
+    LLAMA3.lead,
+    "f[ARGS]",
+    "[CALL_ID]",
+    "{}",
     "f",
     r#"", "arguments": "#,
     r#"{"name": "f", "arguments": {"a": 1}}"#,
@@ -138,8 +148,10 @@ fn jumble() -> impl Strategy<Value = String> {
 
 fn any_expectation() -> impl Strategy<Value = Expect> {
     let mut all = vec![Expect::Verbatim, no_tools(false), no_tools(true)];
-    all.extend([None, Some("f".into())].map(|name| Expect::Forced { name }));
-    all.extend(CONVENTIONS.into_iter().flat_map(|each| [auto(each), Expect::CallsOrVerbatim(calls(each))]));
+    for convention in CONVENTIONS {
+        all.extend([None, Some("f".into())].map(|name| Expect::Forced { convention, name }));
+        all.extend([auto(convention), Expect::CallsOrVerbatim(calls(convention))]);
+    }
     prop::sample::select(all)
 }
 
@@ -165,7 +177,7 @@ proptest! {
         text in jumble(),
         sizes in sizes(),
     ) {
-        let text = format!("So{}", text.replace("name", "nom"));
+        let text = format!("So{}", text.replace("name", "nom").replace("ARGS", "SGRA"));
         prop_assert_eq!(scan(&auto(convention), &text, &sizes), [Content(text)]);
     }
 
@@ -176,11 +188,11 @@ proptest! {
         sizes in sizes(),
     ) {
         let made: Vec<(_, Value)> = made.into_iter().map(|(name, text)| (name, json!({"a": [text, {}]}))).collect();
-        let after_name = convention.after_name();
-        let written: Vec<_> = made.iter().map(|(name, json)| format!("{name}{after_name} {json}}}")).collect();
-        let text = written.join(&format!("{}{NAME_OPENING}", convention.separator)) + convention.closing;
+        let Convention { after_name, gap, .. } = convention;
+        let written: Vec<_> = made.iter().map(|(name, json)| format!("{name}{after_name}{gap}{json}")).collect();
+        let text = written.join(convention.separator) + convention.closing;
         let expected: Vec<_> = made.iter().flat_map(|(name, json)| call(name, &json.to_string())).collect();
-        prop_assert_eq!(&scan(&Expect::Forced { name: None }, &text, &sizes), &expected);
+        prop_assert_eq!(&scan(&Expect::Forced { convention, name: None }, &text, &sizes), &expected);
         prop_assert_eq!(&scan(&auto(convention), &(convention.opening() + &text), &sizes), &expected);
     }
 }

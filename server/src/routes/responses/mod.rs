@@ -36,8 +36,6 @@ impl ResponseRequest {
         ])?;
         request.get("truncation").one_of(&["disabled"])?;
         request.get("n").count(1..=1)?;
-        request.get("metadata").object()?;
-        request.get("store").boolean()?;
         let included =
             request.get("include").list(usize::MAX, |name| name.required(Field::string))?.unwrap_or_default();
         let top = request.get("top_logprobs").count(0..=MAX_TOP_LOGPROBS)?.unwrap_or(0);
