@@ -44,9 +44,11 @@ pub(crate) fn runs(engine: &Engine, workload: &Workload, method: &Method) -> Res
 
     let timed_tokens = (workload.batch * workload.tokens) as f64;
     let run = |_| {
-        let whole = seconds(prompt_tokens, reply_tokens)?;
+        let Seconds { first, whole } = seconds(prompt_tokens, reply_tokens)?;
         Ok(match workload.kind {
-            Kind::Decode => timed_tokens / (whole - seconds(prompt_tokens, 1)?),
+            // A run that stops at the first token cannot be slower than this one was to reach it, except by noise,
+            // which would inflate the figure of a short run or turn it negative.
+            Kind::Decode => timed_tokens / (whole - seconds(prompt_tokens, 1)?.whole.min(first)),
             Kind::FirstToken => whole * 1e3,
             Kind::Throughput => timed_tokens / whole,
         })
@@ -54,14 +56,22 @@ pub(crate) fn runs(engine: &Engine, workload: &Workload, method: &Method) -> Res
     (0..method.repeats).map(run).collect()
 }
 
-/// The seconds from submitting `requests` until the last has its `reply_tokens`.
-fn time_batch(engine: &Engine, requests: Vec<Request>, reply_tokens: usize) -> Result<f64> {
-    let start = Instant::now();
+/// From submitting a batch until the last request has its first token, and until every reply is whole.
+struct Seconds {
+    first: f64,
+    whole: f64,
+}
+
+fn time_batch(engine: &Engine, requests: Vec<Request>, reply_tokens: usize) -> Result<Seconds> {
+    let (start, mut first) = (Instant::now(), None);
     let mut unfinished = engine.submit_all(requests)?;
     // Waiting on one request wakes this thread once a step, not once a token. Emptying the others' queues then,
     // while the next step runs, leaves nothing to read when the last one ends.
     while let Some(last) = unfinished.last_mut() {
         let event = last.blocking_next().ok_or_else(|| Error::Failed("the engine stopped during a run".into()))?;
+        if matches!(event, Event::Token { .. }) {
+            first.get_or_insert_with(|| start.elapsed());
+        }
         if is_finished(event, reply_tokens)? {
             unfinished.pop();
         }
@@ -71,7 +81,7 @@ fn time_batch(engine: &Engine, requests: Vec<Request>, reply_tokens: usize) -> R
             }
         }
     }
-    Ok(start.elapsed().as_secs_f64())
+    Ok(Seconds { first: first.unwrap_or_default().as_secs_f64(), whole: start.elapsed().as_secs_f64() })
 }
 
 /// Reads the events that are ready, and says whether the reply is complete.

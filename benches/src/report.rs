@@ -109,9 +109,6 @@ impl Report {
         }
         let runs = measure::runs(engine, &workload, method)?;
         let value = median(&runs);
-        if !(value.is_finite() && value > 0.0) {
-            return Ok(self.skip(workload, "its steps took less time than its prompts vary by; raise --tokens".into()));
-        }
 
         let wants_profile = method.profile || self.tp > 1;
         let profile = if wants_profile { Profile::measure(engine, &workload, self.ceiling_gb_s)? } else { None };

@@ -94,7 +94,8 @@ impl Workload {
         let (batch, length) = (self.batch, self.prompt_tokens + self.reply_tokens());
         let kv_tokens = batch.saturating_mul(length.next_multiple_of(warpline_engine::PAGE_TOKENS));
         if length > info.max_model_len {
-            Some(format!("it needs a context of {length} tokens, and the model has {}", info.max_model_len))
+            let fix = if info.is_random { format!("; try --max-model-len {length}") } else { String::new() };
+            Some(format!("it needs a context of {length} tokens, and the model has {}{fix}", info.max_model_len))
         } else if batch > info.max_num_seqs {
             Some(format!("{} sequences may run at once; try --max-num-seqs {batch}", info.max_num_seqs))
         } else if kv_tokens > info.kv_cache_tokens {

@@ -14,7 +14,8 @@ pub fn load(config: &Config) -> anyhow::Result<Engine> {
     bars.finish();
     let engine = engine?;
     let info = engine.info();
-    tracing::info!("running on {}: {}", info.device.name, info.device_reason);
+    let kind = if info.device.is_gpu { "cuda" } else { "cpu" };
+    tracing::info!("running on {kind} ({}): {}", info.device.name, info.device_reason);
     tracing::info!(
         "loaded {} in {:.1} s: a context of {} tokens, a KV cache of {}",
         info.model,

@@ -2,7 +2,6 @@
 
 use anyhow::{Result, ensure};
 use serde_json::json;
-use warpline_engine::Check;
 
 use crate::model_flags::ModelFlags;
 use crate::terminal;
@@ -17,11 +16,15 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
+    // Whether a missing part matters is settled by opening the device.
+    for (name, found) in warpline_engine::survey() {
+        print(name, found.map_err(|error| error.to_string()), ("found", ["has", "no"]), args.json)?;
+    }
     let (mut checks, mut failed) = (0, Vec::new());
     let mut printed = Ok(());
     warpline_engine::selftest(&args.flags.config(""), &mut |check| {
         if printed.is_ok() {
-            printed = print(&check, args.json);
+            printed = print(&check.name, check.outcome.clone(), ("passed", ["ok", "FAIL"]), args.json);
         }
         checks += 1;
         if check.outcome.is_err() {
@@ -33,12 +36,12 @@ pub fn run(args: Args) -> Result<()> {
     if args.json { Ok(()) } else { terminal::print(&format!("all {checks} checks passed\n")) }
 }
 
-fn print(check: &Check, json: bool) -> Result<()> {
-    let (Ok(detail) | Err(detail)) = &check.outcome;
-    let passed = check.outcome.is_ok();
+/// Tells an outcome by `key` in JSON, and by one of the two words in text.
+fn print(name: &str, outcome: Result<String, String>, (key, [yes, no]): (&str, [&str; 2]), json: bool) -> Result<()> {
+    let (Ok(detail) | Err(detail)) = &outcome;
     if json {
-        terminal::print_json(&json!({"name": check.name, "passed": passed, "detail": detail}))
+        terminal::print_json(&json!({"name": name, key: outcome.is_ok(), "detail": detail}))
     } else {
-        terminal::print(&format!("{:<4} {}: {detail}\n", if passed { "ok" } else { "FAIL" }, check.name))
+        terminal::print(&format!("{:<4} {name}: {detail}\n", if outcome.is_ok() { yes } else { no }))
     }
 }

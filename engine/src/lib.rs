@@ -32,6 +32,7 @@ pub use ranks::{RankOptions, Secret, WorkerOptions, run_worker};
 pub use request::{MAX_STOP_BYTES, MAX_STOP_STRINGS, MAX_TOKEN_LIST, Request, SamplingParams};
 pub use selftest::selftest;
 pub use status::{Info, Stats};
+pub use warpline_kernels::cuda::survey;
 pub use warpline_kernels::selftest::Check;
 pub use warpline_kernels::timing::{Timing, time_cuda as time_kernels};
 pub use warpline_kernels::{Device, KernelTime, KvDtype, MAX_TOP_LOGPROBS, PAGE_TOKENS};

@@ -1,10 +1,10 @@
-//! Checking a machine: what it has, each kernel, then whole tiny models against the reference backend.
+//! Checking a machine: each kernel, then whole tiny models against the reference backend.
 
 use std::sync::Arc;
 
 use serde_json::json;
 use warpline_kernels::selftest::{self as kernel_checks, Check};
-use warpline_kernels::{Backend, Batch, KvDtype, Pick, Picked, Reference, Sampling, Sequence, Token, cuda};
+use warpline_kernels::{Backend, Batch, KvDtype, Pick, Picked, Reference, Sampling, Sequence, Token};
 use warpline_models::{Checkpoint, NoProgress, Scheme, Shard};
 
 use crate::executor::Executor;
@@ -37,15 +37,10 @@ const CASES: [(&str, &str, Option<Scheme>, KvDtype); 8] = [
 const GPU_TOLERANCE: (f32, f32) = (0.04, 0.2);
 const CPU_TOLERANCE: (f32, f32) = (0.002, 0.02);
 
-/// Reports what this machine has, then checks the device that `config` chooses. Only the device fields are read.
+/// Checks the device that `config` chooses. Only the device fields are read.
 ///
 /// A check that fails is reported; the error is for a device that cannot be opened.
 pub fn selftest(config: &Config, report: &mut dyn FnMut(Check)) -> Result<()> {
-    for (name, found) in cuda::survey() {
-        // Whether that matters is settled by opening the device.
-        let outcome = Ok(found.unwrap_or_else(|error| format!("not available: {error}")));
-        report(Check { name: name.to_owned(), outcome });
-    }
     let card = config.devices.iter().flatten().next().copied().unwrap_or(0);
     let mut config = Config {
         device: config.device,
@@ -60,15 +55,16 @@ pub fn selftest(config: &Config, report: &mut dyn FnMut(Check)) -> Result<()> {
     };
     // Held to the end, so that the card's context is made once.
     let (opened, reason) = ranks::choose(&config, &Layout::new(&config)?)?;
-    let mut report_device = |name| report(Check { name: "device".into(), outcome: Ok(format!("{name}: {reason}")) });
+    let mut report_device =
+        |kind, name| report(Check { name: "device".into(), outcome: Ok(format!("{kind} ({name}): {reason}")) });
     match &opened {
         Opened::Cpu(cpu) => {
-            report_device(cpu.device().name);
+            report_device("cpu", cpu.device().name);
             config.device = DeviceChoice::Cpu;
             kernel_checks::check_cpu(report);
         }
         Opened::Cuda(gpu) => {
-            report_device(gpu.device().name);
+            report_device("cuda", gpu.device().name);
             config.device = DeviceChoice::Cuda;
             kernel_checks::check_cuda(card, report)?;
         }

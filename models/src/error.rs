@@ -27,4 +27,11 @@ impl Error {
     pub(crate) fn in_file(path: &Path, cause: impl Display) -> Self {
         Self::Checkpoint(format!("{}: {cause}", path.display()))
     }
+
+    /// The hub's cache links to its files, and a link that is deleted comes back with the same damage.
+    pub(crate) fn damaged(path: &Path, cause: impl Display) -> Self {
+        let target = path.is_symlink().then(|| path.canonicalize().ok()).flatten();
+        let file = target.map_or("it".to_owned(), |target| target.display().to_string());
+        Self::in_file(path, format!("{cause}\n  delete {file} and download it again"))
+    }
 }

@@ -104,6 +104,9 @@ impl<'a> Loader<'a> {
         let config = checkpoint.config();
         let slices = config.slices(shard)?;
         quantize.check(config)?;
+        if shard.rank == 0 {
+            quantize.warn_of_substitutes(config);
+        }
         progress.start("Loading weights", checkpoint.weight_bytes(shard, quantize) as u64);
         Ok(Self { config, source: checkpoint.source(), slices, rank: shard.rank, quantize, progress })
     }

@@ -4,7 +4,8 @@ mod kernels;
 mod serve;
 
 use std::fs::{self, OpenOptions};
-use std::path::PathBuf;
+use std::io;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
@@ -74,7 +75,7 @@ fn run_workloads(args: Args) -> Result<()> {
     let cannot_write = |path: &PathBuf| format!("cannot write the report to {}", path.display());
     if let Some(path) = &args.report {
         // Better to find out now than after the workloads have run.
-        OpenOptions::new().create(true).append(true).open(path).with_context(|| cannot_write(path))?;
+        check_writable(path).with_context(|| cannot_write(path))?;
     }
 
     let mut config = Config { no_prefix_cache: true, ..args.flags.config(&args.model) };
@@ -115,4 +116,11 @@ fn run_workloads(args: Args) -> Result<()> {
     }
     ensure!(!report.results.is_empty(), "every workload was skipped, each for the reason above");
     Ok(())
+}
+
+/// Leaves an earlier file as it is, and no new one behind.
+fn check_writable(path: &Path) -> io::Result<()> {
+    let is_new = path.symlink_metadata().is_err();
+    OpenOptions::new().create(true).append(true).open(path)?;
+    if is_new { fs::remove_file(path) } else { Ok(()) }
 }

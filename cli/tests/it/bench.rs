@@ -57,6 +57,22 @@ fn random_weights_are_declared() {
 }
 
 #[test]
+fn a_decode_far_shorter_than_its_prompt_still_has_a_figure() {
+    let arguments = ["--workload=decode_b2", "--tokens=1", "--prompt-tokens=200", "--repeats=8", "--json"];
+    let (stdout, _) = succeed(&[&["bench", &tiny("llama"), "--device=cpu"], &arguments[..]].concat(), "");
+    let runs = json_lines(&stdout)[0]["results"][0]["runs"].as_array().unwrap().clone();
+    assert!(runs.iter().all(|run| run.as_f64().unwrap() > 0.0), "{runs:?}");
+}
+
+#[test]
+fn a_failed_run_leaves_no_empty_report() {
+    let folder = tempfile::tempdir().unwrap();
+    let page = folder.path().join("report.html");
+    refusal(&["bench", "random:gpt-9", "--report", page.to_str().unwrap()], "");
+    assert!(!page.exists());
+}
+
+#[test]
 fn a_run_with_no_figure_fails() {
     let stderr = refusal(&["bench", &tiny("llama"), "--device", "cpu", "--workload", "ttft_4000000"], "");
     assert!(stderr.contains("every workload was skipped"), "{stderr}");

@@ -1,8 +1,24 @@
 //! What every command has in common.
 
-use std::fs::File;
+use std::fs::{self, File};
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
 
 use crate::support::{has_gpu, refusal, succeed, tiny, warpline};
+
+/// The tiny Llama, with a change to one of its JSON files.
+fn changed_copy(file: &str, change: impl FnOnce(&mut Value)) -> TempDir {
+    let folder = TempDir::new().unwrap();
+    for entry in fs::read_dir(tiny("llama")).unwrap().map(Result::unwrap) {
+        fs::write(folder.path().join(entry.file_name()), fs::read(entry.path()).unwrap()).unwrap();
+    }
+    let path = folder.path().join(file);
+    let mut value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    change(&mut value);
+    fs::write(path, value.to_string()).unwrap();
+    folder
+}
 
 #[test]
 fn refusals_name_their_cause() {
@@ -28,6 +44,39 @@ fn refusals_name_their_cause() {
 }
 
 #[test]
+fn flags_that_contradict_each_other_are_refused_before_any_weight_is_read() {
+    for flags in [["--max-model-len=128", "--kv-cache-tokens=64"], ["--quant=int4", "--group-size=48"]] {
+        let stderr =
+            refusal(&[&["run", &tiny("llama"), "--prompt=Hi", "--tp=2", "--device=cpu"], &flags[..]].concat(), "");
+        assert!(stderr.starts_with("error: ") && !stderr.contains("rank"), "{stderr}");
+    }
+}
+
+#[test]
+fn linear_rope_scaling_allows_a_context_longer_by_its_factor() {
+    let model = tiny("llama-bias");
+    let run = |flag| ["run", &model, "--prompt=Hi", "--max-tokens=1", "--device=cpu", flag];
+    assert!(succeed(&run("--max-model-len=8192"), "").1.contains("a context of 8192"));
+    assert!(refusal(&run("--max-model-len=8193"), "").contains("from 1 to 8192"));
+}
+
+#[test]
+fn int4_says_which_layers_it_cannot_serve() {
+    let folder = changed_copy("config.json", |config| config["intermediate_size"] = 100.into());
+    let model = format!("random:{}", folder.path().display());
+    let (_, stderr) = succeed(&["run", &model, "--prompt=Hi", "--max-tokens=1", "--quant=int4", "--device=cpu"], "");
+    assert!(stderr.contains("WARN") && stderr.contains("100 inputs take int8"), "{stderr}");
+}
+
+#[test]
+fn a_tokenizer_that_its_library_panics_over_gets_a_plain_refusal() {
+    let normalizer = json!({"type": "Precompiled", "precompiled_charsmap": "?"});
+    let folder = changed_copy("tokenizer.json", |tokenizer| tokenizer["normalizer"] = normalizer);
+    let stderr = refusal(&["run", folder.path().to_str().unwrap(), "--prompt=Hi"], "");
+    assert!(stderr.contains("tokenizer.json do not fit together"), "{stderr}");
+}
+
+#[test]
 fn a_refused_secret_is_not_repeated() {
     let stderr = refusal(&["worker", "--join", "127.0.0.1:0", "--rank-secret", "hunter2"], "");
     assert!(stderr.contains("at least 16") && !stderr.contains("hunter2"), "{stderr}");
@@ -36,11 +85,12 @@ fn a_refused_secret_is_not_repeated() {
 #[test]
 fn cuda_never_falls_back_and_auto_says_what_it_chose() {
     let arguments = ["run", &tiny("llama"), "--prompt", "Hi", "--max-tokens", "1", "--kv-cache-tokens", "1024"];
-    assert!(succeed(&arguments, "").1.contains("running on"));
     let on_cuda = [&arguments[..], &["--device", "cuda"]].concat();
     if has_gpu("run --device cuda") {
-        assert!(succeed(&on_cuda, "").1.contains("running on NVIDIA"));
+        assert!(succeed(&on_cuda, "").1.contains("running on cuda (NVIDIA"));
     } else {
+        let stderr = succeed(&arguments, "").1;
+        assert!(stderr.contains("running on cpu (") && stderr.contains("NVIDIA"), "{stderr}");
         assert!(refusal(&on_cuda, "").contains("--device cpu"));
     }
 }

@@ -27,7 +27,7 @@ impl Plan {
     pub fn new(config: &Config, shard: Shard, seat: Seat, memory: Memory, checkpoint: &Checkpoint) -> Result<Self> {
         let model = checkpoint.config();
         let heads = model.split(shard.ranks)?;
-        let longest = if checkpoint.is_random() { LONGEST_RANDOM_CONTEXT } else { 0 }.max(model.context_tokens);
+        let longest = if checkpoint.is_random() { LONGEST_RANDOM_CONTEXT } else { 0 }.max(model.longest_context_tokens);
         let contexts = (model.context_tokens, longest);
         let plan = Self {
             shard,
@@ -37,6 +37,7 @@ impl Plan {
             kv_shape: KvShape { layers: model.layers, heads, dtype: config.kv_cache_dtype, pages: 0 },
             memory_before: memory,
         };
+        plan.quantize.check(model)?;
         plan.check_weights_fit(checkpoint, sizing::weight_room(config, seat, memory)).map(|()| plan)
     }
 

@@ -34,6 +34,14 @@ pub(super) fn limits(
     let sequences = within("--max-num-seqs", config.max_num_seqs, MOST_SEQUENCES, "")?;
     let tokens = within("--max-num-batched-tokens", config.max_num_batched_tokens, MOST_STEP_TOKENS, "")?;
     let context = within("--max-model-len", config.max_model_len, longest_context, ", the model's context")?;
+    let least_pages = context.unwrap_or(1).div_ceil(PAGE_TOKENS);
+    if let Some(tokens) = config.kv_cache_tokens.filter(|tokens| tokens.div_ceil(PAGE_TOKENS) < least_pages) {
+        return Err(Error::Config(format!(
+            "a KV cache of {tokens} tokens cannot hold one sequence of {}\n  \
+             raise --kv-cache-tokens, or leave --max-model-len out to have the context fitted to the cache",
+            context.unwrap_or(1)
+        )));
+    }
 
     // A step holds a whole chunk of a prompt beside a token of every running sequence.
     let (usual_sequences, chunk_tokens) = if on_gpu { (256, 2048) } else { (64, 256) };
@@ -100,13 +108,6 @@ impl Room {
         let context_pages = limits.context_tokens.div_ceil(PAGE_TOKENS);
         let least_pages = if config.max_model_len.is_some() { context_pages } else { 1 };
         let (pages, flag) = match config.kv_cache_tokens {
-            Some(tokens) if tokens.div_ceil(PAGE_TOKENS) < least_pages => {
-                return Err(Error::Config(format!(
-                    "a KV cache of {tokens} tokens cannot hold one sequence of {}\n  \
-                     raise --kv-cache-tokens, or lower --max-model-len",
-                    limits.context_tokens
-                )));
-            }
             Some(tokens) => (tokens.div_ceil(PAGE_TOKENS), "--kv-cache-tokens"),
             None => (self.usual_pages.min(limits.sequences * context_pages).max(least_pages), "--max-model-len"),
         };

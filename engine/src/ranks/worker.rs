@@ -33,8 +33,10 @@ const BEAT: Duration = Duration::from_millis(200);
 /// How long the process may take to exit once the work is over.
 const EXIT_SECONDS: u32 = 10;
 
-/// Runs this machine's ranks until rank 0 dismisses them. The process must exit once this returns, and is killed by `SIGALRM` if
-/// it has not within ten seconds: a thread may be left inside a collective that will never end.
+/// Runs this machine's ranks until rank 0 dismisses them.
+///
+/// The process must exit once this returns, and is killed by `SIGALRM` if it has not within ten seconds: a thread may be
+/// left inside a collective that will never end.
 pub fn run_worker(options: WorkerOptions) -> Result<()> {
     let is_local = options.join.is_none();
     let (link, siblings) = match &options.join {

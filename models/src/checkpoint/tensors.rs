@@ -76,7 +76,7 @@ impl Tensors {
                 }
                 error => format!("this is not a valid safetensors file ({error})"),
             };
-            Error::in_file(&path, format!("{cause}; delete it and download it again"))
+            Error::damaged(&path, cause)
         })?;
         for (name, info) in header.tensors() {
             self.entries.insert(name, (self.files.len(), info.clone()));

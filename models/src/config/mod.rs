@@ -72,6 +72,8 @@ pub struct Config {
     pub heads: Heads,
     /// The longest sequence that the model was made for.
     pub context_tokens: usize,
+    /// The longest that a user may ask for, which is more under linear RoPE scaling.
+    pub longest_context_tokens: usize,
     /// The tokens that end a reply. All are in the vocabulary.
     pub eos_token_ids: Vec<u32>,
     pub(crate) norm_epsilon: f32,
@@ -147,7 +149,9 @@ impl Config {
             let layer_type = if window.is_some() { SLIDING } else { FULL };
             attention.push(LayerAttention { window, rope: Rope::parse(fields, layer_type, positions, heads.size)? });
         }
-        let stretched = attention.iter().map(|layer| layer.rope.context_tokens).max().unwrap_or(positions);
+        let most = |of: fn(&Rope) -> usize| {
+            attention.iter().map(|layer| of(&layer.rope)).fold(1, usize::max).min(MAX_POSITIONS)
+        };
 
         let flag = |key| Ok::<_, Error>(fields.flag(key)?.unwrap_or(false));
         let attention_bias = matches!(family, Family::Llama | Family::Qwen3) && flag("attention_bias")?;
@@ -158,7 +162,8 @@ impl Config {
             intermediate: size("intermediate_size", MAX_WIDTH)?,
             layers,
             heads,
-            context_tokens: stretched.min(MAX_POSITIONS),
+            context_tokens: most(|rope| rope.context_tokens),
+            longest_context_tokens: most(|rope| rope.longest_context_tokens),
             eos_token_ids: Vec::new(),
             norm_epsilon: fields.number("rms_norm_eps")?.unwrap_or(1e-6) as f32,
             tied_head: flag("tie_word_embeddings")?,

@@ -14,6 +14,8 @@ pub(crate) struct Rope {
     pub magnitude: f32,
     /// The positions that it is meant to cover.
     pub context_tokens: usize,
+    /// The positions that it may be asked to cover.
+    pub longest_context_tokens: usize,
 }
 
 impl Rope {
@@ -37,10 +39,15 @@ impl Rope {
             None => Scaling::uniform(1.0, plain.len()),
         };
         let scaled = |(plain, share): (&f64, &f64)| (plain * (1.0 - share) + plain / scaling.factor * share) as f32;
+        let context_tokens = positions.max(scaling.stretched_tokens);
+        // Configs with linear scaling give the length from before it or from after it, and do not say which.
+        let is_linear = scaling.slowed_share.iter().all(|&share| share == 1.0);
+        let reach = if is_linear { (positions as f64 * scaling.factor) as usize } else { 0 };
         Ok(Self {
             frequencies: plain.iter().zip(&scaling.slowed_share).map(scaled).collect(),
             magnitude: scaling.magnitude as f32,
-            context_tokens: positions.max(scaling.stretched_tokens),
+            context_tokens,
+            longest_context_tokens: context_tokens.max(reach),
         })
     }
 }

@@ -28,7 +28,8 @@ pub(super) enum Method {
     /// Packed 4-bit layers, FP8 layers, or some of each.
     CompressedTensors {
         int4: bool,
-        zero_points: bool,
+        /// Whether the 4-bit layers have zero points. `None` if only some do, and their tensors tell which.
+        zero_points: Option<bool>,
     },
     Fp8,
 }
@@ -118,7 +119,7 @@ fn compressed_tensors(fields: &Fields) -> Result<Format> {
     }
 
     let groups = fields.require("config_groups", Fields::object)?;
-    let (mut tiles, mut int4, mut zero_points) = (Vec::new(), false, false);
+    let (mut tiles, mut int4_zero_points) = (Vec::new(), Vec::new());
     for name in groups.keys() {
         let group = groups.require(name, Fields::object)?;
         expect_name(&group, &["format"], &layouts, only)?;
@@ -133,8 +134,7 @@ fn compressed_tensors(fields: &Fields) -> Result<Format> {
         if !is_fp8 && group.get("input_activations").is_some() {
             return Err(group.refuse("input_activations", only));
         }
-        int4 |= !is_fp8;
-        zero_points |= !symmetric;
+        int4_zero_points.extend((!is_fp8).then_some(!symmetric));
         tiles.push(match (weights.text("strategy")?, group_size(&weights, "group_size")?) {
             (Some("group") | None, Some(group)) => [1, group],
             (Some("channel"), _) => [1, ALL],
@@ -143,7 +143,8 @@ fn compressed_tensors(fields: &Fields) -> Result<Format> {
             _ => return Err(weights.refuse("strategy", "a scale must cover a tensor, a channel, a group or a block")),
         });
     }
-    Ok(Format { method: Method::CompressedTensors { int4, zero_points }, tiles })
+    let zero_points = int4_zero_points.first().copied().filter(|first| !int4_zero_points.contains(&!first));
+    Ok(Format { method: Method::CompressedTensors { int4: !int4_zero_points.is_empty(), zero_points }, tiles })
 }
 
 /// Refuses any of `keys` that is there with another value.

@@ -1,7 +1,7 @@
 //! `--quant` and `--group-size`: what each matrix becomes.
 
+use std::collections::BTreeSet;
 use std::fmt;
-use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 use warpline_kernels::Quant;
@@ -38,15 +38,6 @@ impl fmt::Display for Scheme {
     }
 }
 
-impl FromStr for Scheme {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        let scheme = [Self::Int8, Self::Int4, Self::Fp8].into_iter().find(|scheme| scheme.name() == name);
-        scheme.ok_or_else(|| Error::Options(format!("unknown quantization {name:?}; use int8, int4 or fp8")))
-    }
-}
-
 /// How to quantize a model's layers while they load. The default leaves them as they are.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Quantize {
@@ -68,7 +59,7 @@ impl Quantize {
         if self.scheme != Some(Scheme::Int4) {
             return Err(Error::Options("--group-size applies only to --quant int4".to_owned()));
         }
-        let widths = [config.hidden, config.heads.query * config.heads.size, config.intermediate];
+        let widths = input_widths(config);
         let fits = |group: &usize| group.is_multiple_of(32) && widths.iter().all(|width| width.is_multiple_of(*group));
         if fits(&group) {
             return Ok(());
@@ -79,6 +70,18 @@ impl Quantize {
              try {}leaving it out",
             if sizes.is_empty() { String::new() } else { sizes.concat() + "or " }
         )))
+    }
+
+    /// Says which layers will not get the scheme that was asked for.
+    pub(crate) fn warn_of_substitutes(self, config: &Config) {
+        let is_substitute =
+            |&width: &usize| self.scheme == Some(Scheme::Int4) && self.for_width(width) == Some(Quant::Int8);
+        for width in input_widths(config).into_iter().filter(is_substitute).collect::<BTreeSet<_>>() {
+            tracing::warn!(
+                "--quant int4 needs a width that 32 divides, so the layers with {width} inputs take int8 instead, \
+                 which is twice the bytes"
+            );
+        }
     }
 
     /// For a matrix with this many inputs, before it is split. One that no group divides takes int8.
@@ -98,6 +101,11 @@ impl Quantize {
             Some(Quant::Int4 { group }) => int4_bits_per_weight(group.max(32)),
         }
     }
+}
+
+/// The inputs of a layer's matrices.
+fn input_widths(config: &Config) -> [usize; 3] {
+    [config.hidden, config.heads.query * config.heads.size, config.intermediate]
 }
 
 #[cfg(test)]

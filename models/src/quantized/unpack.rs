@@ -40,7 +40,7 @@ impl Format {
             Method::Awq => layer.awq(),
             Method::Gptq { zero_offset, desc_act } => layer.gptq(zero_offset, desc_act),
             Method::CompressedTensors { int4: true, zero_points } if layer.find("weight").is_none() => {
-                layer.compressed_int4(zero_points)
+                layer.compressed_int4(zero_points.unwrap_or_else(|| layer.find("weight_zero_point").is_some()))
             }
             Method::CompressedTensors { .. } | Method::Fp8 => layer.fp8(),
         }

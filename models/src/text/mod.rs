@@ -1,5 +1,6 @@
 //! Text and chats to token ids, and ids back to text.
 
+mod contain;
 mod guard;
 mod python;
 mod settings;

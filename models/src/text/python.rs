@@ -12,6 +12,7 @@ const MAX_JSON_DEPTH: usize = 200;
 const MAX_JSON_BYTES: usize = 64 << 20;
 
 pub(super) fn install(environment: &mut Environment) {
+    minijinja_contrib::add_to_environment(environment);
     environment.set_unknown_method_callback(call_method);
     environment.add_filter("tojson", tojson);
     environment.add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
@@ -58,6 +59,14 @@ fn call_method(state: &mut State, value: &Value, method: &str, args: &[Value]) -
                 .collect())
         }
         (Some(text), "split" | "rsplit") => split(state, text, method == "rsplit", args),
+        (Some(text), "ljust" | "rjust" | "center" | "zfill") => pad(state, text, method, args),
+        (Some(text), "swapcase") => {
+            let swap =
+                |c: char| if c.is_uppercase() { c.to_lowercase().to_string() } else { c.to_uppercase().to_string() };
+            Ok(text.chars().map(swap).collect::<String>().into())
+        }
+        // Values never change, so each is its own copy.
+        (None, "copy") if matches!(value.kind(), ValueKind::Seq | ValueKind::Map) => Ok(value.clone()),
         (Some(_), "index" | "rindex") => {
             let found = call_method(state, value, &method.replace("index", "find"), args)?;
             if found == Value::from(-1) { Err(invalid("substring not found")) } else { Ok(found) }
@@ -73,6 +82,24 @@ fn call_method(state: &mut State, value: &Value, method: &str, args: &[Value]) -
         }
         _ => unknown_method_callback(state, value, method, args),
     }
+}
+
+fn pad(state: &State, text: &str, method: &str, args: &[Value]) -> Result<Value, Error> {
+    let (width, fill): (i64, Option<char>) = from_args(args)?;
+    let gap = usize::try_from(width).unwrap_or(0).saturating_sub(text.chars().count());
+    state.consume_fuel(gap as u64)?;
+    let (sign, fill) = match method {
+        "zfill" => (usize::from(text.starts_with(['+', '-'])), '0'),
+        _ => (0, fill.unwrap_or(' ')),
+    };
+    let left = match method {
+        "ljust" => 0,
+        // Python puts the odd one on the left if the width is odd too.
+        "center" => gap / 2 + (gap & width as usize & 1),
+        _ => gap,
+    };
+    let run = |count| fill.to_string().repeat(count);
+    Ok([&text[..sign], &run(left), &text[sign..], &run(gap - left)].concat().into())
 }
 
 /// The arguments of a Python function, each given by place or by name. One that was left out is none.

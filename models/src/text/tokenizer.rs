@@ -1,12 +1,12 @@
 //! A checkpoint's tokenizer, together with its chat templates.
 
 use std::collections::{BTreeMap, HashSet};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
 use serde_json::Value;
 use tokenizers::{Model, OffsetType, PreTokenizer};
 
+use super::contain::contained;
 use super::guard::{Prompt, SpecialTexts};
 use super::settings::Settings;
 use super::template::Template;
@@ -38,13 +38,13 @@ impl Tokenizer {
         let missing = "no such file; other forms of tokenizer are not supported, but transformers can save one as this";
         let text = read_text(&path)?.ok_or_else(|| Error::in_file(&path, missing))?;
         let invalid =
-            |error: tokenizers::Error| Error::in_file(&path, format!("this is not a valid tokenizer: {error}"));
+            |error: tokenizers::Error| Error::damaged(&path, format!("this is not a valid tokenizer: {error}"));
         let mut inner = parse(&text).map_err(invalid)?;
 
         let settings = Settings::read(folder)?;
         let mut known: HashSet<_> = inner.get_added_vocabulary().get_vocab().keys().cloned().collect();
         let lacking = settings.added_tokens.iter().filter(|token| known.insert(token.content.clone()));
-        inner.add_tokens(lacking.cloned()).map_err(invalid)?;
+        contained(|| inner.add_tokens(lacking.cloned())).map_err(invalid)?;
 
         let last_id = inner.get_vocab(true).into_values().max().filter(|&id| id < MAX_TOKEN_ID);
         let last_id =
@@ -161,12 +161,6 @@ fn check_added_tokens(processor: &Value) -> tokenizers::Result<()> {
         Some(token) => Err(format!("its `post_processor` adds {token:?} without defining it").into()),
         None => items("processors").try_for_each(check_added_tokens),
     }
-}
-
-/// The library trusts its file in many more places. A panic in it costs only the text at hand.
-fn contained<T>(call: impl FnOnce() -> tokenizers::Result<T>) -> tokenizers::Result<T> {
-    catch_unwind(AssertUnwindSafe(call))
-        .unwrap_or_else(|_| Err("the parts of tokenizer.json do not fit together".into()))
 }
 
 fn given_template(path: &Path) -> Result<Template> {

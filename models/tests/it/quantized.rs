@@ -66,6 +66,15 @@ fn optional_tensors_may_be_absent_or_blank() {
 }
 
 #[test]
+fn symmetric_and_asymmetric_groups_may_share_a_checkpoint() {
+    for (name, symmetric) in [("w4a16", false), ("w4a16-asym", true)] {
+        let other = json!({"weights": {"type": "int", "num_bits": 4, "strategy": "channel", "symmetric": symmetric}});
+        let mixed = Folder::of(name).config(json!({"quantization_config": {"config_groups": {"group_1": other}}}));
+        assert!(mixed.error(1) < TOLERANCE_NATS, "{name}");
+    }
+}
+
+#[test]
 fn other_schemes_are_refused_by_name() {
     let weights = |weights| json!({"config_groups": {"group_0": {"weights": weights}}});
     for (name, change, words) in [

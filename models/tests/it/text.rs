@@ -127,6 +127,11 @@ fn templates_behave_as_under_python() {
             r#"{{ ["é🌍\n", 1e20] | tojson(ensure_ascii=true, separators=(",", ":")) }}"#,
             r#"["\u00e9\ud83c\udf0d\n",1e+20]"#,
         ),
+        ("{{ 'é'.ljust(2) }}{{ 'ab'.center(5, '*') }}{{ 'a'.rjust(2, '.') }}{{ '-5'.zfill(3) }}", "é **ab*.a-05"),
+        (
+            "{{ 'aB1'.swapcase() }} {{ messages[0].copy().role }} {{ 'aaa bbb ccc ddd eee' | truncate(length=9) }}",
+            "Ab1 user aaa...",
+        ),
         ("a {%- generation %}\nb\n  {% endgeneration -%} c", "ab\nc"),
         ("{{ '<b>' }}\r\n", "<b>"),
     ] {

@@ -145,6 +145,17 @@ fn a_failed_download_is_finished_by_the_next_try() {
 }
 
 #[test]
+fn a_damaged_file_comes_back_whole_once_the_file_that_the_message_names_is_deleted() {
+    let fake = Fake::start(Fault::None);
+    let folder = fake.hub.fetch("org/tiny", &NoProgress).unwrap();
+    let shard = folder.join(LAST_SHARD);
+    std::fs::write(&shard, vec![0; shard.metadata().unwrap().len() as usize]).unwrap();
+    let message = crate::checkpoint::Tensors::open(&folder).err().unwrap().to_string();
+    std::fs::remove_file(message.split_once("delete ").unwrap().1.split_once(" and ").unwrap().0).unwrap();
+    fake.assert_fetches("org/tiny");
+}
+
+#[test]
 fn a_stalled_download_gives_up() {
     let mut fake = Fake::start(Fault::Stall);
     fake.hub.patience = Duration::from_secs(1);
