@@ -72,6 +72,8 @@ pub struct Stats {
     pub generated_tokens: u64,
     /// Times that a request gave up its pages.
     pub preemptions: u64,
+    /// Masks that were so costly that their reply sat out steps for them.
+    pub costly_masks: u64,
     /// Steps that verified drafts.
     pub draft_steps: u64,
     /// Tokens drafted.

@@ -83,11 +83,12 @@ impl Metrics {
             ("warpline_generation_tokens_total", "Tokens in replies", stats.generated_tokens),
             ("warpline_prefix_cache_hit_tokens_total", "Prompt tokens from the prefix cache", stats.cached_tokens),
             ("warpline_preemptions_total", "Times that a request gave up its pages", stats.preemptions),
+            ("warpline_costly_masks_total", "Grammar masks that a reply sat out steps for", stats.costly_masks),
             ("warpline_draft_tokens_total", "Tokens drafted", stats.draft_tokens),
             ("warpline_accepted_draft_tokens_total", "Drafted tokens that were right", stats.accepted_draft_tokens),
             ("warpline_steps_total", "Steps run", stats.steps),
             ("warpline_draft_steps_total", "Steps that verified drafts", stats.draft_steps),
-            ("warpline_bytes_moved_total", "Weights and live KV that the steps had to read", stats.bytes_moved),
+            ("warpline_bytes_moved_total", "Weights and KV that the steps had to read", stats.bytes_moved),
         ] {
             self.recorder.describe_counter(name.into(), None, help.into());
             self.recorder.register_counter(&Key::from_static_name(name), &METADATA).absolute(value);

@@ -64,6 +64,7 @@ impl StepLoop {
             if constraint.is_costly() && holds_up_others {
                 self.scheduler.set_paused(id, true);
                 self.aside.leaving.push(id);
+                self.stats.costly_masks += 1;
             }
             let job = self.scheduler.job_mut(id).expect("no sequence ends while masks are made");
             match constraint.take_masks() {

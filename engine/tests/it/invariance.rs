@@ -6,7 +6,7 @@ use rand::{Rng, SeedableRng};
 use serde_json::json;
 use warpline_engine::{Config, Engine, FinishReason, GrammarSpec, Request, SamplingParams, Speculate, Stats};
 
-use crate::support::{config, load, run, run_all};
+use crate::support::{config, load, request, run, run_all};
 
 /// Requests of every kind. Most favor three letters, so that their replies repeat themselves, and drafts are made
 /// that are partly right.
@@ -88,4 +88,22 @@ fn with_speculation() {
         assert!(stats.accepted_draft_tokens > 100, "{stats:?}");
         assert!(stats.draft_tokens > stats.accepted_draft_tokens + 100, "{stats:?}");
     }
+}
+
+#[test]
+fn while_replies_with_costly_masks_sit_out_steps() {
+    let engine = load(Config { speculate: Speculate::Ngram, kv_cache_tokens: Some(256), ..config("llama") });
+    let options: Vec<_> = (1..=40).map(|gap| format!("/[a-z]*[a-m][a-z]{{{gap}}}!/")).collect();
+    let costly = engine.grammar(&GrammarSpec::Lark(format!("start: {}", options.join(" | ")))).unwrap();
+    let requests: Vec<_> = (0..8)
+        .map(|seed| Request {
+            grammar: (seed % 2 == 1).then(|| costly.clone()),
+            ..request(seed, if seed % 2 == 1 { 24 } else { 90 })
+        })
+        .collect();
+    let alone: Vec<_> = requests.iter().map(|request| run(&engine, request.clone())).collect();
+    assert_eq!(engine.stats().costly_masks, 0);
+    assert_eq!(run_all(&engine, &requests), alone);
+    let stats = engine.stats();
+    assert!(stats.costly_masks > 0 && stats.preemptions > 0 && stats.kv_pages_in_use == 0, "{stats:?}");
 }
