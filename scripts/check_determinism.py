@@ -10,61 +10,18 @@ Flags that this script does not know go to the servers.
 """
 
 import argparse
-import contextlib
-import http.client
 import json
-import os
 import random
-import socket
-import subprocess
 import sys
-import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
-Json = dict[str, Any]
+from local_server import Json, LocalServer, serve
 
 POOL_REQUESTS = 48
 MOST_IN_A_MIX = 24
-START_SECONDS = 300
 COMMON_FLAGS = ["--deterministic", "--served-model-name", "model", "--max-model-len", "512", "--max-num-seqs", "32"]
 ALONE_FLAGS = ["--no-prefix-cache", "--kv-cache-tokens", "1024"]
 MIXED_FLAGS = ["--kv-cache-tokens", "1024", "--max-num-batched-tokens", "160"]
-
-
-def call(port: int, path: str, body: Json | None = None) -> str:
-    """GETs `path` from the server, or POSTs `body` to it."""
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=120)) as connection:
-        if body is None:
-            connection.request("GET", path)
-        else:
-            connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
-        response = connection.getresponse()
-        text = response.read().decode()
-    if response.status != 200:
-        raise ConnectionError(f"{path} gave {response.status}: {text}")
-    return text
-
-
-@contextlib.contextmanager
-def serve(command: list[str]) -> Iterator[int]:
-    """Runs a server for the length of the block, and gives its port."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    with subprocess.Popen([*command, "--port", str(port)], env={"WARPLINE_LOG": "warn", **os.environ}) as server:
-        try:
-            deadline = time.monotonic() + START_SECONDS
-            while True:
-                with contextlib.suppress(ConnectionError):
-                    call(port, "/health")
-                    break
-                if server.poll() is not None or time.monotonic() > deadline:
-                    sys.exit("the server did not start")
-                time.sleep(0.1)
-            yield port
-        finally:
-            server.terminate()
 
 
 def make_pool(rng: random.Random) -> list[Json]:
@@ -90,17 +47,17 @@ def make_pool(rng: random.Random) -> list[Json]:
     ]
 
 
-def complete(port: int, request: Json) -> Json:
+def complete(server: LocalServer, request: Json) -> Json:
     """The reply, with its numbers as they were written: different f32 values are written differently."""
-    choice: Json = json.loads(call(port, "/v1/completions", request), parse_float=str)["choices"][0]
+    choice: Json = json.loads(server.call("/v1/completions", request), parse_float=str)["choices"][0]
     if len(choice["logprobs"]["token_logprobs"]) != request["max_tokens"]:
         sys.exit(f"a reply lacks log-probabilities: {choice}")
     return choice
 
 
-def counter(port: int, word: str) -> int:
+def counter(server: LocalServer, word: str) -> int:
     """The sum of the server's counters that have `word` in their name."""
-    samples = (line.rsplit(" ", 1) for line in call(port, "/metrics").splitlines() if line.startswith("warpline_"))
+    samples = (line.rsplit(" ", 1) for line in server.call("/metrics").splitlines() if line.startswith("warpline_"))
     return sum(int(float(value)) for name, value in samples if word in name)
 
 
@@ -114,21 +71,21 @@ def main() -> None:
     rng = random.Random(0)
     pool = make_pool(rng)
 
-    with serve(command + ALONE_FLAGS) as port:
-        alone = [complete(port, request) for request in pool]
+    with serve(command + ALONE_FLAGS) as server:
+        alone = [complete(server, request) for request in pool]
 
     replies = differences = 0
-    with serve(command + MIXED_FLAGS) as port, ThreadPoolExecutor(MOST_IN_A_MIX) as clients:
+    with serve(command + MIXED_FLAGS) as server, ThreadPoolExecutor(MOST_IN_A_MIX) as clients:
         for mix in range(args.mixes):
             chosen = rng.choices(range(len(pool)), k=rng.randint(2, MOST_IN_A_MIX))
-            futures = [clients.submit(complete, port, pool[index]) for index in chosen]
+            futures = [clients.submit(complete, server, pool[index]) for index in chosen]
             for index, future in zip(chosen, futures, strict=True):
                 replies += 1
                 if future.result() != alone[index]:
                     differences += 1
                     if differences == 1:
                         print(f"mix {mix}, request {index}\n  alone: {alone[index]}\n  mixed: {future.result()}")
-        preemptions, prefix_hits = counter(port, "preemption"), counter(port, "prefix")
+        preemptions, prefix_hits = server.counter("preemption"), server.counter("prefix")
 
     print(f"{differences} of {replies} replies in {args.mixes} mixes differ from the request run alone")
     print(f"{preemptions} preemptions, {prefix_hits} prompt tokens from the prefix cache")

@@ -11,17 +11,16 @@ Flags that this script does not know go to the binary:
 import argparse
 import json
 import os
-import re
 import signal
 import subprocess
 import sys
-import tempfile
 import time
-import urllib.request
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+
+from local_server import LocalServer, serve
 
 MODEL = str(Path(__file__).resolve().parent.parent / "tests" / "fixtures" / "tiny" / "qwen2")
 LINES = "".join(json.dumps({"tokens": [(7 * index + 3) ** 2 % 300 for index in range(n)]}) + "\n" for n in (12, 5))
@@ -61,44 +60,32 @@ class Checks:
         require(mean < MAX_MEAN_ERROR_NATS, found)
         return found
 
-    def events(self, url: str, tokens: int) -> Iterator[str]:
+    def events(self, server: LocalServer, tokens: int) -> Iterator[str]:
         body = {"model": MODEL, "prompt": [1, 2, 3], "max_tokens": tokens, "ignore_eos": True, "stream": True}
         body["stream_options"] = {"include_usage": True}
-        request = urllib.request.Request(f"{url}/v1/completions", json.dumps(body).encode())
-        request.add_header("Content-Type", "application/json")
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         deadline = time.monotonic() + self.timeout
-        with opener.open(request, timeout=self.timeout) as reply:
+        with server.open("/v1/completions", body, self.timeout) as reply:
             for line in reply:
                 require(time.monotonic() < deadline, "the stream did not end in time")
                 if line.startswith(b"data: "):
                     yield line[6:].decode().strip()
 
     def serve(self) -> str:
-        with tempfile.NamedTemporaryFile() as file:
-            server = subprocess.Popen(self.command("serve", 2, "--port=0"), stderr=file)
-            try:
-                return self.talk_to(server, Path(file.name).read_text)
-            finally:
-                server.kill()
-                server.wait()
+        with serve(self.command("serve", 2), self.timeout) as server:
+            return self.talk_to(server)
 
-    def talk_to(self, server: subprocess.Popen, log: Callable[[], str]) -> str:
-        deadline = time.monotonic() + self.timeout
-        while not (ready := re.search(r"serving .* at (http://\S+)\n", log())):
-            require(server.poll() is None and time.monotonic() < deadline, f"it did not start: {log()[-1000:]}")
-            time.sleep(0.1)
-        *_, usage, done = self.events(ready[1], 16)
+    def talk_to(self, server: LocalServer) -> str:
+        *_, usage, done = self.events(server, 16)
         require(done == "[DONE]" and json.loads(usage)["usage"]["completion_tokens"] == 16, f"{usage} {done}")
 
-        stream = self.events(ready[1], 2000)
+        stream = self.events(server, 2000)
         next(stream)
-        [worker] = children(server.pid)
+        [worker] = children(server.process.pid)
         killed = time.monotonic()
         os.kill(worker, signal.SIGKILL)
         require(any('"error"' in event for event in stream), "the stream got no error")
-        status = server.wait(self.timeout)
-        require(status == 1 and "rank 1" in log(), f"exit status {status}: {log()[-1000:]}")
+        status = server.process.wait(self.timeout)
+        require(status == 1 and "rank 1" in server.log(), f"exit status {status}")
         return f"16 tokens streamed; exit {time.monotonic() - killed:.1f} s after rank 1 was killed"
 
 

@@ -19,19 +19,15 @@ import shutil
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-Json = dict[str, Any]
+from local_server import HOST, Json, serve
 
-HOST = "127.0.0.1"
-START_SECONDS = 180
 CAPITALS = [("France", "Paris"), ("Italy", "Rome"), ("Japan", "Tokyo"), ("Germany", "Berlin")]
 RECORD = {
     "type": "object",
@@ -107,21 +103,11 @@ def events_of(stream: str) -> list[str]:
 
 @contextmanager
 def serving(args: argparse.Namespace, *flags: str) -> Iterator[Server]:
-    command = [args.binary, "serve", args.model, "--host", HOST, "--port", "0", *flags, *args.flags]
-    with tempfile.NamedTemporaryFile() as stderr, subprocess.Popen(command, stderr=stderr) as process:
-        log, deadline = Path(stderr.name), time.monotonic() + START_SECONDS
-        try:
-            while not (address := re.search(rf" at http://{HOST}:(\d+)", log.read_text())):
-                if process.poll() is not None or time.monotonic() > deadline:
-                    sys.exit("the server did not start")
-                time.sleep(0.05)
-            yield Server(process.pid, int(address[1]))
-            process.terminate()
-            check(process.wait(70) == 0, "the server exits with status 0 on SIGTERM")
-        finally:
-            process.kill()
-            notes = [line for line in log.read_text().splitlines() if " replied " not in line]
-            print("the server's log, less its replies:", *notes[-12:], sep="\n  ")
+    with serve([args.binary, "serve", args.model, *flags, *args.flags]) as local:
+        yield Server(local.process.pid, local.port)
+        local.process.terminate()
+        check(local.process.wait(70) == 0, "the server exits with status 0 on SIGTERM")
+        print("the server's log, less its replies:", local.notes(), sep="\n")
 
 
 async def chat(args: argparse.Namespace) -> None:

@@ -11,7 +11,7 @@ import json
 import statistics
 import time
 
-from check_determinism import Json, call, counter, serve
+from local_server import Json, LocalServer, serve
 
 STORY = (
     "Anna kept the lighthouse on the northern cape for thirty years. Every evening she climbed the two hundred "
@@ -49,30 +49,30 @@ SCHEMA = {
 }
 
 
-def time_request(port: int, path: str, body: Json, runs: int) -> tuple[float, list[Json]]:
+def time_request(server: LocalServer, path: str, body: Json, runs: int) -> tuple[float, list[Json]]:
     """The median tokens per second, and the choices of the reply."""
     speeds = []
     for _ in range(runs):
         started = time.perf_counter()
-        reply = json.loads(call(port, path, {"model": "model", "seed": 1, "ignore_eos": True, **body}))
+        reply = json.loads(server.call(path, {"model": "model", "seed": 1, "ignore_eos": True, **body}))
         speeds.append(reply["usage"]["completion_tokens"] / (time.perf_counter() - started))
     return statistics.median(speeds), reply["choices"]
 
 
 def time_speculation(command: list[str], runs: int) -> None:
-    def measure(port: int, prompt: str, temperature: float) -> tuple[float, list[Json]]:
+    def measure(server: LocalServer, prompt: str, temperature: float) -> tuple[float, list[Json]]:
         body = {"prompt": prompt, "temperature": temperature, "max_tokens": 128}
-        return time_request(port, "/v1/completions", body, runs)
+        return time_request(server, "/v1/completions", body, runs)
 
-    with serve(command) as port:
-        plain = {name: measure(port, *text) for name, text in TEXTS.items()}
-    with serve([*command, "--speculate", "ngram"]) as port:
+    with serve(command) as server:
+        plain = {name: measure(server, *text) for name, text in TEXTS.items()}
+    with serve([*command, "--speculate", "ngram"]) as server:
         words = ["warpline_steps", "draft_steps", "accepted_draft"]
         for name, text in TEXTS.items():
-            before = [counter(port, word) for word in words]
-            speed, choices = measure(port, *text)
+            before = [server.counter(word) for word in words]
+            speed, choices = measure(server, *text)
             steps, drafted, accepted = (
-                (counter(port, word) - old) // runs for word, old in zip(words, before, strict=True)
+                (server.counter(word) - old) // runs for word, old in zip(words, before, strict=True)
             )
             plain_speed, plain_choices = plain[name]
             verdict = "the same text" if choices == plain_choices else "another text"
@@ -85,11 +85,11 @@ def time_speculation(command: list[str], runs: int) -> None:
 def time_schema(command: list[str], runs: int) -> None:
     answer_format = {"type": "json_schema", "json_schema": {"name": "inventions", "schema": SCHEMA}}
     messages = [{"role": "user", "content": "List inventions and their years as JSON."}]
-    with serve(command) as port:
+    with serve(command) as server:
         for batch in (1, 32):
             body = {"messages": messages, "n": batch, "temperature": 1, "max_tokens": 256}
             free, bound = (
-                time_request(port, "/v1/chat/completions", body | extra, runs)[0]
+                time_request(server, "/v1/chat/completions", body | extra, runs)[0]
                 for extra in ({}, {"response_format": answer_format})
             )
             print(f"batch {batch}: {free:.0f} tokens/s free, {bound:.0f} under a schema ({bound / free:.2f} times)")
