@@ -20,7 +20,7 @@ pub(super) const INDEX_FILE: &str = "model.safetensors.index.json";
 
 /// The names of a folder's weight files, if it says what they are. As in transformers, a single file wins.
 pub(super) fn weight_files(folder: &Path) -> Result<Option<BTreeSet<String>>> {
-    if folder.join(SINGLE_FILE).exists() {
+    if folder.join(SINGLE_FILE).symlink_metadata().is_ok() {
         return Ok(Some([SINGLE_FILE.to_owned()].into()));
     }
     let Some(index) = JsonFile::read(&folder.join(INDEX_FILE))? else { return Ok(None) };
@@ -59,6 +59,10 @@ impl Tensors {
 
     fn add_file(&mut self, path: PathBuf) -> Result<()> {
         let unreadable = |error: std::io::Error| match error.kind() {
+            _ if path.is_dir() => "this is a folder, not a weight file".to_owned(),
+            std::io::ErrorKind::NotFound if path.is_symlink() => {
+                "this is a link to a file that is not there; copy a snapshot with `cp -L`".to_owned()
+            }
             std::io::ErrorKind::NotFound => format!("this shard is missing, though {INDEX_FILE} names it"),
             _ => format!("cannot be read: {error}"),
         };

@@ -47,6 +47,9 @@ fn missing_files_are_named() {
     }
     let pickled = Folder::of("llama").remove("model.safetensors").write("pytorch_model.bin", "");
     pickled.assert_refused(&["model.safetensors", "pytorch_model.bin"]);
+    let linked = Folder::of("llama").remove("model.safetensors");
+    std::os::unix::fs::symlink("../blobs/0", linked.path("model.safetensors")).unwrap();
+    linked.assert_refused(&["model.safetensors", "a link to a file that is not there"]);
 }
 
 #[test]

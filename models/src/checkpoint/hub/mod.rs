@@ -1,6 +1,7 @@
 //! Models on the Hugging Face hub, kept in the cache that other tools use too.
 
-use std::fs::File;
+mod cache;
+
 use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
@@ -50,12 +51,12 @@ impl<'a> ModelId<'a> {
 
 impl Hub {
     pub fn from_environment() -> Self {
-        let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
+        let variable = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
         let is_on = |value: String| ["1", "on", "true", "yes"].contains(&value.to_ascii_lowercase().as_str());
         let seconds = variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|value| value.parse().ok()).unwrap_or(60u32);
         Self {
             endpoint: variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned()),
-            cache: hf_hub::resolve_cache_dir(),
+            cache: cache::locate(variable, &std::env::home_dir().unwrap_or_else(std::env::temp_dir)),
             offline: variable("HF_HUB_OFFLINE").is_some_and(is_on),
             patience: Duration::from_secs(seconds.into()),
         }
@@ -83,29 +84,6 @@ impl Hub {
                 self.cached(&id).map_or_else(|| self.download(&id, progress), Ok)
             }
         }
-    }
-
-    /// Keeps processes that start together from each downloading the model. If the cache cannot hold the lock, the
-    /// download says why.
-    fn wait_for_turn(&self, id: &ModelId) -> Option<File> {
-        let folder = self.cache.join(".locks").join(id.folder_name());
-        std::fs::create_dir_all(&folder).ok()?;
-        let lock = File::create(folder.join("warpline.lock")).ok()?;
-        if lock.try_lock().is_err() {
-            tracing::info!("waiting for another process that is downloading {}", id.repository);
-            lock.lock().ok()?;
-        }
-        Some(lock)
-    }
-
-    /// The revision's folder, if it holds all that a model cannot do without.
-    fn cached(&self, id: &ModelId) -> Option<PathBuf> {
-        let root = self.cache.join(id.folder_name());
-        let commit = std::fs::read_to_string(root.join("refs").join(id.revision)).unwrap_or(id.revision.to_owned());
-        let folder = root.join("snapshots").join(commit.trim());
-        let weights = weight_files(&folder).ok()??;
-        let mut needed = weights.iter().map(String::as_str).chain(["config.json", TOKENIZER_FILE]);
-        needed.all(|name| folder.join(name).exists()).then_some(folder)
     }
 
     /// The weights come last, so a folder that has them has the rest, and an unsupported model costs no time.
@@ -186,7 +164,10 @@ impl Hub {
         match result.and_then(|path| check_size(path, total)) {
             Ok(path) => Ok(Some(path)),
             Err(HFError::EntryNotFound { .. }) => Ok(None),
-            Err(error) => Err(self.explain(id, file, total > 0, &error)),
+            Err(error) => {
+                self.discard_unfinished(id);
+                Err(self.explain(id, file, total > 0, &error))
+            }
         }
     }
 

@@ -104,6 +104,19 @@ fn answer(mut stream: TcpStream, log: &Mutex<Log>) {
 }
 
 #[test]
+fn the_cache_is_where_python_has_it() {
+    for (variables, expected) in [
+        (&[][..], "/home/a/.cache/huggingface/hub"),
+        (&[("XDG_CACHE_HOME", "/x")], "/x/huggingface/hub"),
+        (&[("XDG_CACHE_HOME", "/x"), ("HF_HOME", "~/hf")], "/home/a/hf/hub"),
+        (&[("HF_HOME", "/hf"), ("HF_HUB_CACHE", "/models")], "/models"),
+    ] {
+        let variable = |name: &str| variables.iter().find(|entry| entry.0 == name).map(|entry| entry.1.to_owned());
+        assert_eq!(cache::locate(variable, Path::new("/home/a")), Path::new(expected));
+    }
+}
+
+#[test]
 fn a_cached_model_needs_no_network() {
     let mut fake = Fake::start(Fault::None);
     fake.assert_fetches("org/tiny@v1");
@@ -138,6 +151,8 @@ fn a_failed_download_is_finished_by_the_next_try() {
     for fault in [Fault::CutShort, Fault::ErrorPage] {
         let fake = Fake::start(fault);
         fake.assert_refuses("org/tiny", &[LAST_SHARD, "interrupted", "again"]);
+        let blobs = std::fs::read_dir(fake.hub.cache.join("models--org--tiny/blobs")).unwrap();
+        assert!(!blobs.flatten().any(|blob| blob.file_name().to_string_lossy().contains(LAST_SHARD)), "remains");
         *fake.log.lock().unwrap() = Log::default();
         fake.assert_fetches("org/tiny");
         assert_eq!(fake.take_requests().iter().filter(|request| request.starts_with("GET")).count(), 1);
