@@ -146,10 +146,11 @@ KERNEL(THREADS, 512 / THREADS) attention_split_kv(Layer layer, const Task* tasks
   int index = begin + warp, page_id = pages[min(index, newest)];
   const bool fetched = FUSED && index < min(end, newest);
   if (fetched) page.load(layer.keys(page_id, kv_head));
-  UNROLL for (int ahead = 0; ahead <= AHEAD; ahead++) {
-    if (AHEAD == 0 || (ahead == 0 && fetched) || index + ahead * WARPS >= end) continue;
-    const u8* start = layer.keys(pages[index + ahead * WARPS], kv_head);
-    UNROLL for (int offset = 0; offset < 2 * PAGE_BYTES; offset += 32 * 64) prefetch_to_l2(start + offset + lane_index() * 64);
+  // A small step is bound by latency, so the page after that one starts for L2 as well.
+  const int ahead = fetched ? index + WARPS : index;
+  if (WARPS > 4 && ahead < end) {
+    const u8* start = layer.keys(pages[ahead], kv_head) + lane_index() * 64;
+    UNROLL for (int offset = 0; offset < 2 * PAGE_BYTES; offset += 32 * 64) prefetch_to_l2(start + offset);
   }
 
   const int slot = threadIdx.x / HEAD_LANES;  // the block's query heads, then its key, then its value

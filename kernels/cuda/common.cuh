@@ -72,11 +72,10 @@ INLINE bf16x2 fma_bf16x2(bf16x2 a, bf16x2 b, bf16x2 c) {
 }
 
 INLINE bf16x2 mul_bf16x2(bf16x2 a, bf16x2 b) { return fma_bf16x2(a, b, 0x80008000); }
-INLINE bf16x2 add_bf16x2(bf16x2 a, bf16x2 b) { return fma_bf16x2(a, 0x3f803f80, b); }
 
-// (bits & mask) | set in one instruction; left alone, the compiler spends one on each constant.
-INLINE u32 mask_and_set(u32 bits, u32 mask, u32 set) {
-  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(set));
+// (bits & mask) ^ flip in one instruction; left alone, the compiler spends one on each constant.
+INLINE u32 mask_and_flip(u32 bits, u32 mask, u32 flip) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(bits) : "r"(mask), "r"(flip));
   return bits;
 }
 
@@ -85,7 +84,7 @@ INLINE u32 mask_and_set(u32 bits, u32 mask, u32 set) {
 INLINE bf16x2 widen_fp8_pair(u32 bytes, int i) {
   const u32 on_top = i == 0 ? bytes << 8 : bytes;
   const u32 magnitude = (i == 0 ? bytes << 4 : bytes >> 4) & 0x07f007f0;
-  return mul_bf16x2(mask_and_set(on_top, 0x80008000, magnitude), 0x7b807b80);
+  return mul_bf16x2(mask_and_flip(on_top, 0x80008000, magnitude), 0x7b807b80);
 }
 
 // The nearest e4m3 byte, saturating.
@@ -159,11 +158,7 @@ INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared
 // A cache policy for data that is read once, so that it does not push activations and code out of L2.
 INLINE u64 read_once_policy() {
   u64 policy;
-#if KEEP_IN_L2
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-#else
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-#endif
   return policy;
 }
 
@@ -172,13 +167,6 @@ INLINE uint4 load_once(const void* from) {
   uint4 v;
   asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from), "l"(read_once_policy()) : "memory");
-  return v;
-}
-
-INLINE uint2 load_pair_once(const void* from) {
-  uint2 v;
-  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v2.u32 {%0, %1}, [%2], %3;"
-               : "=r"(v.x), "=r"(v.y) : "l"(from), "l"(read_once_policy()) : "memory");
   return v;
 }
 

@@ -1,8 +1,6 @@
-// What the two tiled matrix products share: the tile of 128 rows, and how K is split.
+// What the two tiled matrix products share: where results go, and how K is split.
 #pragma once
 #include "matrix.cuh"
-
-constexpr int TILE_ROWS = 128;
 
 // Where a product goes. Split `s` of K writes its own [tokens][stride] of f32, after those of the splits before it.
 struct Product {

@@ -1,9 +1,9 @@
 // Y = X W' for many tokens on Hopper: bulk copies fill a ring in shared memory, and wgmma empties it.
 //
-// Given:  the matrix's format; OUTPUT; TOKENS, the tile's width; STAGES and STAGE_COLUMNS of the ring; CLUSTER;
-//         FP8_INPUT, whether X is e4m3 with a scale per token.
-// Work:   resident blocks walk over tiles of 128 rows by TOKENS tokens by one split of K. Weights are on wgmma's M
-//         side, a panel to each of two warpgroups: straight from shared memory if they have the inputs' type, else
+// Given:  the matrix's format; OUTPUT; PANELS and TOKENS of the tile; STAGES and STAGE_COLUMNS of the ring;
+//         CLUSTER; FP8_INPUT, whether X is e4m3 with a scale per token.
+// Work:   resident blocks walk over tiles of PANELS panels by TOKENS tokens by one split of K. Weights are on
+//         wgmma's M side, a panel to a warpgroup: straight from shared memory if they have the inputs' type, else
 //         unpacked in registers. One warp loads weights, starting while the previous kernel still runs, and another
 //         loads inputs. The blocks of a cluster take neighbouring rows and load their common inputs once.
 // Bytes:  a 128 x 256 tile does 85 FLOP per byte that it takes from L2, too few to keep up; 128 with a cluster.
@@ -12,8 +12,9 @@
 #include "hopper.cuh"
 
 constexpr bool WIDE = TOKENS > 128;  // needs more registers than a thread is born with
-constexpr int THREADS = WIDE ? 384 : 320;
-constexpr int WEIGHT_WARP = 8, INPUT_WARP = 9;
+constexpr int THREADS = 128 * PANELS + (WIDE ? 128 : 64);
+constexpr int WEIGHT_WARP = 4 * PANELS, INPUT_WARP = WEIGHT_WARP + 1;
+constexpr int TILE_ROWS = PANELS * PANEL_ROWS;
 constexpr bool UNPACKS = FORMAT != Bf16 && !FP8_INPUT;
 constexpr int BOX_COLUMNS = FP8_INPUT ? 128 : 64;  // 128 bytes of each token
 constexpr int BOX_BYTES = TOKENS * 128;
@@ -22,17 +23,17 @@ constexpr int PANEL_BYTES = STAGE_COLUMNS / STEP_COLUMNS * PANEL_STEP_BYTES;
 constexpr int STAGE_GROUPS = GROUP > 0 ? ceil_div(STAGE_COLUMNS, GROUP_COLUMNS) : 0;
 constexpr int SCALE_BYTES = STAGE_GROUPS * PANEL_ROWS * 4;
 constexpr int SLICES = 4 * BOXES;  // wgmma instructions in a stage
-static_assert(TOKENS % 32 == 0 && STAGE_COLUMNS % BOX_COLUMNS == 0 && STAGE_COLUMNS % STEP_COLUMNS == 0);
+static_assert((PANELS == 2 || !WIDE) && TOKENS % 32 == 0 && STAGE_COLUMNS % BOX_COLUMNS == 0 && STAGE_COLUMNS % STEP_COLUMNS == 0);
 
 struct Stage {
   u8 inputs[BOXES][BOX_BYTES];
-  u8 panels[2][PANEL_BYTES];
+  u8 panels[PANELS][PANEL_BYTES];
 };
 
 struct Shared {
   Stage stages[STAGES];
-  uint4 outgoing[2][32][8];  // per warpgroup: 32 tokens of a panel in bf16
-  uint2 scales[GROUP > 0 ? STAGES : 1][2][larger(STAGE_GROUPS, 1)][32];
+  uint4 outgoing[PANELS][32][8];  // per warpgroup: 32 tokens of a panel in bf16
+  uint2 scales[GROUP > 0 ? STAGES : 1][PANELS][larger(STAGE_GROUPS, 1)][32];
   Barrier full[STAGES], empty[STAGES];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
@@ -68,8 +69,8 @@ template <class Fill> INLINE void produce(Shared& shared, const Matrix& w, const
 }
 
 INLINE void load_weights(Shared& shared, const Matrix& w, const Product& y) {
-  produce(shared, w, y, 2 * (PANEL_BYTES + SCALE_BYTES), [&](const Tile& tile, int column, int slot) {
-    UNROLL for (int panel = 0; panel < 2; panel++) {
+  produce(shared, w, y, PANELS * (PANEL_BYTES + SCALE_BYTES), [&](const Tile& tile, int column, int slot) {
+    UNROLL for (int panel = 0; panel < PANELS; panel++) {
       const int row = tile.first_row + panel * PANEL_ROWS;
       u8* to = shared.stages[slot].panels[panel];
       const u8* from = w.chunk(row, column / STEP_COLUMNS * 4);
@@ -183,9 +184,8 @@ INLINE void write_bf16(const Sums& sums, Shared& shared, const Product& y, const
 
 INLINE void consume(Shared& shared, const Matrix& w, const float* token_scales, const Product& y) {
   const int panel = warp_index() / 4;
-  if (EARLY) let_next_kernel_start();
   wait_for_previous_kernel();
-  if (!EARLY) let_next_kernel_start();
+  let_next_kernel_start();
   Cursor cursor;
   for_each_tile(w, y, [&](const Tile& tile) {
     const int row = tile.first_row + warp_index() * 16 + lane_index() / 4;
@@ -216,12 +216,12 @@ INLINE void consume(Shared& shared, const Matrix& w, const float* token_scales, 
 }
 
 // `token_scales` is padded to whole tiles.
-KERNEL(THREADS, BLOCKS_PER_SM) gemm_wgmma(const __grid_constant__ TensorMap x, const float* token_scales, Matrix w, Product y) {
+KERNEL(THREADS, 1) gemm_wgmma(const __grid_constant__ TensorMap x, const float* token_scales, Matrix w, Product y) {
   extern __shared__ __align__(1024) u8 dynamic_shared[];
   Shared& shared = *(Shared*)dynamic_shared;
   if (threadIdx.x < STAGES) {
     shared.full[threadIdx.x].init(2);
-    shared.empty[threadIdx.x].init(8 * CLUSTER);
+    shared.empty[threadIdx.x].init(4 * PANELS * CLUSTER);
     publish_barriers();
   }
   if (CLUSTER > 1) sync_cluster();

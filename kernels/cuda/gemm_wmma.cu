@@ -7,7 +7,7 @@
 // Order:  each sum runs over K in order whatever the tile, so a token's result does not depend on the others.
 #include "gemm.cuh"
 
-constexpr int THREADS = 256;
+constexpr int THREADS = 256, TILE_ROWS = 128;
 constexpr int SLAB_COLUMNS = 64;
 constexpr int SLAB_STRIDE = SLAB_COLUMNS + 8;  // 16 bytes of padding spread eight rows over all banks
 constexpr int SUMS_STRIDE = TILE_ROWS + 4;

@@ -39,13 +39,6 @@ template <int SIZE> struct RingCursor {
   }
 };
 
-// True in one lane of a converged warp. Unlike a test of the lane's index, it lets a copy use uniform registers.
-INLINE bool elect_one() {
-  u32 elected;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
-  return elected;
-}
-
 INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }

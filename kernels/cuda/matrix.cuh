@@ -25,13 +25,16 @@ constexpr int PANEL_ROWS = 64;
 constexpr int PANEL_STEP_BYTES = 8 * ATOM_BYTES;
 constexpr u32 ZERO_POINT_BITS = FORMAT == Int4 ? 31 : 0;
 
+// Integer codes are unpacked to 1/64 of their value; their scales make up for it.
+constexpr float CODE_UNIT = FORMAT == Int4 || FORMAT == Int8 ? 64.0f : 1.0f;
+
 // What a linear layer writes.
 enum Output { ToBf16, ToSwiGlu, ToF32, ToStream };
 
 struct Matrix {
   u8* codes;
   u32* group_scales;
-  float* row_scales;  // or null
+  float* row_scales;  // for codes without groups
   float* bias;        // or null
   int rows;           // padded to 128
   int columns;        // padded to 64 for bf16, else to 128
@@ -44,31 +47,31 @@ struct Matrix {
     const u64 group = u64(row / PANEL_ROWS) * (columns / GROUP_COLUMNS) + column / GROUP_COLUMNS;
     return group_scales + group * PANEL_ROWS + row % PANEL_ROWS / 16 * 16 + row % 8 * 2 + row % 16 / 8;
   }
-  INLINE float row_scale(int row) const { return row_scales ? row_scales[row] : 1.0f; }
+  INLINE float row_scale(int row) const { return GROUP == 0 && FORMAT != Bf16 ? row_scales[row] * CODE_UNIT : 1.0f; }
   INLINE float row_bias(int row) const { return bias ? bias[row] : 0.0f; }
 };
 
 // Turns the codes of one group into bf16.
 struct Unpacker {
+  static constexpr bf16x2 TWO_TO_127 = 0x7f007f00, TWO_TO_123 = 0x7d007d00, MINUS_TWO = 0xc000c000;
   float scale;
   bf16x2 minus_zero, coarse_scale, fine_scale;
 
   INLINE explicit Unpacker(u32 stored_scale) {
-    scale = __uint_as_float(stored_scale & ~ZERO_POINT_BITS);
-    minus_zero = (stored_scale & ZERO_POINT_BITS) * 0x00010001 + 0xc300c300;
+    scale = __uint_as_float(stored_scale & ~ZERO_POINT_BITS) * CODE_UNIT;
+    minus_zero = mul_bf16x2((stored_scale & ZERO_POINT_BITS) * 0x00010001, TWO_TO_127 | 0x80008000);
     coarse_scale = to_bf16x2(scale, scale);
     fine_scale = to_bf16x2(scale - low(coarse_scale), scale - low(coarse_scale));
   }
 
-  // Pair `i` of a word without its scale, exactly. In bf16, 0x4300 + n is 128 + n.
+  // Pair `i` of a word without its scale, exactly. Read as a bf16, any integer n up to 256 is n * 2^-133: so a mask
+  // and one multiply-add convert a code and take off its zero point, and a high nibble needs no shift of its own.
   INLINE bf16x2 unscaled(u32 codes, int i) const {
-    if constexpr (FORMAT == Int4) return add_bf16x2(mask_and_set(codes >> 4 * i, 0x000f000f, 0x43004300), minus_zero);
-    if constexpr (FORMAT == Fp8) return widen_fp8_pair(codes, i);
-    if constexpr (FORMAT == Int8) {
-      // 128 + the low seven bits, less 128, or less 256 if the sign bit is set.
-      const u32 bytes = codes >> 8 * i;
-      return add_bf16x2(mask_and_set(bytes, 0x007f007f, 0x43004300), mask_and_set(bytes, 0x00800080, 0xc300c300));
+    if constexpr (FORMAT == Int4) {
+      return fma_bf16x2((codes >> i / 2 * 8) & (i % 2 ? 0x00f000f0 : 0x000f000f), i % 2 ? TWO_TO_123 : TWO_TO_127, minus_zero);
     }
+    if constexpr (FORMAT == Int8) return fma_bf16x2(mask_and_flip(codes >> 8 * i, 0x00ff00ff, 0x00800080), TWO_TO_127, MINUS_TWO);
+    if constexpr (FORMAT == Fp8) return widen_fp8_pair(codes, i);
     return codes;
   }
 

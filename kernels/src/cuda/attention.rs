@@ -148,7 +148,7 @@ impl Cuda {
         let partials =
             self.scratch.splits.reserve(queue, shape.tasks * heads.query * split.most * 4 * (heads.size + 4))?.address;
         let counters = self.scratch.counters.reserve(queue, 4 * grid[0] * grid[1])?.address;
-        let macros = [("WARPS", split.warps), ("FUSED", shape.fused.into()), ("AHEAD", tune::get("aahead", 1))];
+        let macros = [("WARPS", split.warps), ("FUSED", shape.fused.into())];
         let launch = Launch::new(kv.kernel("attention_split_kv").given(macros), grid, 32 * split.warps);
         // SAFETY: the assertions above; the step lists `shape.tasks` tasks, split by the same `kv_split`; the
         // counters are zeros, as every launch leaves them.

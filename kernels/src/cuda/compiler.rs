@@ -22,7 +22,7 @@ pub struct Kernel {
 
 impl Kernel {
     pub fn new(name: &'static str) -> Self {
-        Self { name, macros: Vec::with_capacity(16) }.given([("KEEP_IN_L2", super::tune::get("keep", 0))])
+        Self { name, macros: Vec::with_capacity(16) }
     }
 
     pub fn given(mut self, macros: impl IntoIterator<Item = (&'static str, usize)>) -> Self {

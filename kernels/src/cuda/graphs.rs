@@ -147,6 +147,9 @@ impl Cuda {
     /// kernels would cost as much as the small ones take.
     pub(crate) fn time_by_kernel(&mut self, mut pass: impl FnMut(&mut Self) -> Result<()>) -> Result<Vec<KernelTime>> {
         self.prepare(&mut pass)?;
+        if matches!(self.launcher.mode, Mode::Plan(_)) {
+            return Ok(Vec::new());
+        }
         let mut profile = Profile::default();
         if let Mode::Survey(costs) = self.in_mode(Mode::Survey(Vec::new()), &mut pass)? {
             costs.into_iter().for_each(|cost| profile.add(cost, 0.0));

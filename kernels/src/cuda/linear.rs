@@ -10,8 +10,7 @@ use super::driver::{Address, call};
 use super::launcher::{Launch, arguments};
 use super::matrix::{Matrix, Segment};
 use super::residual::Update;
-use super::tiles::{Gemm, TILE_ROWS};
-use super::tune;
+use super::tiles::Gemm;
 use crate::profile::Cost;
 use crate::{Input, Output, Result, Stacking};
 
@@ -232,9 +231,6 @@ impl Cuda {
             ("TILES", plan.tiles),
             ("SPLIT", plan.split),
             ("DEPTH", plan.depth),
-            ("AHEAD", plan.ahead),
-            ("RING", plan.ring),
-            ("EARLY", tune::of(shape, "early", 0)),
             ("WINDOW_STEPS", plan.window_steps),
             ("BLOCKS_PER_SM", plan.blocks_per_sm),
         ]);
@@ -255,9 +251,9 @@ impl Cuda {
         let (values, stride) = results.address_and_stride();
         let product = ProductArgument { values, stride, tokens: tokens as i32, splits: gemm.splits as i32 };
         let macros = [results.output_macro(segment), ("TOKENS", gemm.tokens)];
-        let tiles = [tokens.div_ceil(gemm.tokens), shape.rows / TILE_ROWS, gemm.splits];
+        let tiles = [tokens.div_ceil(gemm.tokens), shape.rows / gemm.rows, gemm.splits];
         if !self.target.hopper {
-            let shared_bytes = 2 * (TILE_ROWS + gemm.tokens) * 144;
+            let shared_bytes = 2 * (gemm.rows + gemm.tokens) * 144;
             let launch =
                 Launch::new(shape.format.kernel("gemm_wmma").given(macros), tiles, 256).with_shared(shared_bytes);
             let cost = || cost("gemm_wmma", segment, tokens);
@@ -283,15 +279,15 @@ impl Cuda {
             ("STAGES", ring.stages),
             ("STAGE_COLUMNS", ring.stage_columns),
             ("CLUSTER", ring.cluster),
-            ("BLOCKS_PER_SM", ring.blocks_per_sm),
-            ("EARLY", tune::of(shape, "early", 0)),
+            ("PANELS", gemm.rows / 64),
             ("FP8_INPUT", gemm.fp8_input.into()),
         ]);
         // As few blocks as finish in the same number of waves.
         let clusters = tiles.iter().product::<usize>() / ring.cluster;
-        let waves = clusters.div_ceil(self.target.sms * tune::of(shape, "resident", 1) / ring.cluster);
+        let waves = clusters.div_ceil(self.target.sms / ring.cluster);
         let grid = [clusters.div_ceil(waves) * ring.cluster, 1, 1];
-        let threads = if gemm.tokens > 128 { 384 } else { 320 };
+        if std::env::var("SHOW").is_ok() { println!("{}x{} T={tokens} {gemm:?}", shape.rows, shape.columns); }
+        let threads = 2 * gemm.rows + if gemm.tokens > 128 { 128 } else { 64 };
         let launch =
             Launch { cluster: ring.cluster, ..Launch::new(kernel, grid, threads).with_shared(ring.shared_bytes) };
         let cost = || cost("gemm_wgmma", segment, tokens);

@@ -117,12 +117,7 @@ impl Cuda {
     }
 
     fn set_carveout(&mut self, shape: StepShape) {
-        let default = match shape.tokens {
-            _ if !self.target.uses_gemv(shape.tokens) => 0,
-            _ if tune::get("ring", 1) >= 1 => 100,
-            1 => 43,
-            _ => 71,
-        };
+        let default = if self.target.uses_gemv(shape.tokens) { 100 } else { 0 };
         self.launcher.carveout_percent = Some(tune::get("carveout", default)).filter(|&percent| percent > 0);
     }
 

@@ -10,7 +10,8 @@ use crate::{Code, Heads, Options};
 pub const GEMV_MOST_TOKENS: usize = 16;
 /// A tiled product's choices change only at multiples of this many tokens.
 pub const TOKEN_GRAIN: usize = 32;
-pub const TILE_ROWS: usize = 128;
+/// What a kernel that streams weights leaves of an SM's shared memory, for attention to start beside it.
+const SPARED_SHARED_BYTES: usize = 27 << 10;
 
 /// The card, and what may be used of it.
 #[derive(Clone)]
@@ -29,8 +30,6 @@ pub struct Gemv {
     pub tiles: usize,
     pub split: usize,
     pub depth: usize,
-    pub ahead: usize,
-    pub ring: usize,
     pub window_steps: usize,
     pub blocks_per_sm: usize,
     pub shared_bytes: usize,
@@ -39,6 +38,8 @@ pub struct Gemv {
 /// A tiled product.
 #[derive(Clone, Copy, Debug)]
 pub struct Gemm {
+    /// The tile's height.
+    pub rows: usize,
     /// The tile's width.
     pub tokens: usize,
     pub splits: usize,
@@ -51,7 +52,6 @@ pub struct Ring {
     pub stages: usize,
     pub stage_columns: usize,
     pub cluster: usize,
-    pub blocks_per_sm: usize,
     pub shared_bytes: usize,
 }
 
@@ -77,53 +77,36 @@ impl Target {
         !self.deterministic && tokens <= tune::get("gemv_most", GEMV_MOST_TOKENS)
     }
 
-    /// One wave of blocks of about 16 warps, so that the next kernel's blocks fit beside them.
+    /// Waves of one block per SM. Two would fit, but under dependent launch the card then puts two on some SMs and
+    /// none on others, and the launch takes up to twice as long; so a block claims over half the shared memory.
     pub fn gemv(&self, shape: Shape, tokens: usize) -> Gemv {
         let knob = |name, default| tune::of(shape, name, default);
         let warps = knob("warps", 16);
-        let ring_kind = knob("ring", 1 + usize::from(self.hopper));
-        let ring = ring_kind > 0;
-        let tokens = tokens.next_power_of_two();
-        let window_bytes = knob("window", if ring && tokens > 1 && tokens <= 8 { 16 } else { 32 }) << 10;
-        let steps = shape.columns / shape.format.step_columns();
-        let step_bytes = 2 * tokens * shape.format.step_columns();
+        let (format, tokens) = (shape.format, tokens.next_power_of_two());
+        let steps = shape.columns / format.step_columns();
+        let step_bytes = 2 * tokens * format.step_columns();
+        let budget = self.shared_bytes - SPARED_SHARED_BYTES;
+        let fits_whole = steps * step_bytes <= budget / 3;
+        let window_bytes = if fits_whole { budget / 3 } else { (knob("window", 32) << 10).min(budget / 4) };
 
-        let tiles = match (shape.rows / 16).div_ceil(self.sms * knob("waves", 1)) {
-            one_wave @ ..=16 => one_wave,
-            _ => 4,
-        };
-        let tiles = knob("tiles", tiles);
+        let waves = (shape.rows / 16).div_ceil(16 * self.sms);
+        let tiles = knob("tiles", (shape.rows / 16).div_ceil(self.sms * waves));
         let split = (warps / tiles).min(steps).min(window_bytes / step_bytes).max(1);
-        let whole = steps.next_multiple_of(split);
-        let window_steps =
-            if steps * step_bytes <= window_bytes { whole } else { window_bytes / step_bytes / split * split };
-        let windows = steps.div_ceil(window_steps).min(2);
-        let shared_bytes = windows * window_steps * step_bytes + (tiles * split + 1) * tokens * 64;
-        let slot_bytes = 1032 + shape.format.group.map_or(0, |group| 64 * shape.format.step_columns().div_ceil(group));
-        let budget = (knob("budget", 113) << 10).min(self.shared_bytes);
-        let depth = match ring {
-            true => (budget.saturating_sub(shared_bytes) / (tiles * split * slot_bytes)).clamp(2, 8),
-            false => {
-                if shape.format.group.is_some() || tokens > 1 {
-                    3
-                } else {
-                    4
-                }
-            }
-        };
-        let depth = knob("depth", depth).min(steps.div_ceil(split));
-        let shared_bytes = shared_bytes + usize::from(ring) * depth * tiles * split * slot_bytes + 16;
-        Gemv {
-            ring: ring_kind,
-            tokens,
-            tiles,
-            split,
-            depth,
-            ahead: knob("ahead", 0),
-            window_steps,
-            blocks_per_sm: knob("blocks", 2),
-            shared_bytes,
-        }
+        let window_steps = if fits_whole { steps.next_multiple_of(split) } else { window_bytes / step_bytes / split * split };
+        let fixed_bytes = steps.div_ceil(window_steps).min(2) * window_steps * step_bytes + (tiles * split + 1) * tokens * 64;
+
+        // Inputs arrive after all that was prefetched, so the more work a kilobyte takes, the less to prefetch.
+        let wanted_depth = knob("depth", match format.bits() {
+            4 => 3,
+            8 => 4,
+            _ => 10,
+        });
+        let slot_bytes = 1024 + format.group.map_or(0, |group| 64 * format.step_columns().div_ceil(group));
+        let ring_bytes = tiles * split * slot_bytes;
+        let depth = (budget.saturating_sub(fixed_bytes) / ring_bytes).clamp(1, wanted_depth).min(steps.div_ceil(split));
+        let shared_bytes = (fixed_bytes + depth * ring_bytes).max(knob("least", self.shared_bytes / 2048 + 1) << 10);
+        let blocks_per_sm = knob("blocks", if warps <= 16 && tokens <= 4 { 2 } else { 1 });
+        Gemv { tokens, tiles, split, depth, window_steps, blocks_per_sm, shared_bytes }
     }
 
     /// The tile and split of K that a rough model of the card finds fastest. `summed_anyway` says that the result
@@ -133,9 +116,12 @@ impl Target {
         let per_row_fp8 = shape.format.code == Some(Code::Fp8) && shape.format.group.is_none();
         let fp8_input = self.hopper && !self.deterministic && per_row_fp8 && tokens > tune::get("fp8_above", 64);
         let widths: &[usize] = if self.hopper { &WGMMA_WIDTHS } else { &[64, 128] };
+        let mut tiles: Vec<(usize, usize)> = widths.iter().map(|&width| (128, width)).collect();
+        if self.hopper && shape.rows.is_multiple_of(256) && tune::get("tall", 0) == 1 {
+            tiles.extend([(256, 32), (256, 64)]);
+        }
         let best = |tokens: usize, splits: std::ops::RangeInclusive<usize>| {
-            let candidates =
-                splits.flat_map(|splits| widths.iter().map(move |&tokens| Gemm { tokens, splits, fp8_input }));
+            let candidates = splits.flat_map(|splits| tiles.iter().map(move |&(rows, tokens)| Gemm { rows, tokens, splits, fp8_input }));
             let cycles = |gemm: &Gemm| self.gemm_cycles(shape, tokens, *gemm, summed_anyway) as u64;
             candidates.min_by_key(cycles).expect("there is a candidate")
         };
@@ -146,33 +132,34 @@ impl Target {
             return best(tokens, splits..=splits);
         }
         let gemm = best(tokens, any_splits);
-        Gemm { tokens: tune::of(shape, "bn", gemm.tokens), splits: tune::of(shape, "splits", gemm.splits), fp8_input }
+        Gemm { rows: tune::of(shape, "bm", gemm.rows), tokens: tune::of(shape, "bn", gemm.tokens), splits: tune::of(shape, "splits", gemm.splits), fp8_input }
     }
 
-    /// The rates are an H100's; what matters is their ratios, which other cards roughly share.
+    /// The rates are per SM and cycle, fitted on Hopper; what matters is their ratios, which other cards roughly share.
     fn gemm_cycles(&self, shape: Shape, tokens: usize, gemm: Gemm, summed_anyway: bool) -> f64 {
-        const SM_FLOPS: f64 = 4096.0;
-        const SM_L2_BYTES: f64 = 48.0;
-        const SM_MEMORY_BYTES: f64 = 13.0;
-        const UNPACK_CYCLES: f64 = 3.0;
-        const LAUNCH_CYCLES: f64 = 3000.0;
-        let (width, sms) = (gemm.tokens as f64, self.sms as f64);
+        const FLOPS: f64 = 4096.0;
+        const L2_BYTES: f64 = 42.0;
+        const MEMORY_BYTES: f64 = 16.0;
+        const UNPACKED_WEIGHTS: f64 = 22.0;
+        const LAUNCH_CYCLES: f64 = 2500.0;
+        let (height, width, sms) = (gemm.rows as f64, gemm.tokens as f64, self.sms as f64);
         let input_bytes = if gemm.fp8_input { 1.0 } else { 2.0 };
-        let weight_bytes = (TILE_ROWS * shape.format.bits() / 8) as f64;
 
-        let arithmetic = TILE_ROWS as f64 * width * input_bytes / SM_FLOPS;
-        let unpacking = if shape.format.code.is_some() && !gemm.fp8_input { UNPACK_CYCLES } else { 0.0 };
-        let loading = (weight_bytes + width * input_bytes * if gemm.tokens > 64 { 0.5 } else { 1.0 }) / SM_L2_BYTES;
-        let column = arithmetic.max(unpacking).max(loading) + 0.1 * (loading + unpacking);
+        // A tile's cycles per column are mostly those of its slowest stage.
+        let arithmetic = height * width * input_bytes / FLOPS;
+        let unpacking = if shape.format.code.is_some() && !gemm.fp8_input { height / UNPACKED_WEIGHTS } else { 0.0 };
+        let shared_by = if gemm.tokens > 64 { 2.0 } else { 1.0 };
+        let loading = (height * shape.format.bits() as f64 / 8.0 + width * input_bytes / shared_by) / L2_BYTES;
+        let column = (arithmetic.powi(2) + unpacking.powi(2)).sqrt().max(loading) + 0.1 * (loading + arithmetic);
         let unit = shape.format.unit_columns();
-        let tile = ((shape.columns / unit).div_ceil(gemm.splits) * unit) as f64 * column + 500.0 + 8.0 * width;
-        let waves = (shape.rows / TILE_ROWS * tokens.div_ceil(gemm.tokens) * gemm.splits).div_ceil(self.sms);
-        let (computing, reading) = (waves as f64 * tile, shape.bytes() as f64 / (SM_MEMORY_BYTES * sms));
+        let tile = ((shape.columns / unit).div_ceil(gemm.splits) * unit) as f64 * column + 500.0 + height * width / 16.0;
+        let waves = (shape.rows / gemm.rows * tokens.div_ceil(gemm.tokens) * gemm.splits).div_ceil(self.sms);
+        let (computing, reading) = (waves as f64 * tile, shape.bytes() as f64 / (MEMORY_BYTES * sms));
 
         let summing = match gemm.splits {
             1 => 0.0,
             splits => {
-                let traffic = (8 * splits * tokens * shape.rows) as f64 / (0.5 * SM_L2_BYTES * sms);
+                let traffic = (8 * splits * tokens * shape.rows) as f64 / (0.5 * L2_BYTES * sms);
                 traffic + if summed_anyway { 0.0 } else { LAUNCH_CYCLES }
             }
         };
@@ -180,7 +167,6 @@ impl Target {
     }
 
     pub fn ring(&self, shape: Shape, gemm: Gemm) -> Ring {
-        let knob = |name, default| tune::of(shape, name, default);
         let narrow = gemm.tokens <= 64;
         let stage_columns = match shape.format.code {
             None => 64,
@@ -188,21 +174,14 @@ impl Target {
             Some(_) => 128,
         };
         let input_bytes = gemm.tokens * stage_columns * if gemm.fp8_input { 1 } else { 2 };
-        let scale_bytes = shape.format.group.map_or(0, |group| 4 * TILE_ROWS * stage_columns.div_ceil(group));
-        let stage_bytes = input_bytes + TILE_ROWS * stage_columns * shape.format.bits() / 8 + scale_bytes + 16;
-        let fixed_bytes = (8 << 10) + 512;
-        // A narrow tile leaves half the SM to the next kernel, whose weights then arrive while this one ends.
-        let blocks_per_sm = if narrow { knob("half", 2) } else { 1 };
-        let budget = (self.shared_bytes + 1024) / blocks_per_sm - 1024;
-        let stages = ((budget - fixed_bytes) / stage_bytes).min(knob("stages", 16));
-        let paired = knob("cluster", (!narrow).into()) == 1 && shape.rows.is_multiple_of(2 * TILE_ROWS);
-        Ring {
-            stages,
-            stage_columns,
-            cluster: 1 + usize::from(paired),
-            blocks_per_sm,
-            shared_bytes: fixed_bytes + stages * stage_bytes,
-        }
+        let scale_bytes = shape.format.group.map_or(0, |group| 4 * gemm.rows * stage_columns.div_ceil(group));
+        let stage_bytes = input_bytes + gemm.rows * stage_columns * shape.format.bits() / 8 + scale_bytes + 16;
+        let fixed_bytes = 68 * gemm.rows;
+        let budget = self.shared_bytes - if narrow { SPARED_SHARED_BYTES } else { 0 };
+        let stages = ((budget - fixed_bytes) / stage_bytes).min(tune::of(shape, "stages", 16));
+        let paired = tune::of(shape, "cluster", (!narrow).into()) == 1 && shape.rows.is_multiple_of(2 * gemm.rows);
+        let shared_bytes = (fixed_bytes + stages * stage_bytes).max(self.shared_bytes / 2 + 1024);
+        Ring { stages, stage_columns, cluster: 1 + usize::from(paired), shared_bytes }
     }
 
     /// For a step with `tasks` tokens to attend one by one.
@@ -212,7 +191,7 @@ impl Target {
         }
         let unsplit_blocks = tasks.max(1) * heads.kv;
         let warps = tune::get("awarps", if unsplit_blocks <= self.sms { 8 } else { 4 });
-        let blocks = self.sms * tune::get("ablocks", if warps == 8 { 1 } else { 4 });
+        let blocks = self.sms * tune::get("ablocks", 16 / warps);
         let most = tune::get("amost", blocks.div_ceil(unsplit_blocks).clamp(2, 32));
         KvSplit { warps, most, least_pages: tune::get("apages", 16), blocks: Some(blocks) }
     }

@@ -7,11 +7,11 @@ mod sampling;
 use crate::cuda::Cuda;
 use crate::inspect::Inspect;
 use crate::numerics::random_weight;
-use crate::parallel::{cores, map_in_parallel};
+use crate::parallel::map_in_parallel;
 use crate::{Cpu, Options, Reference, Result};
 
-/// The reference holds a matrix in f32, up to half a gigabyte at real shapes.
-const MOST_REFERENCE_THREADS: usize = 8;
+/// Cases run side by side. One at real shapes takes about a gigabyte of host memory, and half that on the card.
+const MOST_THREADS: usize = 12;
 
 /// The most that a row of results may be off, relative to its length. Rounding to bf16 costs up to 0.2%, and a
 /// value passes through at most four such roundings; one wrong weight in a row of 4,096 already costs 1.5%.
@@ -63,6 +63,10 @@ impl Case {
             Self::Attention(case) => case.run(backend),
             Self::Sampling(case) => case.run(backend),
         }
+    }
+
+    fn expected(&self) -> Vec<Block> {
+        self.run(&mut Reference::default(), true).expect("the reference cannot fail")
     }
 
     /// With `invariant`, a token's result must also be the same, bit for bit, in any batch.
@@ -118,18 +122,13 @@ fn norm_weights(seed: u64, count: usize) -> Vec<f32> {
     noise(seed, count, 0.25).into_iter().map(|value| 1.0 + value).collect()
 }
 
-fn references(cases: &[Case]) -> Vec<Vec<Block>> {
-    let run = |case: &Case| case.run(&mut Reference::default(), true).expect("the reference cannot fail");
-    map_in_parallel(cases, MOST_REFERENCE_THREADS, run)
-}
-
 /// Checks the CPU backend.
 pub fn check_cpu(report: &mut dyn FnMut(Check)) {
-    let (cases, mut cpu) = (Case::all(false), Cpu::new(cores()));
-    for (case, expected) in cases.iter().zip(references(&cases)) {
-        let outcome = case.run(&mut cpu, false).map_err(|error| error.to_string());
-        report(Check { name: case.name(), outcome: outcome.and_then(|actual| case.judge(&actual, &expected, true)) });
-    }
+    let check = |case: &Case| {
+        let actual = case.run(&mut Cpu::new(3), false).map_err(|error| error.to_string());
+        Check { name: case.name(), outcome: actual.and_then(|actual| case.judge(&actual, &case.expected(), true)) }
+    };
+    map_in_parallel(&Case::all(false), MOST_THREADS, check).into_iter().for_each(report);
 }
 
 /// The sets of kernels that a card can be asked to use.
@@ -139,27 +138,24 @@ pub(crate) const PATHS: [(&str, Options); 3] = [
     ("deterministic", Options { no_graphs: false, deterministic: true, portable: false }),
 ];
 
-/// Checks the kernels of one card, on each path. Fails if the card cannot be used at all, or faults.
+/// Checks the kernels of one card, on each path. Fails if the card cannot be used at all.
 pub fn check_cuda(ordinal: usize, report: &mut dyn FnMut(Check)) -> Result<()> {
-    let cases = Case::all(true);
-    std::thread::scope(|scope| {
-        let mut backends =
-            PATHS.map(|(_, options)| Cuda::open(ordinal, options)).into_iter().collect::<Result<Vec<_>>>()?;
-        let expected = scope.spawn(|| references(&cases));
-        for ((_, options), cuda) in PATHS.iter().zip(&mut backends) {
-            let mut cases = cases.iter().filter(|case| case.suits(*options));
-            cuda.prepare(|cuda| cases.try_for_each(|case| case.run(cuda, false).map(drop)))?;
-        }
-        let expected = expected.join().expect("the reference does not panic");
-        for ((path, options), cuda) in PATHS.iter().zip(&mut backends) {
-            for (case, expected) in cases.iter().zip(&expected).filter(|(case, _)| case.suits(*options)) {
-                let name = format!("{} ({path})", case.name());
-                let actual = case.run(cuda, false).map_err(|error| crate::Error::Fault(format!("{name}: {error}")))?;
-                report(Check { name, outcome: case.judge(&actual, expected, options.deterministic) });
-            }
-        }
-        Ok(())
-    })
+    Cuda::open(ordinal, Options::default())?;
+    let run = |case: &Case, options| {
+        let mut cuda = Cuda::open(ordinal, options)?;
+        case.run(&mut cuda, false)
+    };
+    let check = |case: &Case| {
+        let expected = case.expected();
+        let on_path = |(path, options): (&str, Options)| {
+            let actual = run(case, options).map_err(|error| error.to_string());
+            let outcome = actual.and_then(|actual| case.judge(&actual, &expected, options.deterministic));
+            Check { name: format!("{} ({path})", case.name()), outcome }
+        };
+        PATHS.into_iter().filter(|(_, options)| case.suits(*options)).map(on_path).collect::<Vec<_>>()
+    };
+    map_in_parallel(&Case::all(true), MOST_THREADS, check).into_iter().flatten().for_each(report);
+    Ok(())
 }
 
 #[cfg(test)]
