@@ -62,6 +62,9 @@ pub struct ModelFlags {
     /// Use only the kernels that every supported card has
     #[arg(long)]
     portable_kernels: bool,
+    /// With FP8 weights on Hopper, keep the activations of large steps in bf16: closer results, slower prefill
+    #[arg(long)]
+    no_fp8_activations: bool,
     /// A Jinja chat template to use instead of the checkpoint's
     #[arg(long, value_name = "FILE")]
     chat_template: Option<PathBuf>,
@@ -162,6 +165,7 @@ impl ModelFlags {
             no_prefix_cache: self.no_prefix_cache,
             no_graphs: self.no_graphs,
             portable_kernels: self.portable_kernels,
+            no_fp8_activations: self.no_fp8_activations,
             chat_template: self.chat_template.clone(),
             max_queue: None,
             ranks: self.ranks.options(),

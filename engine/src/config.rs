@@ -45,6 +45,8 @@ pub struct Config {
     pub no_graphs: bool,
     /// Use only the kernels that every supported card has.
     pub portable_kernels: bool,
+    /// Keep activations in bf16 where FP8 weights would have them rounded to FP8.
+    pub no_fp8_activations: bool,
     /// Threads of the CPU backend.
     pub threads: Option<usize>,
     /// A Jinja file that replaces the checkpoint's chat template.
@@ -75,6 +77,7 @@ impl Default for Config {
             no_prefix_cache: false,
             no_graphs: false,
             portable_kernels: false,
+            no_fp8_activations: false,
             threads: None,
             chat_template: None,
             max_queue: None,

@@ -176,7 +176,8 @@ struct Writer {
   }
 };
 
-KERNEL(larger(THREADS, 512), BLOCKS_PER_SM) gemv(Matrix w, Input x, Destination y) {
+// For one token, half the registers are left for attention to start beside this kernel.
+KERNEL(512, TOKENS == 1 ? 2 : 1) gemv(Matrix w, Input x, Destination y) {
   extern __shared__ uint4 dynamic_shared[];
   Shared& shared = *(Shared*)dynamic_shared;
   const int warp = warp_index(), tile = warp % TILES, part = warp / TILES;

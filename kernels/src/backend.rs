@@ -232,6 +232,8 @@ pub struct Options {
     pub deterministic: bool,
     /// Use only the kernels that every supported card has.
     pub portable: bool,
+    /// Never round a linear layer's inputs to FP8, which large products with FP8 weights otherwise do on Hopper.
+    pub no_fp8_activations: bool,
 }
 
 /// What a backend runs on.

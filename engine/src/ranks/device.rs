@@ -56,7 +56,12 @@ pub(super) fn open(config: &Config, seat: Seat) -> Result<Opened> {
 }
 
 fn options(config: &Config) -> Options {
-    Options { no_graphs: config.no_graphs, deterministic: config.deterministic, portable: config.portable_kernels }
+    Options {
+        no_graphs: config.no_graphs,
+        deterministic: config.deterministic,
+        portable: config.portable_kernels,
+        no_fp8_activations: config.no_fp8_activations,
+    }
 }
 
 /// Sets what NCCL reads from the environment, so call it before NCCL is loaded.

@@ -63,6 +63,7 @@ impl Cuda {
         step: &mut Step,
         mut pass: impl FnMut(&mut Self, &Step) -> Result<()>,
     ) -> Result<()> {
+        let _range = nvtx::range!("warm-up");
         let limits = step.limits;
         let counts = |most: usize| {
             let small = (0..TOKEN_GRAIN.ilog2()).map(|power| 1 << power);
@@ -88,7 +89,6 @@ impl Cuda {
         self.prepare(|cuda| {
             shapes.into_iter().try_for_each(|shape| {
                 step.shape = shape;
-                cuda.set_carveout(shape);
                 pass(cuda, step)
             })?;
             cuda.note(Sampler::kernel());
@@ -96,7 +96,6 @@ impl Cuda {
         })?;
         self.scratch.trim();
         for shape in buckets.into_iter().filter(|_| self.uses_graphs).collect::<Vec<_>>() {
-            self.set_carveout(shape);
             step.load_as(&self.launcher.queue, &self.target, &Batch::default(), shape)?;
             if self.group.is_some() {
                 // NCCL connects to its peers on first use of each algorithm, which it cannot do in a capture.
@@ -117,6 +116,8 @@ impl Cuda {
     }
 
     pub(super) fn run_forward(&mut self, step: &Step, pass: impl FnOnce(&mut Self, &Step) -> Result<()>) -> Result<()> {
+        let StepShape { tokens, fused, .. } = step.shape;
+        let _range = nvtx::range!("{} {tokens}", if fused { "decode" } else { "prefill" });
         let Some(graph) = self.graphs.get(&step.shape) else { return pass(self, step) };
         self.launcher.break_overlap();
         // SAFETY: `pass` makes the calls that were recorded, on the same buffers, so it keeps them alive.
@@ -164,7 +165,6 @@ impl Cuda {
         const BLOCK_BYTES: usize = 512 * 8 * 16;
         let bytes = (self.launcher.queue.memory()?.free_bytes / 4 * 3).min(2 << 30) / BLOCK_BYTES * BLOCK_BYTES;
         let memory = self.launcher.queue.allocate(bytes)?;
-        let carveout = self.launcher.carveout_percent.take();
         let microseconds = self.time(|cuda| {
             let launch =
                 Launch { waits: false, ..Launch::new(Kernel::new("read_memory"), [bytes / BLOCK_BYTES, 1, 1], 512) };
@@ -174,7 +174,6 @@ impl Cuda {
                     .launch(launch, arguments![memory.address, memory.address], || Cost::moving("read_memory", bytes))
             }
         });
-        self.launcher.carveout_percent = carveout;
         Ok(bytes as f64 / 1e3 / microseconds?)
     }
 }

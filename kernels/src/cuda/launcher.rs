@@ -61,23 +61,12 @@ pub struct Launcher {
     dependent_launch: bool,
     /// Whether the last thing queued was one of our kernels, which alone can be overlapped.
     after_kernel: bool,
-    /// The share of each SM's L1 to ask for as shared memory. Kernels can overlap only if they agree on it.
-    pub carveout_percent: Option<usize>,
 }
 
 impl Launcher {
     pub fn new(card: Card, queue: Queue, compiler: Compiler, dependent_launch: bool) -> Self {
         let functions = HashMap::new();
-        Self {
-            card,
-            queue,
-            mode: Mode::Run,
-            compiler,
-            functions,
-            dependent_launch,
-            after_kernel: false,
-            carveout_percent: None,
-        }
+        Self { card, queue, mode: Mode::Run, compiler, functions, dependent_launch, after_kernel: false }
     }
 
     /// Compiles and loads those of `kernels` that are new.
@@ -160,7 +149,7 @@ impl Launcher {
             self.prepare([launch.kernel.clone()])?;
         }
 
-        let mut attributes = Vec::with_capacity(3);
+        let mut attributes = Vec::with_capacity(2);
         let mut attribute = |id, words: &[usize]| {
             // SAFETY: every attribute's value is plain integers, for which zeros are valid.
             let mut value: sys::CUlaunchAttributeValue = unsafe { std::mem::zeroed() };
@@ -174,9 +163,6 @@ impl Launcher {
         }
         if launch.cluster > 1 {
             attribute(AttributeId::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, &[launch.cluster, 1, 1]);
-        }
-        if let Some(percent) = self.carveout_percent {
-            attribute(AttributeId::CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, &[percent]);
         }
         // A kernel that does not wait writes what others take for constants.
         self.after_kernel = launch.waits;

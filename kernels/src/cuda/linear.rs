@@ -232,7 +232,6 @@ impl Cuda {
             ("SPLIT", plan.split),
             ("DEPTH", plan.depth),
             ("WINDOW_STEPS", plan.window_steps),
-            ("BLOCKS_PER_SM", plan.blocks_per_sm),
         ]);
         let grid = [(shape.rows / 16).div_ceil(plan.tiles), 1, 1];
         let launch = Launch::new(kernel, grid, 32 * plan.tiles * plan.split).with_shared(plan.shared_bytes);
@@ -286,7 +285,9 @@ impl Cuda {
         let clusters = tiles.iter().product::<usize>() / ring.cluster;
         let waves = clusters.div_ceil(self.target.sms / ring.cluster);
         let grid = [clusters.div_ceil(waves) * ring.cluster, 1, 1];
-        if std::env::var("SHOW").is_ok() { println!("{}x{} T={tokens} {gemm:?}", shape.rows, shape.columns); }
+        if std::env::var("SHOW").is_ok() {
+            println!("{}x{} T={tokens} {gemm:?}", shape.rows, shape.columns);
+        }
         let threads = 2 * gemm.rows + if gemm.tokens > 128 { 128 } else { 64 };
         let launch =
             Launch { cluster: ring.cluster, ..Launch::new(kernel, grid, threads).with_shared(ring.shared_bytes) };

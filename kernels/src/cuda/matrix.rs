@@ -268,6 +268,7 @@ impl Staging {
 
 impl Cuda {
     pub(super) fn build_matrix(&mut self, parts: &[Part], stacking: Stacking) -> Result<Matrix> {
+        let _range = nvtx::range!("load");
         let inputs = stacking.check(parts);
         let mut parts: Vec<Incoming> = parts.iter().map(Incoming::new).collect();
         let outputs =

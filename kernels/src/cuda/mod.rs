@@ -116,11 +116,6 @@ impl Cuda {
         }
     }
 
-    fn set_carveout(&mut self, shape: StepShape) {
-        let default = if self.target.uses_gemv(shape.tokens) { 100 } else { 0 };
-        self.launcher.carveout_percent = Some(tune::get("carveout", default)).filter(|&percent| percent > 0);
-    }
-
     fn stream_update(&mut self, x: &Rows<f32>, starts: bool, norm: &Norm, stream: &mut Stream) -> Result<()> {
         assert_eq!((x.count, x.width), (stream.x.count, stream.x.width), "an update has the stream's shape");
         self.update_stream(Update { values: Results::F32(x.view()), parts: 1, starts }, norm, stream)
@@ -194,9 +189,7 @@ impl Backend for Cuda {
 
     fn load_step(&mut self, step: &mut Step, batch: &Batch) -> Result<()> {
         self.launcher.break_overlap();
-        step.load(&self.launcher.queue, &self.target, batch)?;
-        self.set_carveout(step.shape);
-        Ok(())
+        step.load(&self.launcher.queue, &self.target, batch)
     }
 
     fn forward(&mut self, step: &Step, pass: impl FnOnce(&mut Self, &Step) -> Result<()>) -> Result<()> {

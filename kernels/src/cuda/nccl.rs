@@ -19,6 +19,7 @@ use crate::{Error, Result};
 
 /// How long an abort waits for the rank's own thread to come out of NCCL, before taking it to be stuck there.
 const ABORT_PATIENCE: Duration = Duration::from_secs(1);
+const RELEASE_PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Nccl {
     pub found: Found,
@@ -91,6 +92,8 @@ struct Shared {
     /// The communicator's address.
     raw: usize,
     aborted: AtomicBool,
+    /// Set when NCCL has let go of the communicator.
+    released: AtomicBool,
     /// Held during calls, so that an abort does not free the communicator under one that is about to return.
     in_use: Mutex<()>,
 }
@@ -115,6 +118,7 @@ impl NcclAbort {
             // SAFETY: this is the only abort, and no call starts after `aborted` is set. A call that is still inside
             // is blocked on a peer, which is the case that the abort exists for.
             unsafe { (shared.nccl.abort)(shared.raw as ncclComm_t) };
+            shared.released.store(true, Ordering::SeqCst);
         });
     }
 }
@@ -135,7 +139,8 @@ impl Communicator {
         nccl.check("joining the other ranks", unsafe {
             (nccl.init_rank)(&mut raw, ranks as c_int, ncclUniqueId { internal }, rank as c_int)
         })?;
-        let shared = Shared { nccl, raw: raw as usize, aborted: AtomicBool::new(false), in_use: Mutex::new(()) };
+        let shared =
+            Shared { nccl, raw: raw as usize, aborted: false.into(), released: false.into(), in_use: Mutex::new(()) };
         Ok(Self { ranks, abort: NcclAbort(Arc::new(shared)) })
     }
 
@@ -177,8 +182,13 @@ impl Communicator {
 }
 
 impl Drop for Communicator {
-    /// An orderly close would wait for peers that may be gone.
+    /// An orderly close would wait for peers that may be gone. The abort is awaited, for a while, because a process
+    /// that exits in the middle of it crashes.
     fn drop(&mut self) {
         self.abort.abort();
+        let started = Instant::now();
+        while !self.abort.0.released.load(Ordering::SeqCst) && started.elapsed() < RELEASE_PATIENCE {
+            std::thread::sleep(Duration::from_millis(1));
+        }
     }
 }

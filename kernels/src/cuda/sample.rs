@@ -138,6 +138,7 @@ impl Sampler {
 
 impl Cuda {
     pub(super) fn run_sample(&mut self, step: &mut Step, logits: &Rows<f32>, kv: &Kv, masks: &[Mask]) -> Result<()> {
+        let _range = nvtx::range!("sample");
         let mut flight = step.sampler.idle.pop().expect("at most two steps are in flight");
         let extras =
             step.sampler.upload_extras(&self.launcher.queue, masks, &mut flight.extras)?.map(|extras| extras.address);

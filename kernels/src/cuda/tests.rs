@@ -9,7 +9,7 @@ use super::driver::{Card, ON_PAPER, Queue};
 use super::{Cuda, sources};
 use crate::Options;
 use crate::parallel::map_in_parallel;
-use crate::selftest::{Case, PATHS};
+use crate::selftest::{Case, paths};
 
 /// Capability, SMs and shared memory of an A100, an L4, an H100 and an RTX 5090.
 pub const CARDS: [(usize, usize, usize); 4] =
@@ -25,7 +25,7 @@ pub fn on_paper((capability, sms, shared_bytes): (usize, usize, usize), options:
 /// The kernels that the self-test launches on a card.
 pub fn planned(card: (usize, usize, usize), real_shapes: bool) -> Vec<Kernel> {
     let mut kernels = vec![Kernel::new("read_memory")];
-    for (_, options) in PATHS.into_iter().filter(|(_, options)| card.0 == 90 || !options.portable) {
+    for (_, options) in paths().into_iter().filter(|(_, options)| card.0 == 90 || !options.portable) {
         let mut cases = Case::all(real_shapes).into_iter().filter(|case| case.suits(options));
         kernels.extend(
             on_paper(card, options).plan(|cuda| cases.try_for_each(|case| case.run(cuda, false).map(drop))).unwrap(),

@@ -13,6 +13,9 @@ pub const TOKEN_GRAIN: usize = 32;
 /// What a kernel that streams weights leaves of an SM's shared memory, for attention to start beside it.
 const SPARED_SHARED_BYTES: usize = 27 << 10;
 
+/// Below this many multiplications, quantizing the inputs takes longer than the FP8 tensor cores save.
+const FP8_LEAST_PRODUCTS: usize = 1 << 30;
+
 /// The card, and what may be used of it.
 #[derive(Clone)]
 pub struct Target {
@@ -21,6 +24,7 @@ pub struct Target {
     /// Whether wgmma and bulk copies may be used.
     pub hopper: bool,
     pub deterministic: bool,
+    fp8_activations: bool,
 }
 
 /// The macros of `gemv.cu`.
@@ -31,7 +35,6 @@ pub struct Gemv {
     pub split: usize,
     pub depth: usize,
     pub window_steps: usize,
-    pub blocks_per_sm: usize,
     pub shared_bytes: usize,
 }
 
@@ -60,8 +63,6 @@ pub struct KvSplit {
     pub warps: usize,
     /// The most splits of one token's pages.
     pub most: usize,
-    /// A split is not worth its merge below this many pages.
-    pub least_pages: usize,
     /// The blocks to aim for, over all tokens and heads; `None` if splits may not depend on the batch.
     pub blocks: Option<usize>,
 }
@@ -69,12 +70,19 @@ pub struct KvSplit {
 impl Target {
     pub fn new(card: &Card, options: Options) -> Self {
         let hopper = card.capability == 90 && !options.portable;
-        Self { sms: card.sms, shared_bytes: card.shared_bytes, hopper, deterministic: options.deterministic }
+        let fp8_activations = hopper && !options.deterministic && !options.no_fp8_activations;
+        Self {
+            sms: card.sms,
+            shared_bytes: card.shared_bytes,
+            hopper,
+            deterministic: options.deterministic,
+            fp8_activations,
+        }
     }
 
     /// Whether a step of this many tokens uses the GEMV kernel. It sums in another order than the tiled kernels.
     pub fn uses_gemv(&self, tokens: usize) -> bool {
-        !self.deterministic && tokens <= tune::get("gemv_most", GEMV_MOST_TOKENS)
+        !self.deterministic && tokens <= tune::get("gemv_most", if self.hopper { 8 } else { GEMV_MOST_TOKENS })
     }
 
     /// Waves of one block per SM. Two would fit, but under dependent launch the card then puts two on some SMs and
@@ -92,21 +100,25 @@ impl Target {
         let waves = (shape.rows / 16).div_ceil(16 * self.sms);
         let tiles = knob("tiles", (shape.rows / 16).div_ceil(self.sms * waves));
         let split = (warps / tiles).min(steps).min(window_bytes / step_bytes).max(1);
-        let window_steps = if fits_whole { steps.next_multiple_of(split) } else { window_bytes / step_bytes / split * split };
-        let fixed_bytes = steps.div_ceil(window_steps).min(2) * window_steps * step_bytes + (tiles * split + 1) * tokens * 64;
+        let window_steps =
+            if fits_whole { steps.next_multiple_of(split) } else { window_bytes / step_bytes / split * split };
+        let fixed_bytes =
+            steps.div_ceil(window_steps).min(2) * window_steps * step_bytes + (tiles * split + 1) * tokens * 64;
 
         // Inputs arrive after all that was prefetched, so the more work a kilobyte takes, the less to prefetch.
-        let wanted_depth = knob("depth", match format.bits() {
-            4 => 3,
-            8 => 4,
-            _ => 10,
-        });
+        let wanted_depth = knob(
+            "depth",
+            match format.bits() {
+                4 => 3,
+                8 => 4,
+                _ => 10,
+            },
+        );
         let slot_bytes = 1024 + format.group.map_or(0, |group| 64 * format.step_columns().div_ceil(group));
         let ring_bytes = tiles * split * slot_bytes;
         let depth = (budget.saturating_sub(fixed_bytes) / ring_bytes).clamp(1, wanted_depth).min(steps.div_ceil(split));
         let shared_bytes = (fixed_bytes + depth * ring_bytes).max(knob("least", self.shared_bytes / 2048 + 1) << 10);
-        let blocks_per_sm = knob("blocks", if warps <= 16 && tokens <= 4 { 2 } else { 1 });
-        Gemv { tokens, tiles, split, depth, window_steps, blocks_per_sm, shared_bytes }
+        Gemv { tokens, tiles, split, depth, window_steps, shared_bytes }
     }
 
     /// The tile and split of K that a rough model of the card finds fastest. `summed_anyway` says that the result
@@ -114,14 +126,18 @@ impl Target {
     pub fn gemm(&self, shape: Shape, tokens: usize, summed_anyway: bool) -> Gemm {
         let tokens = tokens.next_multiple_of(TOKEN_GRAIN);
         let per_row_fp8 = shape.format.code == Some(Code::Fp8) && shape.format.group.is_none();
-        let fp8_input = self.hopper && !self.deterministic && per_row_fp8 && tokens > tune::get("fp8_above", 64);
+        let fp8_input = self.fp8_activations
+            && per_row_fp8
+            && tokens > 64
+            && tokens * shape.rows * shape.columns >= FP8_LEAST_PRODUCTS;
         let widths: &[usize] = if self.hopper { &WGMMA_WIDTHS } else { &[64, 128] };
         let mut tiles: Vec<(usize, usize)> = widths.iter().map(|&width| (128, width)).collect();
-        if self.hopper && shape.rows.is_multiple_of(256) && tune::get("tall", 0) == 1 {
+        if self.hopper && shape.rows.is_multiple_of(256) {
             tiles.extend([(256, 32), (256, 64)]);
         }
         let best = |tokens: usize, splits: std::ops::RangeInclusive<usize>| {
-            let candidates = splits.flat_map(|splits| tiles.iter().map(move |&(rows, tokens)| Gemm { rows, tokens, splits, fp8_input }));
+            let candidates = splits
+                .flat_map(|splits| tiles.iter().map(move |&(rows, tokens)| Gemm { rows, tokens, splits, fp8_input }));
             let cycles = |gemm: &Gemm| self.gemm_cycles(shape, tokens, *gemm, summed_anyway) as u64;
             candidates.min_by_key(cycles).expect("there is a candidate")
         };
@@ -132,7 +148,12 @@ impl Target {
             return best(tokens, splits..=splits);
         }
         let gemm = best(tokens, any_splits);
-        Gemm { rows: tune::of(shape, "bm", gemm.rows), tokens: tune::of(shape, "bn", gemm.tokens), splits: tune::of(shape, "splits", gemm.splits), fp8_input }
+        Gemm {
+            rows: tune::of(shape, "bm", gemm.rows),
+            tokens: tune::of(shape, "bn", gemm.tokens),
+            splits: tune::of(shape, "splits", gemm.splits),
+            fp8_input,
+        }
     }
 
     /// The rates are per SM and cycle, fitted on Hopper; what matters is their ratios, which other cards roughly share.
@@ -140,19 +161,21 @@ impl Target {
         const FLOPS: f64 = 4096.0;
         const L2_BYTES: f64 = 42.0;
         const MEMORY_BYTES: f64 = 16.0;
-        const UNPACKED_WEIGHTS: f64 = 22.0;
+        // Unpacking is bound by latency, so twice the rows, on twice the warps, take less than twice as long.
+        const UNPACKING: f64 = 8.3;
         const LAUNCH_CYCLES: f64 = 2500.0;
         let (height, width, sms) = (gemm.rows as f64, gemm.tokens as f64, self.sms as f64);
         let input_bytes = if gemm.fp8_input { 1.0 } else { 2.0 };
 
         // A tile's cycles per column are mostly those of its slowest stage.
         let arithmetic = height * width * input_bytes / FLOPS;
-        let unpacking = if shape.format.code.is_some() && !gemm.fp8_input { height / UNPACKED_WEIGHTS } else { 0.0 };
+        let unpacking = if shape.format.code.is_some() && !gemm.fp8_input { height.powf(0.8) / UNPACKING } else { 0.0 };
         let shared_by = if gemm.tokens > 64 { 2.0 } else { 1.0 };
         let loading = (height * shape.format.bits() as f64 / 8.0 + width * input_bytes / shared_by) / L2_BYTES;
         let column = (arithmetic.powi(2) + unpacking.powi(2)).sqrt().max(loading) + 0.1 * (loading + arithmetic);
         let unit = shape.format.unit_columns();
-        let tile = ((shape.columns / unit).div_ceil(gemm.splits) * unit) as f64 * column + 500.0 + height * width / 16.0;
+        let tile =
+            ((shape.columns / unit).div_ceil(gemm.splits) * unit) as f64 * column + 500.0 + height * width / 16.0;
         let waves = (shape.rows / gemm.rows * tokens.div_ceil(gemm.tokens) * gemm.splits).div_ceil(self.sms);
         let (computing, reading) = (waves as f64 * tile, shape.bytes() as f64 / (MEMORY_BYTES * sms));
 
@@ -178,7 +201,7 @@ impl Target {
         let stage_bytes = input_bytes + gemm.rows * stage_columns * shape.format.bits() / 8 + scale_bytes + 16;
         let fixed_bytes = 68 * gemm.rows;
         let budget = self.shared_bytes - if narrow { SPARED_SHARED_BYTES } else { 0 };
-        let stages = ((budget - fixed_bytes) / stage_bytes).min(tune::of(shape, "stages", 16));
+        let stages = ((budget - fixed_bytes) / stage_bytes).min(tune::of(shape, "stages", 6));
         let paired = tune::of(shape, "cluster", (!narrow).into()) == 1 && shape.rows.is_multiple_of(2 * gemm.rows);
         let shared_bytes = (fixed_bytes + stages * stage_bytes).max(self.shared_bytes / 2 + 1024);
         Ring { stages, stage_columns, cluster: 1 + usize::from(paired), shared_bytes }
@@ -187,20 +210,24 @@ impl Target {
     /// For a step with `tasks` tokens to attend one by one.
     pub fn kv_split(&self, heads: Heads, tasks: usize) -> KvSplit {
         if self.deterministic {
-            return KvSplit { warps: 4, most: 8, least_pages: 16, blocks: None };
+            return KvSplit { warps: 4, most: 8, blocks: None };
         }
         let unsplit_blocks = tasks.max(1) * heads.kv;
         let warps = tune::get("awarps", if unsplit_blocks <= self.sms { 8 } else { 4 });
         let blocks = self.sms * tune::get("ablocks", 16 / warps);
         let most = tune::get("amost", blocks.div_ceil(unsplit_blocks).clamp(2, 32));
-        KvSplit { warps, most, least_pages: tune::get("apages", 16), blocks: Some(blocks) }
+        KvSplit { warps, most, blocks: Some(blocks) }
     }
 }
 
 impl KvSplit {
     /// The splits for a token that sees `pages` pages, in a step whose blocks have `all_pages` to read.
     pub fn splits(&self, pages: usize, all_pages: usize) -> usize {
-        let share = self.blocks.map_or(0, |blocks| all_pages.div_ceil(blocks)).max(self.least_pages);
+        // Merging splits takes about as long as a block needs for sixteen pages.
+        if pages <= 16 {
+            return 1;
+        }
+        let share = self.blocks.map_or(16, |blocks| all_pages.div_ceil(blocks)).max(8);
         ((pages + share / 2) / share).clamp(1, self.most)
     }
 }

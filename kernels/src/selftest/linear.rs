@@ -60,7 +60,7 @@ pub fn cases(real_shapes: bool) -> Vec<Case> {
     let mut cases = vec![
         case(Kind::Random(None), Role::Qkv, 960, 576, AWKWARD_TOKENS),
         case(Kind::Random(int4(128)), Role::Residual, 250, 1152, AWKWARD_TOKENS),
-        case(Kind::Random(Some(Quant::Fp8)), Role::SwiGlu, 172, 1000, AWKWARD_TOKENS),
+        case(Kind::Random(Some(Quant::Fp8)), Role::SwiGlu, 2100, 2000, AWKWARD_TOKENS),
         case(Kind::Cut(Dtype::F32, None), Role::Logits, 1001, 100, FEW_TOKENS),
         case(Kind::Cut(Dtype::F16, Some(Quant::Int8)), Role::Residual, 576, 1000, FEW_TOKENS),
         case(Kind::Cut(Dtype::Bf16, int4(64)), Role::SwiGlu, 256, 576, FEW_TOKENS),

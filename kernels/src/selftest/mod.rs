@@ -132,11 +132,13 @@ pub fn check_cpu(report: &mut dyn FnMut(Check)) {
 }
 
 /// The sets of kernels that a card can be asked to use.
-pub(crate) const PATHS: [(&str, Options); 3] = [
-    ("default", Options { no_graphs: false, deterministic: false, portable: false }),
-    ("portable", Options { no_graphs: false, deterministic: false, portable: true }),
-    ("deterministic", Options { no_graphs: false, deterministic: true, portable: false }),
-];
+pub(crate) fn paths() -> [(&'static str, Options); 3] {
+    [
+        ("default", Options::default()),
+        ("portable", Options { portable: true, ..Options::default() }),
+        ("deterministic", Options { deterministic: true, ..Options::default() }),
+    ]
+}
 
 /// Checks the kernels of one card, on each path. Fails if the card cannot be used at all.
 pub fn check_cuda(ordinal: usize, report: &mut dyn FnMut(Check)) -> Result<()> {
@@ -152,7 +154,7 @@ pub fn check_cuda(ordinal: usize, report: &mut dyn FnMut(Check)) -> Result<()> {
             let outcome = actual.and_then(|actual| case.judge(&actual, &expected, options.deterministic));
             Check { name: format!("{} ({path})", case.name()), outcome }
         };
-        PATHS.into_iter().filter(|(_, options)| case.suits(*options)).map(on_path).collect::<Vec<_>>()
+        paths().into_iter().filter(|(_, options)| case.suits(*options)).map(on_path).collect::<Vec<_>>()
     };
     map_in_parallel(&Case::all(true), MOST_THREADS, check).into_iter().flatten().for_each(report);
     Ok(())
