@@ -12,13 +12,16 @@
 constexpr int THREADS = 32 * WARPS;
 constexpr int BLOCK_HEADS = smaller(GROUP_HEADS, 8);
 constexpr int HEAD_BLOCKS = ceil_div(GROUP_HEADS, 8);
+constexpr int SPLIT_BLOCKS = KV_HEADS * HEAD_BLOCKS;
 constexpr int CHUNK_RUNS = 16 / RUN_BYTES;
 constexpr int RUNS = HEAD_SIZE / 32;  // per lane and token
 constexpr int QUADS = HEAD_SIZE / 4;
 static_assert(THREADS >= (BLOCK_HEADS + 2) * HEAD_LANES);
 
-struct Task {
-  int row, splits;
+// Split `index` of the `count` that a token's pages are cut into. A token's splits are listed one after the other,
+// and the list is padded with zeros.
+struct Split {
+  int row, index, count;
 };
 
 // Attention over some of the positions: sums weighted by 2^(score - largest), and the total of those weights.
@@ -33,9 +36,11 @@ struct Page {
 
   INLINE void load(const u8* start) {
     start += atom_offset(lane_index() / 4, lane_index() % 4);
-    UNROLL for (int i = 0; i < 2 * ROW_ATOMS; i++) keys[i / ROW_ATOMS][i % ROW_ATOMS] = load_once(start + i * ATOM_BYTES);
+    UNROLLED_FOR (int i = 0; i < 2 * ROW_ATOMS; i++)
+      keys[i / ROW_ATOMS][i % ROW_ATOMS] = load_once(start + i * ATOM_BYTES);
     start += PAGE_BYTES;
-    UNROLL for (int i = 0; i < 2 * ROW_ATOMS; i++) values[i / ROW_ATOMS][i % ROW_ATOMS] = load_once(start + i * ATOM_BYTES);
+    UNROLLED_FOR (int i = 0; i < 2 * ROW_ATOMS; i++)
+      values[i / ROW_ATOMS][i % ROW_ATOMS] = load_once(start + i * ATOM_BYTES);
   }
 };
 
@@ -51,25 +56,25 @@ struct Running {
   INLINE void add(const Page& page, const bf16* query, int first, int last) {
     const int g = lane_index() / 4, t = lane_index() % 4;
     float scores[4] = {};
-    UNROLL for (int run = 0; run < RUNS; run++) {
+    UNROLLED_FOR (int run = 0; run < RUNS; run++) {
       const int atom = run / CHUNK_RUNS, i = run % CHUNK_RUNS;
       mma_runs(scores, cached_run(page.keys[0][atom], i), cached_run(page.keys[1][atom], i),
                *(const uint4*)(query + run_column(run, t)));
     }
-    UNROLL for (int i = 0; i < 4; i++) {
+    UNROLLED_FOR (int i = 0; i < 4; i++) {
       const int token = g + i / 2 * 8;
       scores[i] = token >= first && token <= last ? scores[i] * SCORE_SCALE : -INFINITY;
     }
-    UNROLL for (int h = 0; h < 2; h++) {
+    UNROLLED_FOR (int h = 0; h < 2; h++) {
       const float next = fmaxf(largest[h], warp_max<4, 32>(fmaxf(scores[h], scores[h + 2])));
       const float shrink = fast_exp2(largest[h] - next);
       largest[h] = next;
       scores[h] = fast_exp2(scores[h] - next), scores[h + 2] = fast_exp2(scores[h + 2] - next);
       total[h] = total[h] * shrink + scores[h] + scores[h + 2];
-      UNROLL for (int i = 0; i < 4 * RUNS; i++) sums[i / 4][i / 2 % 2][i % 2 * 2 + h] *= shrink;
+      UNROLLED_FOR (int i = 0; i < 4 * RUNS; i++) sums[i / 4][i / 2 % 2][i % 2 * 2 + h] *= shrink;
     }
     const bf16x2 early = transpose(to_bf16x2(scores[0], scores[1])), late = transpose(to_bf16x2(scores[2], scores[3]));
-    UNROLL for (int run = 0; run < RUNS; run++) {
+    UNROLLED_FOR (int run = 0; run < RUNS; run++) {
       const int atom = run / CHUNK_RUNS, i = run % CHUNK_RUNS;
       const uint4 a = cached_run(page.values[0][atom], i), b = cached_run(page.values[1][atom], i);
       mma(sums[run][0], transpose(a.x), transpose(a.y), transpose(b.x), transpose(b.y), early, late);
@@ -79,13 +84,13 @@ struct Running {
 
   INLINE void write(Partial (&heads)[BLOCK_HEADS]) const {
     const int g = lane_index() / 4, t = lane_index() % 4;
-    UNROLL for (int h = 0; h < 2; h++) {
+    UNROLLED_FOR (int h = 0; h < 2; h++) {
       const float warp_total = warp_sum<4, 32>(total[h]);
       if (2 * t + h >= BLOCK_HEADS) continue;
       Partial& partial = heads[2 * t + h];
       if (g == 0) partial.largest = largest[h], partial.total = warp_total;
       // Transposing made row g of the result from value g % 2 of a pair that lane g / 2 had loaded.
-      UNROLL for (int i = 0; i < 4 * RUNS; i++) {
+      UNROLLED_FOR (int i = 0; i < 4 * RUNS; i++) {
         partial.sums[run_column(i / 4, g / 2) + i % 4 * 2 + g % 2] = sums[i / 4][i / 2 % 2][i % 2 * 2 + h];
       }
     }
@@ -107,39 +112,59 @@ struct Merged {
   INLINE uint2 result() const { return to_bf16x4(sums * (1 / total)); }
 };
 
+// Eight loads at a time, since each is a round trip to L2.
+INLINE uint2 merge_splits(const Partial* of_head, int quad, int splits) {
+  Merged merged;
+  for (int first = 0; first < splits; first += 8) {
+    float4 sums[8];
+    float2 weights[8];
+    UNROLLED_FOR (int s = 0; s < 8; s++) {
+      const Partial& partial = of_head[min(first + s, splits - 1) * QUERY_HEADS];
+      sums[s] = ((const float4*)partial.sums)[quad], weights[s] = *(const float2*)&partial.largest;
+    }
+    UNROLLED_FOR (int s = 0; s < 8; s++) {
+      if (first + s < splits) merged.add(sums[s], weights[s].x, weights[s].y);
+    }
+  }
+  return merged.result();
+}
+
 // Counts this block in, and says whether it is the last of `splits`. The counter is left at zero.
 INLINE bool finishes_last(u32* counter, int splits) {
   __syncthreads();
   bool last = false;
   if (threadIdx.x == 0) {
     u32 before;
-    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(splits - 1) : "memory");
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(before)
+                 : "l"(counter), "r"(splits - 1)
+                 : "memory");
     last = before == splits - 1;
   }
   return __syncthreads_or(last);
 }
 
-// The grid is KV heads by tasks by the most splits that a task may have.
-KERNEL(THREADS, 512 / THREADS) attention_split_kv(Layer layer, const Task* tasks, Partial* partials, u32* counters) {
+// Consecutive blocks take the heads of one split. `partials` is [split][query head], `counters` one for each block.
+KERNEL(THREADS, 512 / THREADS) attention_split_kv(Layer layer, const Split* splits, Partial* partials, u32* counters) {
   __shared__ __align__(16) bf16 queries[BLOCK_HEADS][HEAD_SIZE + 32];
   __shared__ Partial of_warp[WARPS][BLOCK_HEADS];
   let_next_kernel_start();
-  const int warp = warp_index(), kv_head = blockIdx.x / HEAD_BLOCKS, split = blockIdx.z;
+  const int warp = warp_index(), entry = blockIdx.x / SPLIT_BLOCKS, kv_head = blockIdx.x % SPLIT_BLOCKS / HEAD_BLOCKS;
   const int first_head = kv_head * GROUP_HEADS + blockIdx.x % HEAD_BLOCKS * 8;
   const int heads = min(BLOCK_HEADS, (kv_head + 1) * GROUP_HEADS - first_head);
-  const Task task = tasks[blockIdx.y];
-  if (split >= task.splits) {
+  const Split split = splits[entry];
+  if (split.count == 0) {
     // One block must wait even if none has work, or the next kernel could overtake the previous one.
-    if (blockIdx.x + blockIdx.y + blockIdx.z == 0) wait_for_previous_kernel();
+    if (blockIdx.x == 0) wait_for_previous_kernel();
     return;
   }
 
-  const TokenRow token = token_row(layer.tables, task.row);
+  const TokenRow token = token_row(layer.tables, split.row);
   const int* pages = layer.tables + token.pages;
   const int first = layer.first_visible(token.position), newest = token.position / PAGE_TOKENS;
   const int visible_pages = newest + 1 - first / PAGE_TOKENS;
-  const int begin = first / PAGE_TOKENS + visible_pages * split / task.splits;
-  const int end = first / PAGE_TOKENS + visible_pages * (split + 1) / task.splits;
+  const int begin = first / PAGE_TOKENS + visible_pages * split.index / split.count;
+  const int end = first / PAGE_TOKENS + visible_pages * (split.index + 1) / split.count;
 
   // Pages that earlier steps filled can be fetched while the previous kernel runs.
   Page page;
@@ -150,7 +175,7 @@ KERNEL(THREADS, 512 / THREADS) attention_split_kv(Layer layer, const Task* tasks
   const int ahead = fetched ? index + WARPS : index;
   if (WARPS > 4 && ahead < end) {
     const u8* start = layer.keys(pages[ahead], kv_head) + lane_index() * 64;
-    UNROLL for (int offset = 0; offset < 2 * PAGE_BYTES; offset += 32 * 64) prefetch_to_l2(start + offset);
+    UNROLLED_FOR (int offset = 0; offset < 2 * PAGE_BYTES; offset += 32 * 64) prefetch_to_l2(start + offset);
   }
 
   const int slot = threadIdx.x / HEAD_LANES;  // the block's query heads, then its key, then its value
@@ -158,14 +183,14 @@ KERNEL(THREADS, 512 / THREADS) attention_split_kv(Layer layer, const Task* tasks
     const int head = slot < heads ? first_head + slot : QUERY_HEADS + kv_head + (slot == heads ? 0 : KV_HEADS);
     HeadSlice slice(layer, head, token.position);
     wait_for_previous_kernel();
-    slice.load_and_rotate(layer, task.row);
+    slice.load_and_rotate(layer, split.row);
     if (slot < heads) slice.store_query(queries[slot]);
-    else if (slot < heads + 2 && split == task.splits - 1) slice.store_in_cache(layer, token);
+    else if (slot < heads + 2 && split.index == split.count - 1) slice.store_in_cache(layer, token);
   } else {
     wait_for_previous_kernel();
     if (!FUSED && threadIdx.x < heads * (HEAD_SIZE / 8)) {
       const int head = threadIdx.x / (HEAD_SIZE / 8), column = threadIdx.x % (HEAD_SIZE / 8) * 8;
-      *(uint4*)&queries[head][column] = *(const uint4*)(layer.head(task.row, first_head + head) + column);
+      *(uint4*)&queries[head][column] = *(const uint4*)(layer.head(split.row, first_head + head) + column);
     }
   }
   __syncthreads();  // the queries, and the newest key and value, are written
@@ -174,43 +199,30 @@ KERNEL(THREADS, 512 / THREADS) attention_split_kv(Layer layer, const Task* tasks
   for (bool loaded = fetched; index < end; index += WARPS, loaded = false) {
     if (!loaded) page.load(layer.keys(page_id, kv_head));
     page_id = pages[min(index + WARPS, newest)];
-    running.add(page, queries[min(lane_index() / 4, heads - 1)], first - index * PAGE_TOKENS, token.position - index * PAGE_TOKENS);
+    running.add(page, queries[min(lane_index() / 4, heads - 1)], first - index * PAGE_TOKENS,
+                token.position - index * PAGE_TOKENS);
   }
   running.write(of_warp[warp]);
   __syncthreads();
 
-  uint2* out = (uint2*)(layer.out + u64(task.row) * layer.out_stride + first_head * HEAD_SIZE);
-  partials += (u64(blockIdx.y) * QUERY_HEADS + first_head) * gridDim.z;
+  uint2* out = (uint2*)(layer.out + u64(split.row) * layer.out_stride + first_head * HEAD_SIZE);
+  partials += u64(entry - split.index) * QUERY_HEADS + first_head;
   for (int i = threadIdx.x; i < heads * QUADS; i += THREADS) {
     Merged merged;
-    UNROLL for (int w = 0; w < WARPS; w++) {
+    UNROLLED_FOR (int w = 0; w < WARPS; w++) {
       const Partial& partial = of_warp[w][i / QUADS];
       merged.add(((const float4*)partial.sums)[i % QUADS], partial.largest, partial.total);
     }
-    if (task.splits == 1) {
+    if (split.count == 1) {
       out[i] = merged.result();
       continue;
     }
-    Partial& mine = partials[i / QUADS * gridDim.z + split];
+    Partial& mine = partials[split.index * QUERY_HEADS + i / QUADS];
     ((float4*)mine.sums)[i % QUADS] = merged.sums;
     if (i % QUADS == 0) mine.largest = merged.largest, mine.total = merged.total;
   }
-  if (task.splits == 1 || !finishes_last(counters + blockIdx.y * gridDim.x + blockIdx.x, task.splits)) return;
+  if (split.count == 1 || !finishes_last(counters + blockIdx.x - split.index * SPLIT_BLOCKS, split.count)) return;
 
-  for (int i = threadIdx.x; i < heads * QUADS; i += THREADS) {
-    Merged merged;
-    // Eight loads at a time, since each is a round trip to L2.
-    for (int first_split = 0; first_split < task.splits; first_split += 8) {
-      float4 sums[8];
-      float2 weights[8];
-      UNROLL for (int s = 0; s < 8; s++) {
-        const Partial& partial = partials[i / QUADS * gridDim.z + min(first_split + s, task.splits - 1)];
-        sums[s] = ((const float4*)partial.sums)[i % QUADS], weights[s] = *(const float2*)&partial.largest;
-      }
-      UNROLL for (int s = 0; s < 8; s++) {
-        if (first_split + s < task.splits) merged.add(sums[s], weights[s].x, weights[s].y);
-      }
-    }
-    out[i] = merged.result();
-  }
+  for (int i = threadIdx.x; i < heads * QUADS; i += THREADS)
+    out[i] = merge_splits(partials + i / QUADS, i % QUADS, split.count);
 }

@@ -17,13 +17,14 @@ static_assert(2 * sizeof(Stage) <= SHARED_BYTES);
 INLINE void fetch(Stage& stage, const Layer& layer, const Tile<KEYS>& tile, int key_tile) {
   const int page = threadIdx.x / 64;
   const u8* from = tile.keys(layer, key_tile, page);
-  UNROLL for (int round = 0; round < 2 * PAGE_BYTES / 1024; round++) {
+  UNROLLED_FOR (int round = 0; round < 2 * PAGE_BYTES / 1024; round++) {
     const int offset = round * 1024 % PAGE_BYTES + threadIdx.x % 64 * 16, side = round * 1024 / PAGE_BYTES;
     u8* to = stage.keys_and_values[side] + page * WIDE_PAGE_BYTES;
     if constexpr (FP8_KV) {
       const int token = offset / 16 / (4 * ROW_ATOMS), chunk = offset / 16 % (4 * ROW_ATOMS);
       const uint4 codes = *(const uint4*)(from + side * PAGE_BYTES + chunk_offset<ROW_ATOMS>(token, chunk));
-      UNROLL for (int i = 0; i < 2; i++) *(uint4*)(to + chunk_offset<BF16_ATOMS>(token, 2 * chunk + i)) = cached_run(codes, i);
+      UNROLLED_FOR (int i = 0; i < 2; i++)
+        *(uint4*)(to + chunk_offset<BF16_ATOMS>(token, 2 * chunk + i)) = cached_run(codes, i);
     } else {
       copy_16_async(to + offset, from + side * PAGE_BYTES + offset);
     }
@@ -39,7 +40,8 @@ KERNEL(THREADS) attention_tiled(Layer layer, const TileEntry* entries) {
   fetch(stages[0], layer, tile, 0);
 
   u32 q[HEAD_SIZE / 4];
-  UNROLL for (int i = 0; i < HEAD_SIZE / 4; i++) q[i] = *(const u32*)(tile.query(layer, row + i % 2 * 8) + i / 2 * 8 + lane % 4 * 2);
+  UNROLLED_FOR (int i = 0; i < HEAD_SIZE / 4; i++)
+    q[i] = *(const u32*)(tile.query(layer, row + i % 2 * 8) + i / 2 * 8 + lane % 4 * 2);
 
   Softmax<KEYS> softmax;
   for (int key_tile = 0; key_tile < tile.key_tiles; key_tile++) {
@@ -49,8 +51,8 @@ KERNEL(THREADS) attention_tiled(Layer layer, const TileEntry* entries) {
     const u8 *keys = stages[key_tile % 2].keys_and_values[0], *values = stages[key_tile % 2].keys_and_values[1];
 
     float scores[KEYS / 2] = {};
-    UNROLL for (int atom = 0; atom < BF16_ATOMS; atom++) {
-      UNROLL for (int n = 0; n < KEYS / 8; n++) {
+    UNROLLED_FOR (int atom = 0; atom < BF16_ATOMS; atom++) {
+      UNROLLED_FOR (int n = 0; n < KEYS / 8; n++) {
         const uint4 k = load_matrices(keys + (n * BF16_ATOMS + atom) * ATOM_BYTES + atom_offset(lane % 8, lane / 8));
         const u32* a = q + 8 * atom;
         mma(scores + 4 * n, a[0], a[1], a[2], a[3], k.x, k.y);
@@ -61,8 +63,8 @@ KERNEL(THREADS) attention_tiled(Layer layer, const TileEntry* entries) {
     softmax.shrink_sums();
     u32 weights[KEYS / 4];
     to_fragments(scores, weights);
-    UNROLL for (int page = 0; page < KEYS / PAGE_TOKENS; page++) {
-      UNROLL for (int chunk = 0; chunk < HEAD_SIZE / 8; chunk += 2) {
+    UNROLLED_FOR (int page = 0; page < KEYS / PAGE_TOKENS; page++) {
+      UNROLLED_FOR (int chunk = 0; chunk < HEAD_SIZE / 8; chunk += 2) {
         const int offset = chunk_offset<BF16_ATOMS>(lane % 16, chunk % 4 + lane / 16) + chunk / 4 * ATOM_BYTES;
         const uint4 v = load_matrices_transposed(values + page * WIDE_PAGE_BYTES + offset);
         const u32* a = weights + 4 * page;

@@ -17,7 +17,7 @@ static_assert(!FP8_KV);
 using Cursor = RingCursor<STAGES>;
 
 struct Shared {
-  u8 queries[2][2][8 * GROUP_BYTES];          // [this tile or the next][warpgroup]
+  u8 queries[2][2][8 * GROUP_BYTES];             // [this tile or the next][warpgroup]
   u8 rings[2][STAGES][TILE_PAGES * PAGE_BYTES];  // [keys or values]
   Barrier full[2][STAGES], empty[2][STAGES];
 };
@@ -44,7 +44,7 @@ INLINE void load_pages(Shared& shared, const Layer& layer, const TileEntry* entr
 
 INLINE void fetch_queries(u8* to, const Layer& layer, const Tile<KEYS>& tile, int group) {
   constexpr int CHUNKS = HEAD_SIZE / 8;
-  UNROLL for (int round = 0; round < CHUNKS / 2; round++) {
+  UNROLLED_FOR (int round = 0; round < CHUNKS / 2; round++) {
     const int index = threadIdx.x % 128 + 128 * round, row = index / CHUNKS, chunk = index % CHUNKS;
     copy_16_async(to + chunk_offset<BF16_ATOMS>(row, chunk), tile.query(layer, 64 * group + row) + 8 * chunk);
   }
@@ -57,9 +57,10 @@ struct Consumer {
 
   INLINE void start_scores(float (&scores)[KEYS / 2], const u8* queries) {
     cursors[0].wait_until_full(shared.full[0]);
-    const Operand q = Operand::at<64>(queries, GROUP_BYTES), k = Operand::at<64>(shared.rings[0][cursors[0].slot], GROUP_BYTES);
+    const Operand q = Operand::at<64>(queries, GROUP_BYTES),
+                  k = Operand::at<64>(shared.rings[0][cursors[0].slot], GROUP_BYTES);
     wgmma_begin();
-    UNROLL for (int slice = 0; slice < HEAD_SIZE / 16; slice++) {
+    UNROLLED_FOR (int slice = 0; slice < HEAD_SIZE / 16; slice++) {
       const int offset = slice / 2 * ATOM_BYTES + slice % 2 * 32;
       wgmma(scores, q + offset, k + offset, slice > 0);
     }
@@ -72,7 +73,8 @@ struct Consumer {
     const Operand v = Operand::at<64>(shared.rings[1][cursors[1].slot], GROUP_BYTES, ATOM_BYTES);
     pin(softmax.sums);
     wgmma_begin();
-    UNROLL for (int page = 0; page < TILE_PAGES; page++) wgmma<1>(softmax.sums, weights + 4 * page, v + page * PAGE_BYTES);
+    UNROLLED_FOR (int page = 0; page < TILE_PAGES; page++)
+      wgmma<1>(softmax.sums, weights + 4 * page, v + page * PAGE_BYTES);
     wgmma_commit();
   }
 
@@ -87,8 +89,8 @@ struct Consumer {
 
 INLINE void attend(Shared& shared, const Layer& layer, const TileEntry* entries, int items) {
   const int group = warp_index() / 4, row = warp_index() * 16 + lane_index() / 4;
-  const auto await_turn = [&] { if (TAKE_TURNS) sync_threads(3 + group, 256); };
-  const auto pass_turn = [&] { if (TAKE_TURNS) signal_threads(4 - group, 256); };
+  const auto await_turn = [&] { sync_threads(3 + group, 256); };
+  const auto pass_turn = [&] { signal_threads(4 - group, 256); };
   Consumer consumer{shared};
   Tile<KEYS> next(layer, entries, work_index(0));
   fetch_queries(shared.queries[0][group], layer, next, group);

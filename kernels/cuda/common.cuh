@@ -12,7 +12,7 @@ using bf16 = u16;
 using bf16x2 = u32;
 
 #define INLINE __forceinline__
-#define UNROLL _Pragma("unroll")
+#define UNROLLED_FOR _Pragma("unroll") for
 #define KERNEL(...) extern "C" __global__ __launch_bounds__(__VA_ARGS__) void
 #define INFINITY __int_as_float(0x7f800000)
 
@@ -63,7 +63,7 @@ INLINE uint4 to_bf16x8(const float* v) {
 INLINE u32 word(const uint4& v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
 
 INLINE void widen(uint4 from, float* to) {
-  UNROLL for (int i = 0; i < 4; i++) to[2 * i] = low(word(from, i)), to[2 * i + 1] = high(word(from, i));
+  UNROLLED_FOR (int i = 0; i < 4; i++) to[2 * i] = low(word(from, i)), to[2 * i + 1] = high(word(from, i));
 }
 
 INLINE bf16x2 fma_bf16x2(bf16x2 a, bf16x2 b, bf16x2 c) {
@@ -128,12 +128,12 @@ INLINE u64 hash(u64 key, u64 counter) {
 // ---- Reductions, in a fixed order. Lanes whose indices differ only in the bits from FIRST up to END combine.
 
 template <int FIRST = 1, int END = 32> INLINE float warp_sum(float value) {
-  UNROLL for (int bit = FIRST; bit < END; bit *= 2) value += __shfl_xor_sync(ALL_LANES, value, bit);
+  UNROLLED_FOR (int bit = FIRST; bit < END; bit *= 2) value += __shfl_xor_sync(ALL_LANES, value, bit);
   return value;
 }
 
 template <int FIRST = 1, int END = 32> INLINE float warp_max(float value) {
-  UNROLL for (int bit = FIRST; bit < END; bit *= 2) value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, bit));
+  UNROLLED_FOR (int bit = FIRST; bit < END; bit *= 2) value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, bit));
   return value;
 }
 
@@ -148,8 +148,12 @@ template <class T, class Reduce> INLINE T block_reduce(T value, T nothing, Reduc
   return across_warp(value);
 }
 
-INLINE float block_sum(float value) { return block_reduce(value, 0.0f, [](float v) { return warp_sum(v); }); }
-INLINE float block_max(float value) { return block_reduce(value, -INFINITY, [](float v) { return warp_max(v); }); }
+INLINE float block_sum(float value) {
+  return block_reduce(value, 0.0f, [](float v) { return warp_sum(v); });
+}
+INLINE float block_max(float value) {
+  return block_reduce(value, -INFINITY, [](float v) { return warp_max(v); });
+}
 
 // ---- Memory
 
@@ -166,7 +170,9 @@ INLINE u64 read_once_policy() {
 INLINE uint4 load_once(const void* from) {
   uint4 v;
   asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from), "l"(read_once_policy()) : "memory");
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(from), "l"(read_once_policy())
+               : "memory");
   return v;
 }
 
@@ -196,7 +202,8 @@ INLINE int atom_offset(int row, int chunk) { return row * 64 + (chunk ^ row >> 1
 INLINE void mma(float* c, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
       "{%0, %1, %2, %3};"
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }
 
 // The same over 32 columns, of which a lane holds any eight, so long as they are the same in all three.
@@ -209,14 +216,18 @@ INLINE void mma_runs(float* c, uint4 top_row, uint4 bottom_row, uint4 b) {
 INLINE uint4 load_matrices(const void* row) {
   uint4 v;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(shared_address(row)) : "memory");
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(shared_address(row))
+               : "memory");
   return v;
 }
 
 INLINE uint4 load_matrices_transposed(const void* row) {
   uint4 v;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(shared_address(row)) : "memory");
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(shared_address(row))
+               : "memory");
   return v;
 }
 

@@ -5,8 +5,9 @@
 #include "matrix.cuh"
 #include "step.cuh"
 
-KERNEL(512) embed(const int* tables, const int* picked, Matrix table, int first_token, int table_tokens,
-                  int* history, float* out, int out_stride) {
+KERNEL(512)
+embed(const int* tables, const int* picked, Matrix table, int first_token, int table_tokens, int* history, float* out,
+      int out_stride) {
   let_next_kernel_start();
   const TokenRow row = token_row(tables, blockIdx.x);
   wait_for_previous_kernel();

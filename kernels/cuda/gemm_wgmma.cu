@@ -23,7 +23,8 @@ constexpr int PANEL_BYTES = STAGE_COLUMNS / STEP_COLUMNS * PANEL_STEP_BYTES;
 constexpr int STAGE_GROUPS = GROUP > 0 ? ceil_div(STAGE_COLUMNS, GROUP_COLUMNS) : 0;
 constexpr int SCALE_BYTES = STAGE_GROUPS * PANEL_ROWS * 4;
 constexpr int SLICES = 4 * BOXES;  // wgmma instructions in a stage
-static_assert((PANELS == 2 || !WIDE) && TOKENS % 32 == 0 && STAGE_COLUMNS % BOX_COLUMNS == 0 && STAGE_COLUMNS % STEP_COLUMNS == 0);
+static_assert((PANELS == 2 || !WIDE) && TOKENS % 32 == 0 && STAGE_COLUMNS % BOX_COLUMNS == 0 &&
+              STAGE_COLUMNS % STEP_COLUMNS == 0);
 
 struct Stage {
   u8 inputs[BOXES][BOX_BYTES];
@@ -70,7 +71,7 @@ template <class Fill> INLINE void produce(Shared& shared, const Matrix& w, const
 
 INLINE void load_weights(Shared& shared, const Matrix& w, const Product& y) {
   produce(shared, w, y, PANELS * (PANEL_BYTES + SCALE_BYTES), [&](const Tile& tile, int column, int slot) {
-    UNROLL for (int panel = 0; panel < PANELS; panel++) {
+    UNROLLED_FOR (int panel = 0; panel < PANELS; panel++) {
       const int row = tile.first_row + panel * PANEL_ROWS;
       u8* to = shared.stages[slot].panels[panel];
       const u8* from = w.chunk(row, column / STEP_COLUMNS * 4);
@@ -86,7 +87,7 @@ INLINE void load_inputs(Shared& shared, const Matrix& w, const TensorMap& x, con
   wait_for_previous_kernel();
   const int my_tokens = blockIdx.x % CLUSTER * (TOKENS / CLUSTER);
   produce(shared, w, y, BOXES * BOX_BYTES, [&](const Tile& tile, int column, int slot) {
-    UNROLL for (int box = 0; box < BOXES; box++) {
+    UNROLLED_FOR (int box = 0; box < BOXES; box++) {
       u8* to = shared.stages[slot].inputs[box] + my_tokens * 128;
       copy_box<CLUSTER>(to, x, column + box * BOX_COLUMNS, tile.first_token + my_tokens, shared.full[slot]);
     }
@@ -108,8 +109,9 @@ INLINE Operand input_slice(const Stage& stage, int slice) {
 INLINE void multiply_direct(Sums& sums, Shared& shared, int slot, int previous_slot, int panel) {
   const Stage& stage = shared.stages[slot];
   wgmma_begin();
-  UNROLL for (int slice = 0; slice < SLICES; slice++) {
-    const Operand weights = Operand::at<64>(stage.panels[panel], ATOM_BYTES) + (slice / 2 * PANEL_STEP_BYTES + slice % 2 * 32);
+  UNROLLED_FOR (int slice = 0; slice < SLICES; slice++) {
+    const Operand weights =
+        Operand::at<64>(stage.panels[panel], ATOM_BYTES) + (slice / 2 * PANEL_STEP_BYTES + slice % 2 * 32);
     if constexpr (FP8_INPUT) wgmma_fp8(sums, weights, input_slice(stage, slice));
     else wgmma(sums, weights, input_slice(stage, slice));
   }
@@ -125,15 +127,17 @@ INLINE void multiply_unpacked(Sums& sums, Shared& shared, int slot, int previous
   const Stage& stage = shared.stages[slot];
   const int lane = lane_index(), warp = warp_index() % 4;
   const u8* atom = stage.panels[panel] + (2 * warp + lane / 8 % 2) * ATOM_BYTES;
-  UNROLL for (int half = 0; half < 2; half++) {
-    UNROLL for (int offset = 0; offset < HALF_COLUMNS; offset += 2 * CHUNK_COLUMNS) {
+  UNROLLED_FOR (int half = 0; half < 2; half++) {
+    UNROLLED_FOR (int offset = 0; offset < HALF_COLUMNS; offset += 2 * CHUNK_COLUMNS) {
       const int first_chunk = (half * HALF_COLUMNS + offset) / CHUNK_COLUMNS;
-      const uint4 words = load_matrices(atom + first_chunk / 4 * PANEL_STEP_BYTES + atom_offset(lane % 8, first_chunk % 4 + lane / 16));
-      UNROLL for (int c = 0; c < 2; c++) {
+      const uint4 words =
+          load_matrices(atom + first_chunk / 4 * PANEL_STEP_BYTES + atom_offset(lane % 8, first_chunk % 4 + lane / 16));
+      UNROLLED_FOR (int c = 0; c < 2; c++) {
         uint2 scales = {};
-        if constexpr (GROUP > 0) scales = shared.scales[slot][panel][(first_chunk + c) * CHUNK_COLUMNS / GROUP_COLUMNS][8 * warp + lane / 4];
+        if constexpr (GROUP > 0)
+          scales = shared.scales[slot][panel][(first_chunk + c) * CHUNK_COLUMNS / GROUP_COLUMNS][8 * warp + lane / 4];
         const Unpacker top(scales.x), bottom(scales.y);
-        UNROLL for (int i = 0; i < PAIRS; i++) {
+        UNROLLED_FOR (int i = 0; i < PAIRS; i++) {
           const int run = offset / 8 + c * PAIRS + i;
           fragments[half][run / 2][run % 2 * 2] = top.scaled(word(words, 2 * c), i);
           fragments[half][run / 2][run % 2 * 2 + 1] = bottom.scaled(word(words, 2 * c + 1), i);
@@ -141,7 +145,8 @@ INLINE void multiply_unpacked(Sums& sums, Shared& shared, int slot, int previous
       }
     }
     wgmma_begin();
-    UNROLL for (int s = 0; s < SLICES / 2; s++) wgmma(sums, fragments[half][s], input_slice(stage, half * SLICES / 2 + s));
+    UNROLLED_FOR (int s = 0; s < SLICES / 2; s++)
+      wgmma(sums, fragments[half][s], input_slice(stage, half * SLICES / 2 + s));
     wgmma_commit();
     wgmma_wait<1>();
     if (half == 0) release(shared, previous_slot);
@@ -152,7 +157,7 @@ INLINE void multiply_unpacked(Sums& sums, Shared& shared, int slot, int previous
 INLINE void write_f32(const Sums& sums, const Product& y, const Tile& tile, int row) {
   const int first_token = tile.first_token + lane_index() % 4 * 2;
   float* corner = (float*)y.values + u64(tile.split * y.tokens + first_token) * y.stride + row;
-  UNROLL for (int i = 0; i < TOKENS / 2; i++) {
+  UNROLLED_FOR (int i = 0; i < TOKENS / 2; i++) {
     const int token = i / 4 * 8 + i % 2;
     if (first_token + token < y.tokens) corner[token * y.stride + i / 2 % 2 * 8] = sums[i];
   }
@@ -162,18 +167,19 @@ INLINE void write_f32(const Sums& sums, const Product& y, const Tile& tile, int 
 INLINE void write_bf16(const Sums& sums, Shared& shared, const Product& y, const Tile& tile, int panel) {
   constexpr int HALVES = OUTPUT == ToSwiGlu ? 1 : 2, RUNS = 4 * HALVES;
   const int lane = lane_index(), warp = warp_index() % 4;
-  bf16* corner = (bf16*)y.values + u64(tile.first_token) * y.stride + (tile.first_row + panel * PANEL_ROWS) * HALVES / 2;
-  UNROLL for (int first = 0; first < TOKENS; first += 32) {
-    UNROLL for (int half = 0; half < HALVES; half++) {
+  bf16* corner =
+      (bf16*)y.values + u64(tile.first_token) * y.stride + (tile.first_row + panel * PANEL_ROWS) * HALVES / 2;
+  UNROLLED_FOR (int first = 0; first < TOKENS; first += 32) {
+    UNROLLED_FOR (int half = 0; half < HALVES; half++) {
       u32 pairs[4];
-      UNROLL for (int n = 0; n < 4; n++) {
+      UNROLLED_FOR (int n = 0; n < 4; n++) {
         const float* c = &sums[first / 2 + 4 * n + 2 * half];
         pairs[n] = OUTPUT == ToSwiGlu ? to_bf16x2(swiglu(c[0], c[2]), swiglu(c[1], c[3])) : to_bf16x2(c[0], c[1]);
       }
       store_matrices_transposed(&shared.outgoing[panel][lane][(warp * HALVES + half) ^ lane % 8], pairs);
     }
     sync_threads(1 + panel, 128);
-    UNROLL for (int round = 0; round < HALVES; round++) {
+    UNROLLED_FOR (int round = 0; round < HALVES; round++) {
       const int index = threadIdx.x % 128 + 128 * round, token = index / RUNS, run = index % RUNS;
       if (tile.first_token + first + token >= y.tokens) continue;
       *(uint4*)(corner + (first + token) * y.stride + 8 * run) = shared.outgoing[panel][token][run ^ token % 8];
@@ -206,7 +212,7 @@ INLINE void consume(Shared& shared, const Matrix& w, const float* token_scales, 
     pin(sums);
     release(shared, previous_slot);
 
-    UNROLL for (int i = 0; i < TOKENS / 2; i++) {
+    UNROLLED_FOR (int i = 0; i < TOKENS / 2; i++) {
       if (FP8_INPUT) sums[i] *= token_scales[tile.first_token + i / 4 * 8 + lane_index() % 4 * 2 + i % 2];
       sums[i] = fmaf(sums[i], scales[i / 2 % 2], biases[i / 2 % 2]);
     }

@@ -12,7 +12,7 @@ constexpr int SLAB_COLUMNS = 64;
 constexpr int SLAB_STRIDE = SLAB_COLUMNS + 8;  // 16 bytes of padding spread eight rows over all banks
 constexpr int SUMS_STRIDE = TILE_ROWS + 4;
 constexpr int ROW_CHUNKS = SLAB_COLUMNS / CHUNK_COLUMNS;
-constexpr int THREAD_CHUNKS = ROW_CHUNKS / 2;  // two threads share a row
+constexpr int THREAD_CHUNKS = TILE_ROWS * ROW_CHUNKS / THREADS;
 constexpr int WARP_TOKEN_TILES = TOKENS / 2 / 16;  // warps lie 4 by 2, each with two tiles of 16 rows
 
 struct Slab {
@@ -26,12 +26,14 @@ union Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-#define DEFINE_WMMA_LOAD(name, operand)                                                                 \
-  INLINE uint4 name(const bf16* corner) {                                                               \
-    uint4 v;                                                                                            \
-    asm volatile("wmma.load." operand ".m16n16k16.shared.bf16 {%0, %1, %2, %3}, [%4], %5;"              \
-                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(shared_address(corner)), "r"(SLAB_STRIDE) : "memory"); \
-    return v;                                                                                           \
+#define DEFINE_WMMA_LOAD(name, operand)                                                    \
+  INLINE uint4 name(const bf16* corner) {                                                  \
+    uint4 v;                                                                               \
+    asm volatile("wmma.load." operand ".m16n16k16.shared.bf16 {%0, %1, %2, %3}, [%4], %5;" \
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)                              \
+                 : "r"(shared_address(corner)), "r"(SLAB_STRIDE)                           \
+                 : "memory");                                                              \
+    return v;                                                                              \
   }
 DEFINE_WMMA_LOAD(wmma_load_weights, "a.sync.aligned.row")
 DEFINE_WMMA_LOAD(wmma_load_inputs, "b.sync.aligned.col")
@@ -44,30 +46,39 @@ INLINE void wmma(float (&c)[8], uint4 a, uint4 b) {
 }
 
 INLINE void wmma_store_by_token(float* corner, const float (&c)[8]) {
-  asm volatile("wmma.store.d.sync.aligned.col.m16n16k16.shared.f32 [%0], {%1, %2, %3, %4, %5, %6, %7, %8}, %9;"
-               ::"r"(shared_address(corner)), "f"(c[0]), "f"(c[1]), "f"(c[2]), "f"(c[3]), "f"(c[4]), "f"(c[5]),
-               "f"(c[6]), "f"(c[7]), "r"(SUMS_STRIDE) : "memory");
+  asm volatile("wmma.store.d.sync.aligned.col.m16n16k16.shared.f32 [%0], {%1, %2, %3, %4, %5, %6, %7, %8}, %9;" ::"r"(
+                   shared_address(corner)),
+               "f"(c[0]), "f"(c[1]), "f"(c[2]), "f"(c[3]), "f"(c[4]), "f"(c[5]), "f"(c[6]), "f"(c[7]), "r"(SUMS_STRIDE)
+               : "memory");
 }
 
-// A thread's share of a slab's weights.
+// A thread's share of a slab's weights. Neighbouring threads take neighbouring chunks of an atom.
 struct Codes {
+  static constexpr int ATOM_CHUNKS = smaller(ROW_CHUNKS, 4);
   uint4 chunks[THREAD_CHUNKS];
-  u32 scale;
+  u32 scales[THREAD_CHUNKS];
 
-  static INLINE int first_column() { return threadIdx.x % 2 * (SLAB_COLUMNS / 2); }
+  static INLINE int row(int c) { return (threadIdx.x + c * THREADS) / ATOM_CHUNKS % TILE_ROWS; }
+  static INLINE int column(int c) {
+    return (c * THREADS / (ATOM_CHUNKS * TILE_ROWS) * 4 + threadIdx.x % ATOM_CHUNKS) * CHUNK_COLUMNS;
+  }
 
-  INLINE void fetch(const Matrix& w, int first_row, int slab_column) {
-    const int row = first_row + threadIdx.x / 2, column = slab_column + first_column();
-    UNROLL for (int c = 0; c < THREAD_CHUNKS; c++) chunks[c] = *(const uint4*)w.chunk(row, column / CHUNK_COLUMNS + c);
-    scale = GROUP > 0 ? *w.group_scale(row, column) : 0;
+  INLINE void fetch(const Matrix& w, int first_row, u32 first_column) {
+    UNROLLED_FOR (int c = 0; c < THREAD_CHUNKS; c++) {
+      chunks[c] = *(const uint4*)w.chunk(first_row + row(c), (first_column + column(c)) / CHUNK_COLUMNS);
+      scales[c] = GROUP > 0 ? *w.group_scale(first_row + row(c), first_column + column(c)) : 0;
+    }
   }
   INLINE void unpack(Slab& slab) const {
-    uint4* runs = (uint4*)&slab.weights[threadIdx.x / 2][first_column()];
-    UNROLL for (int run = 0; run < 4; run++) runs[run] = Unpacker(scale).run(chunks[run / PAIRS], run % PAIRS);
+    UNROLLED_FOR (int i = 0; i < THREAD_CHUNKS * PAIRS; i++) {
+      const int c = i / PAIRS;
+      *(uint4*)&slab.weights[row(c)][column(c) + i % PAIRS * 8] = Unpacker(scales[c]).run(chunks[c], i % PAIRS);
+    }
   }
 };
 
-INLINE void write_tile(const Shared& shared, const Matrix& w, const Product& y, int first_row, int first_token, int split) {
+INLINE void write_tile(const Shared& shared, const Matrix& w, const Product& y, int first_row, int first_token,
+                       int split) {
   const int row = threadIdx.x % TILE_ROWS;
   const float scale = w.row_scale(first_row + row), bias = split == 0 ? w.row_bias(first_row + row) : 0.0f;
   for (int token = threadIdx.x / TILE_ROWS; token < min(TOKENS, y.tokens - first_token); token += THREADS / TILE_ROWS) {
@@ -91,8 +102,9 @@ KERNEL(THREADS, 2) gemm_wmma(Matrix w, const bf16* x, int x_stride, Product y) {
   const int warp_row = warp_index() % 4 * 32, warp_token = warp_index() / 4 * (TOKENS / 2);
   const ColumnRange range(w, split, y.splits);
   const auto fetch_inputs = [&](Slab& slab, int column) {
-    UNROLL for (int token = threadIdx.x / 8, round = 0; round < TOKENS / 32; token += 32, round++) {
-      const bf16* from = x + u64(min(first_token + token, y.tokens - 1)) * x_stride + column;
+    UNROLLED_FOR (int token = threadIdx.x / 8, round = 0; round < TOKENS / 32; token += 32, round++) {
+      if (first_token + token >= y.tokens) break;  // whatever the slab holds there reaches no result that is written
+      const bf16* from = x + u64(first_token + token) * x_stride + column;
       copy_16_async(&slab.inputs[token][threadIdx.x % 8 * 8], from + threadIdx.x % 8 * 8);
     }
   };
@@ -113,10 +125,10 @@ KERNEL(THREADS, 2) gemm_wmma(Matrix w, const bf16* x, int x_stride, Product y) {
       codes.fetch(w, first_row, column + SLAB_COLUMNS);
       fetch_inputs(shared.slabs[buffer ^ 1], column + SLAB_COLUMNS);
     }
-    UNROLL for (int k = 0; k < SLAB_COLUMNS; k += 16) {
+    UNROLLED_FOR (int k = 0; k < SLAB_COLUMNS; k += 16) {
       const uint4 top = wmma_load_weights(&slab.weights[warp_row][k]);
       const uint4 bottom = wmma_load_weights(&slab.weights[warp_row + 16][k]);
-      UNROLL for (int n = 0; n < WARP_TOKEN_TILES; n++) {
+      UNROLLED_FOR (int n = 0; n < WARP_TOKEN_TILES; n++) {
         const uint4 inputs = wmma_load_inputs(&slab.inputs[warp_token + 16 * n][k]);
         wmma(sums[0][n], top, inputs);
         wmma(sums[1][n], bottom, inputs);
@@ -125,8 +137,8 @@ KERNEL(THREADS, 2) gemm_wmma(Matrix w, const bf16* x, int x_stride, Product y) {
   }
 
   __syncthreads();  // the sums overlay the slabs
-  UNROLL for (int m = 0; m < 2; m++) {
-    UNROLL for (int n = 0; n < WARP_TOKEN_TILES; n++) {
+  UNROLLED_FOR (int m = 0; m < 2; m++) {
+    UNROLLED_FOR (int n = 0; n < WARP_TOKEN_TILES; n++) {
       wmma_store_by_token(&shared.sums[warp_token + 16 * n][warp_row + 16 * m], sums[m][n]);
     }
   }

@@ -45,7 +45,9 @@ struct InputStep {
   uint4 runs[PAIRS][4 * TOKENS];
 
   // The swizzle spreads a token's consecutive runs over the banks as they are stored.
-  INLINE uint4& at(int run, int token, int t) { return runs[run][(4 * token + t) ^ (TOKENS > 1 ? run * 8 / PAIRS : 0)]; }
+  INLINE uint4& at(int run, int token, int t) {
+    return runs[run][(4 * token + t) ^ (TOKENS > 1 ? run * 8 / PAIRS : 0)];
+  }
 };
 
 struct Shared {
@@ -74,7 +76,8 @@ struct WeightStream {
     if (next_step < STEPS) {
       copy_16_async(to, codes);
       copy_16_async(to + 32, codes + ATOM_BYTES);
-      if (lane_index() < 4 * STEP_GROUPS) copy_16_async(to + 64, scales + u32(next_step) * STEP_COLUMNS / GROUP_COLUMNS * PANEL_ROWS);
+      if (lane_index() < 4 * STEP_GROUPS)
+        copy_16_async(to + 64, scales + u32(next_step) * STEP_COLUMNS / GROUP_COLUMNS * PANEL_ROWS);
     }
     end_async_group();
     codes += SPLIT * PANEL_STEP_BYTES, next_step += SPLIT;
@@ -88,14 +91,14 @@ struct Window {
   uint4 held[ROUNDS];
 
   INLINE void load(const Input& x, u32 window) {
-    UNROLL for (int round = 0; round < ROUNDS; round++) {
+    UNROLLED_FOR (int round = 0; round < ROUNDS; round++) {
       const u32 index = threadIdx.x + round * THREADS, token = min(index / RUNS, x.tokens - 1);
       const u32 column = min((window * RUNS + index % RUNS) * 8, COLUMNS - 8);
       held[round] = *(const uint4*)(x.values + (token * x.stride + column));
     }
   }
   INLINE void store(InputStep* steps) const {
-    UNROLL for (int round = 0; round < ROUNDS; round++) {
+    UNROLLED_FOR (int round = 0; round < ROUNDS; round++) {
       const u32 index = threadIdx.x + round * THREADS, run = index % RUNS;
       if (index < TOKENS * RUNS) steps[run / (4 * PAIRS)].at(run % PAIRS, index / RUNS, run / PAIRS % 4) = held[round];
     }
@@ -108,7 +111,7 @@ INLINE void finish_norm(Shared& shared, const Input& x) {
 #pragma unroll 1
   for (int token = WARPS - 1 - warp_index(); token < x.tokens; token += WARPS) {
     float4 four = {};
-    UNROLL for (int first = 0; first < PARTS; first += 128) {
+    UNROLLED_FOR (int first = 0; first < PARTS; first += 128) {
       const int part = first + 4 * lane_index();
       if (pending && part < x.parts) four = four + *(const float4*)(x.squares + token * x.parts + part);
     }
@@ -126,15 +129,16 @@ INLINE void multiply(Sums& sums, const Slot& slot, InputStep& x, uint4 (&inputs)
   const uint2 scales = GROUP > 0 ? ((const uint2*)(slot + 64))[t * CHUNK_COLUMNS / GROUP_COLUMNS * 8 + g] : uint2{};
   const Unpacker top(scales.x), bottom(scales.y);
   Sums unscaled = {};
-  UNROLL for (int i = 0; i < PAIRS; i++) {
+  UNROLLED_FOR (int i = 0; i < PAIRS; i++) {
     const uint4 top_run = top.run<!SCALE_SUMS>(top_chunk, i), bottom_run = bottom.run<!SCALE_SUMS>(bottom_chunk, i);
-    UNROLL for (int n = 0; n < TOKEN_TILES; n++) {
+    UNROLLED_FOR (int n = 0; n < TOKEN_TILES; n++) {
       if (g < TOKENS) inputs[i][n] = x.at(i, 8 * n + g, t);
       mma_runs(SCALE_SUMS ? unscaled[n] : sums[n], top_run, bottom_run, inputs[i][n]);
     }
   }
   if constexpr (SCALE_SUMS) {
-    UNROLL for (int i = 0; i < 4 * TOKEN_TILES; i++) sums[i / 4][i % 4] += unscaled[i / 4][i % 4] * (i % 4 < 2 ? top : bottom).scale;
+    UNROLLED_FOR (int i = 0; i < 4 * TOKEN_TILES; i++)
+      sums[i / 4][i % 4] += unscaled[i / 4][i % 4] * (i % 4 < 2 ? top : bottom).scale;
   }
 }
 
@@ -154,11 +158,11 @@ struct Writer {
   }
 
   INLINE void write(const Shared& shared, const Destination& y, int tile) {
-    UNROLL for (int round = 0; round < ceil_div(TOKENS, 2 * SPLIT); round++) {
+    UNROLLED_FOR (int round = 0; round < ceil_div(TOKENS, 2 * SPLIT); round++) {
       const int token = first_token + round * 2 * SPLIT, held = min(token, max(tokens - 1, 0));
       if (round > 0) fetch_residual(y, token);
       float sum = 0;
-      UNROLL for (int part = 0; part < SPLIT; part++) sum += shared.sums[tile][part][held][row % 16];
+      UNROLLED_FOR (int part = 0; part < SPLIT; part++) sum += shared.sums[tile][part][held][row % 16];
       store(y, token, sum * scale * shared.token_scales[held] + bias + residual);
     }
   }
@@ -177,7 +181,7 @@ struct Writer {
 };
 
 // For one token, half the registers are left for attention to start beside this kernel.
-KERNEL(512, TOKENS == 1 ? 2 : 1) gemv(Matrix w, Input x, Destination y) {
+KERNEL(larger(THREADS, 512), TOKENS == 1 && THREADS <= 512 ? 2 : 1) gemv(Matrix w, Input x, Destination y) {
   extern __shared__ uint4 dynamic_shared[];
   Shared& shared = *(Shared*)dynamic_shared;
   const int warp = warp_index(), tile = warp % TILES, part = warp / TILES;
@@ -185,7 +189,7 @@ KERNEL(512, TOKENS == 1 ? 2 : 1) gemv(Matrix w, Input x, Destination y) {
   const int wanted_row = (blockIdx.x * TILES + tile) * 16, first_row = min(wanted_row, w.rows - 16);
   w.columns = COLUMNS;
   WeightStream weights(shared.rings[warp], w, first_row, part);
-  UNROLL for (int slot = 0; slot < DEPTH; slot++) weights.fetch(slot);
+  UNROLLED_FOR (int slot = 0; slot < DEPTH; slot++) weights.fetch(slot);
   Writer writer(w, y, first_row, part, wanted_row < w.rows ? x.tokens : 0);
 
   wait_for_previous_kernel();
@@ -214,7 +218,7 @@ KERNEL(512, TOKENS == 1 ? 2 : 1) gemv(Matrix w, Input x, Destination y) {
     }
   }
 
-  UNROLL for (int i = 0; i < 4 * TOKEN_TILES; i++) {
+  UNROLLED_FOR (int i = 0; i < 4 * TOKEN_TILES; i++) {
     const int token = i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
     if (token < TOKENS) shared.sums[tile][part][token][lane_index() / 4 + i / 2 % 2 * 8] = sums[i / 4][i % 4];
   }

@@ -20,11 +20,15 @@ struct Barrier {
   // Arrives at this barrier's twin in another block of the cluster.
   INLINE void arrive_in_block(int block) {
     asm volatile("{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;"
-                 "  mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(shared_address(this)), "r"(block) : "memory");
+                 "  mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(shared_address(this)),
+                 "r"(block)
+                 : "memory");
   }
   INLINE void wait(int parity) {
     asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
-                 "  @!done bra again; }" ::"r"(shared_address(this)), "r"(parity) : "memory");
+                 "  @!done bra again; }" ::"r"(shared_address(this)),
+                 "r"(parity)
+                 : "memory");
   }
 };
 
@@ -45,7 +49,9 @@ INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.clust
 
 // Hardware barrier `id` (0 is __syncthreads) among `threads` threads.
 INLINE void sync_threads(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
-INLINE void signal_threads(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+INLINE void signal_threads(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
 
 // Orders this thread's ordinary writes to shared memory before a wgmma's reads.
 INLINE void publish_to_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -55,39 +61,50 @@ INLINE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 
 INLINE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 232;"); }
 
 INLINE void copy_bulk(void* to_shared, const void* from, int bytes, Barrier& full) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-               ::"r"(shared_address(to_shared)), "l"(from), "r"(bytes), "r"(shared_address(&full)) : "memory");
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   shared_address(to_shared)),
+               "l"(from), "r"(bytes), "r"(shared_address(&full))
+               : "memory");
 }
 
 INLINE void copy_bulk_once(void* to_shared, const void* from, int bytes, Barrier& full) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
-               ::"r"(shared_address(to_shared)), "l"(from), "r"(bytes), "r"(shared_address(&full)),
-               "l"(read_once_policy()) : "memory");
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+          "r"(shared_address(to_shared)),
+      "l"(from), "r"(bytes), "r"(shared_address(&full)), "l"(read_once_policy())
+      : "memory");
 }
 
 struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
-INLINE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+INLINE void prefetch_tensor_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
 
 // Copies the box at (column, row) to the same place in each of the cluster's BLOCKS blocks.
 template <int BLOCKS> INLINE void copy_box(void* to_shared, const TensorMap& map, int column, int row, Barrier& full) {
   const u32 to = shared_address(to_shared), barrier = shared_address(&full);
   if constexpr (BLOCKS == 1) {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
-                 ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier) : "memory");
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
+            to),
+        "l"(&map), "r"(column), "r"(row), "r"(barrier)
+        : "memory");
   } else {
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
-                 "[%0], [%1, {%2, %3}], [%4], %5;"
-                 ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier), "h"(u16((1 << BLOCKS) - 1)) : "memory");
+                 "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
+                 "l"(&map), "r"(column), "r"(row), "r"(barrier), "h"(u16((1 << BLOCKS) - 1))
+                 : "memory");
   }
 }
 
 // The inverse of load_matrices_transposed.
 INLINE void store_matrices_transposed(void* row, const u32* v) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
-               ::"r"(shared_address(row)), "r"(v[0]), "r"(v[1]), "r"(v[2]), "r"(v[3]) : "memory");
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+               "r"(v[0]), "r"(v[1]), "r"(v[2]), "r"(v[3])
+               : "memory");
 }
 
 // ---- wgmma
@@ -100,7 +117,8 @@ struct Operand {
   // the atoms along a row, and matters only to an operand that is read transposed.
   template <int ROW_BYTES> static INLINE Operand at(const void* start, int group_bytes, int atom_bytes = 16) {
     const u64 swizzle = ROW_BYTES == 128 ? 1 : 2;
-    return {(shared_address(start) & 0x3ffff) >> 4 | u64(atom_bytes >> 4) << 16 | u64(group_bytes >> 4) << 32 | swizzle << 62};
+    return {(shared_address(start) & 0x3ffff) >> 4 | u64(atom_bytes >> 4) << 16 | u64(group_bytes >> 4) << 32 |
+            swizzle << 62};
   }
   INLINE Operand operator+(int bytes) const { return {bits & 0xffffffff00000000 | u32(bits) + (bytes >> 4)}; }
 };
@@ -114,23 +132,28 @@ template <int STILL_RUNNING> INLINE void wgmma_wait() {
 
 // The compiler does not know that wgmma is asynchronous: this keeps its uses of `sums` on their side of a wait.
 template <int COUNT> INLINE void pin(float (&sums)[COUNT]) {
-  UNROLL for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i])::"memory");
+  UNROLLED_FOR (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
 // d = a b + (keep ? d : 0) for a warpgroup, where d is 64 x N and the inner dimension is 32 bytes. `a` comes from
 // shared memory or from registers. WGMMA_SHAPES supplies the numbered operands for each N.
-#define WGMMA_TEXT(N, types, KEEP) "{ .reg .pred keep; setp.ne.b32 keep, " KEEP ", 0; wgmma.mma_async.sync.aligned.m64n" #N types
-#define DEFINE_WGMMA(N, D, I0, I1, I2, I3, I4, I5, I6, ...)                                                         \
-  INLINE void wgmma(float (&d)[N / 2], Operand a, Operand b, int keep = 1) {                                        \
-    asm volatile(WGMMA_TEXT(N, "k16.f32.bf16.bf16 ", I2) D ", " I0 ", " I1 ", keep, 1, 1, 0, 0; }"                  \
-                 : __VA_ARGS__ : "l"(a.bits), "l"(b.bits), "r"(keep));                                              \
-  }                                                                                                                 \
-  INLINE void wgmma_fp8(float (&d)[N / 2], Operand a, Operand b) {                                                  \
-    asm volatile(WGMMA_TEXT(N, "k32.f32.e4m3.e4m3 ", I2) D ", " I0 ", " I1 ", keep, 1, 1; }"                        \
-                 : __VA_ARGS__ : "l"(a.bits), "l"(b.bits), "r"(1));                                                 \
-  }                                                                                                                 \
-  template <int TRANSPOSE_B = 0> INLINE void wgmma(float (&d)[N / 2], const u32* a, Operand b) {                    \
-    asm volatile(WGMMA_TEXT(N, "k16.f32.bf16.bf16 ", I5) D ", {" I0 "," I1 "," I2 "," I3 "}, " I4 ", keep, 1, 1, " I6 "; }" \
-                 : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits), "r"(1), "n"(TRANSPOSE_B)); \
+#define WGMMA_TEXT(N, types, KEEP) \
+  "{ .reg .pred keep; setp.ne.b32 keep, " KEEP ", 0; wgmma.mma_async.sync.aligned.m64n" #N types
+#define DEFINE_WGMMA(N, D, I0, I1, I2, I3, I4, I5, I6, ...)                                                           \
+  INLINE void wgmma(float (&d)[N / 2], Operand a, Operand b, int keep = 1) {                                          \
+    asm volatile(WGMMA_TEXT(N, "k16.f32.bf16.bf16 ", I2) D ", " I0 ", " I1 ", keep, 1, 1, 0, 0; }"                    \
+                 : __VA_ARGS__                                                                                        \
+                 : "l"(a.bits), "l"(b.bits), "r"(keep));                                                              \
+  }                                                                                                                   \
+  INLINE void wgmma_fp8(float (&d)[N / 2], Operand a, Operand b) {                                                    \
+    asm volatile(WGMMA_TEXT(N, "k32.f32.e4m3.e4m3 ", I2) D ", " I0 ", " I1 ", keep, 1, 1; }"                          \
+                 : __VA_ARGS__                                                                                        \
+                 : "l"(a.bits), "l"(b.bits), "r"(1));                                                                 \
+  }                                                                                                                   \
+  template <int TRANSPOSE_B = 0> INLINE void wgmma(float (&d)[N / 2], const u32* a, Operand b) {                      \
+    asm volatile(WGMMA_TEXT(N, "k16.f32.bf16.bf16 ", I5) D ", {" I0 "," I1 "," I2 "," I3 "}, " I4 ", keep, 1, 1, " I6 \
+                                                           "; }"                                                      \
+                 : __VA_ARGS__                                                                                        \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits), "r"(1), "n"(TRANSPOSE_B));                \
   }
 WGMMA_SHAPES(DEFINE_WGMMA)

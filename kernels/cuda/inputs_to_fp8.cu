@@ -14,17 +14,17 @@ KERNEL(THREADS) inputs_to_fp8(const bf16* from, int from_stride, uint4* to, floa
   const uint4* row = (const uint4*)(from + u64(blockIdx.x) * from_stride);
   uint4 runs[ROUNDS][2];
   float largest = 0;
-  UNROLL for (int r = 0; r < ROUNDS; r++) {
-    UNROLL for (int i = 0; i < 2; i++) runs[r][i] = row[2 * min(int(threadIdx.x) + r * THREADS, CHUNKS - 1) + i];
+  UNROLLED_FOR (int r = 0; r < ROUNDS; r++) {
+    UNROLLED_FOR (int i = 0; i < 2; i++) runs[r][i] = row[2 * min(int(threadIdx.x) + r * THREADS, CHUNKS - 1) + i];
   }
-  UNROLL for (int i = 0; i < ROUNDS * 8; i++) {
+  UNROLLED_FOR (int i = 0; i < ROUNDS * 8; i++) {
     const bf16x2 pair = word(runs[i / 8][i / 4 % 2], i % 4);
     largest = fmaxf(largest, fmaxf(fabsf(low(pair)), fabsf(high(pair))));
   }
   const float scale = fmaxf(block_max(largest), 1e-20f) / 448, inverse = 1 / scale;
   if (threadIdx.x == 0) token_scales[blockIdx.x] = scale;
 
-  UNROLL for (int r = 0; r < ROUNDS; r++) {
+  UNROLLED_FOR (int r = 0; r < ROUNDS; r++) {
     const auto codes = [&](int t) {
       const float4 v = widen(uint2{word(runs[r][0], t), word(runs[r][1], t)}) * inverse;
       return to_fp8_pairs(v.x, v.y, v.z, v.w);

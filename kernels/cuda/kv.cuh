@@ -56,7 +56,7 @@ struct HeadSlice {
 
   // Reads only constants, so it can come before the wait.
   INLINE HeadSlice(const Layer& layer, int head, int position) : head(head), run(threadIdx.x % HEAD_LANES) {
-    UNROLL for (int i = 0; i < 8; i++) {
+    UNROLLED_FOR (int i = 0; i < 8; i++) {
       // The angle is rounded to f32, as in training; 2 pi in two parts then reduces it without loss.
       const float angle = __fmul_rn(position, layer.frequencies[8 * run + i]), turns = rintf(angle * 0.15915494f);
       __sincosf(fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, angle)), &sines[i], &cosines[i]);
@@ -68,15 +68,17 @@ struct HeadSlice {
   INLINE int column(int half) const { return half * (HEAD_SIZE / 2) + 8 * run; }
 
   INLINE void load_and_rotate(const Layer& layer, int row) {
-    UNROLL for (int half = 0; half < 2; half++) widen(*(const uint4*)(layer.head(row, head) + column(half)), values[half]);
+    UNROLLED_FOR (int half = 0; half < 2; half++)
+      widen(*(const uint4*)(layer.head(row, head) + column(half)), values[half]);
     if (layer.query_norm) {
       float squares = 0;
-      UNROLL for (int i = 0; i < 16; i++) squares = fmaf(values[i / 8][i % 8], values[i / 8][i % 8], squares);
+      UNROLLED_FOR (int i = 0; i < 16; i++) squares = fmaf(values[i / 8][i % 8], values[i / 8][i % 8], squares);
       const float scale = rsqrtf(warp_sum<1, HEAD_LANES>(squares) / HEAD_SIZE + layer.norm_epsilon);
       const float* weights = is_query() ? layer.query_norm : layer.key_norm;
-      UNROLL for (int i = 0; i < 16; i++) values[i / 8][i % 8] *= is_value() ? 1.0f : scale * weights[column(i / 8) + i % 8];
+      UNROLLED_FOR (int i = 0; i < 16; i++)
+        values[i / 8][i % 8] *= is_value() ? 1.0f : scale * weights[column(i / 8) + i % 8];
     }
-    UNROLL for (int i = 0; i < 8; i++) {
+    UNROLLED_FOR (int i = 0; i < 8; i++) {
       const float a = values[0][i], b = values[1][i];
       // Masked positions are multiplied by zero, not skipped, and a page keeps what its last owner left: so a
       // cached value must be finite. A NaN still shows, through its key.
@@ -88,12 +90,12 @@ struct HeadSlice {
   static INLINE float finite(float value) { return fminf(fmaxf(value, -1e38f), 1e38f); }
 
   INLINE void store_query(bf16* to) const {
-    UNROLL for (int half = 0; half < 2; half++) *(uint4*)(to + column(half)) = to_bf16x8(values[half]);
+    UNROLLED_FOR (int half = 0; half < 2; half++) *(uint4*)(to + column(half)) = to_bf16x8(values[half]);
   }
 
   INLINE void store_in_cache(const Layer& layer, const TokenRow& token) const {
     u8* page = layer.keys(token.page, (head - QUERY_HEADS) % KV_HEADS) + (is_value() ? PAGE_BYTES : 0);
-    UNROLL for (int half = 0; half < 2; half++) {
+    UNROLLED_FOR (int half = 0; half < 2; half++) {
       const int byte = column(half) / 8 * RUN_BYTES;
       u8* to = page + chunk_offset<ROW_ATOMS>(token.position % PAGE_TOKENS, byte / 16) + byte % 16;
       const float* v = values[half];

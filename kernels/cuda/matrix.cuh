@@ -68,9 +68,11 @@ struct Unpacker {
   // and one multiply-add convert a code and take off its zero point, and a high nibble needs no shift of its own.
   INLINE bf16x2 unscaled(u32 codes, int i) const {
     if constexpr (FORMAT == Int4) {
-      return fma_bf16x2((codes >> i / 2 * 8) & (i % 2 ? 0x00f000f0 : 0x000f000f), i % 2 ? TWO_TO_123 : TWO_TO_127, minus_zero);
+      return fma_bf16x2((codes >> i / 2 * 8) & (i % 2 ? 0x00f000f0 : 0x000f000f), i % 2 ? TWO_TO_123 : TWO_TO_127,
+                        minus_zero);
     }
-    if constexpr (FORMAT == Int8) return fma_bf16x2(mask_and_flip(codes >> 8 * i, 0x00ff00ff, 0x00800080), TWO_TO_127, MINUS_TWO);
+    if constexpr (FORMAT == Int8)
+      return fma_bf16x2(mask_and_flip(codes >> 8 * i, 0x00ff00ff, 0x00800080), TWO_TO_127, MINUS_TWO);
     if constexpr (FORMAT == Fp8) return widen_fp8_pair(codes, i);
     return codes;
   }

@@ -29,23 +29,27 @@ struct Source {
   }
 };
 
-INLINE float usable(float scale) { return scale >= 1.17549435e-38f && scale < INFINITY ? scale : 1.0f; }
+// `zeros` is the sum of each weight times zero: NaN if any is not finite, which then shows in the results.
+INLINE float usable(float scale, float zeros) { return (scale >= 1.17549435e-38f ? scale : 1.0f) + zeros; }
 
 INLINE float whole_row_scale(const Source& source, int row) {
-  float largest = 0;
-  for (int column = lane_index(); column < source.width; column += 32) largest = fmaxf(largest, fabsf(source.value(row, column)));
-  return usable(warp_max(largest) / (FORMAT == Int8 ? 127.0f : 448.0f));
+  float largest = 0, zeros = 0;
+  for (int column = lane_index(); column < source.width; column += 32) {
+    const float value = source.value(row, column);
+    largest = fmaxf(largest, fabsf(value)), zeros += value * 0;
+  }
+  return usable(warp_max(largest) / (FORMAT == Int8 ? 127.0f : 448.0f), warp_sum(zeros));
 }
 
 // The scale and zero point of the int4 group that holds `column`.
 INLINE float2 group_range(const Source& source, int row, int column) {
   const int first = column - column % source.int4_group;
-  float least = 0, most = 0;
+  float least = 0, most = 0, zeros = 0;
   for (column = first; column < min(first + source.int4_group, source.width); column++) {
     const float value = source.value(row, column);
-    least = fminf(least, value), most = fmaxf(most, value);
+    least = fminf(least, value), most = fmaxf(most, value), zeros += value * 0;
   }
-  const float scale = usable(low(to_bf16((most - least) / 15)));
+  const float scale = usable(low(to_bf16((most - least) / 15)), zeros);
   return {scale, fminf(rintf(-least / scale), 15.0f)};
 }
 
@@ -70,10 +74,11 @@ KERNEL(256) pack(Source source, Matrix w, int first_row, int gate_half) {
   for (int first = lane_index() * CHUNK_COLUMNS; first < source.columns; first += 32 * CHUNK_COLUMNS) {
     if (source.kind != Codes && FORMAT == Int4) {
       range = group_range(source, row, source.first_column + first);
-      if (first % GROUP_COLUMNS == 0) *w.group_scale(stored_row, first) = __float_as_uint(range.x) | u32(range.y);
+      if (first % GROUP_COLUMNS == 0)
+        *w.group_scale(stored_row, first) = (__float_as_uint(range.x) & ~ZERO_POINT_BITS) | u32(range.y);
     }
     u32 words[4] = {};
-    UNROLL for (int c = 0; c < CHUNK_COLUMNS; c++) {
+    UNROLLED_FOR (int c = 0; c < CHUNK_COLUMNS; c++) {
       if (first + c >= source.columns) break;
       const int column = source.first_column + first + c;
       const u32 code = source.kind == Codes ? ((const u8*)source.values)[u64(row) * source.width + column]

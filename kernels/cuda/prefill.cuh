@@ -48,22 +48,23 @@ template <int KEYS> struct Softmax {
   // Masks a key tile's scores and turns them into weights. `shrink_sums` must come before they are used.
   INLINE void weigh(float (&scores)[KEYS / 2], const Layer& layer, const Tile<KEYS>& tile, int row, int key_tile) {
     const int first_key = tile.first_key + key_tile * KEYS;
-    if (first_key + KEYS - 1 > tile.first_position || first_key < layer.first_visible(tile.first_position + tile.tokens - 1)) {
-      UNROLL for (int r = 0; r < 2; r++) {
+    if (first_key + KEYS - 1 > tile.first_position ||
+        first_key < layer.first_visible(tile.first_position + tile.tokens - 1)) {
+      UNROLLED_FOR (int r = 0; r < 2; r++) {
         const int lead = tile.first_position + tile.token(row + 8 * r) - first_key - lane_index() % 4 * 2;
-        UNROLL for (int i = 0; i < KEYS / 4; i++) {
+        UNROLLED_FOR (int i = 0; i < KEYS / 4; i++) {
           // A key after the query has a negative distance, which is huge as an unsigned number.
           if (u32(lead - (i / 2 * 8 + i % 2)) >= u32(layer.window)) scores[i / 2 * 4 + 2 * r + i % 2] = -INFINITY;
         }
       }
     }
-    UNROLL for (int r = 0; r < 2; r++) {
+    UNROLLED_FOR (int r = 0; r < 2; r++) {
       float most[2] = {-INFINITY, -INFINITY}, added[2] = {};
-      UNROLL for (int i = 0; i < KEYS / 4; i++) most[i % 2] = fmaxf(most[i % 2], scores[i / 2 * 4 + 2 * r + i % 2]);
+      UNROLLED_FOR (int i = 0; i < KEYS / 4; i++) most[i % 2] = fmaxf(most[i % 2], scores[i / 2 * 4 + 2 * r + i % 2]);
       const float next = fmaxf(largest[r], warp_max<1, 4>(fmaxf(most[0], most[1])) * SCORE_SCALE);
       shrink[r] = fast_exp2(largest[r] - next);
       largest[r] = next;
-      UNROLL for (int i = 0; i < KEYS / 4; i++) {
+      UNROLLED_FOR (int i = 0; i < KEYS / 4; i++) {
         float& score = scores[i / 2 * 4 + 2 * r + i % 2];
         score = fast_exp2(fmaf(score, SCORE_SCALE, -next));
         added[i % 2] += score;
@@ -73,15 +74,15 @@ template <int KEYS> struct Softmax {
   }
 
   INLINE void shrink_sums() {
-    UNROLL for (int i = 0; i < HEAD_SIZE / 2; i++) sums[i] *= shrink[i / 2 % 2];
+    UNROLLED_FOR (int i = 0; i < HEAD_SIZE / 2; i++) sums[i] *= shrink[i / 2 % 2];
   }
 
   INLINE void write(const Layer& layer, const Tile<KEYS>& tile, int row) const {
     const int t = lane_index() % 4;
-    UNROLL for (int r = 0; r < 2; r++, row += 8) {
+    UNROLLED_FOR (int r = 0; r < 2; r++, row += 8) {
       const float scale = 1 / warp_sum<1, 4>(total[r]);
       bf16* out = layer.out + u64(tile.first_row + tile.token(row)) * layer.out_stride + tile.head(row) * HEAD_SIZE;
-      UNROLL for (int i = 2 * r; i < HEAD_SIZE / 2; i += 8) {
+      UNROLLED_FOR (int i = 2 * r; i < HEAD_SIZE / 2; i += 8) {
         // Neighbours trade pairs, so that a quad writes a whole sector.
         const bf16x2 first = to_bf16x2(sums[i] * scale, sums[i + 1] * scale);
         const bf16x2 second = to_bf16x2(sums[i + 4] * scale, sums[i + 5] * scale);
@@ -95,5 +96,5 @@ template <int KEYS> struct Softmax {
 
 // Scores leave the tensor cores in just the arrangement in which weights enter them.
 template <int COUNT> INLINE void to_fragments(const float (&weights)[COUNT], u32 (&fragments)[COUNT / 2]) {
-  UNROLL for (int i = 0; i < COUNT / 2; i++) fragments[i] = to_bf16x2(weights[2 * i], weights[2 * i + 1]);
+  UNROLLED_FOR (int i = 0; i < COUNT / 2; i++) fragments[i] = to_bf16x2(weights[2 * i], weights[2 * i + 1]);
 }

@@ -15,23 +15,24 @@ enum Mode {
 constexpr int QUADS = STRIDE / 4;
 constexpr int ROUNDS = ceil_div(QUADS, THREADS);
 
-KERNEL(THREADS) residual_norm(float4* stream, const void* update, int parts, const int* rows, const float4* weights,
-                              float epsilon, uint2* out) {
+KERNEL(THREADS)
+residual_norm(float4* stream, const void* update, int parts, const int* rows, const float4* weights, float epsilon,
+              uint2* out) {
   let_next_kernel_start();
   const auto quad = [](int round) { return min(int(threadIdx.x) + round * THREADS, QUADS - 1); };
   const auto mine = [](int round) { return QUADS % THREADS == 0 || threadIdx.x + round * THREADS < QUADS; };
   float4 scales[ROUNDS], values[ROUNDS] = {};
-  UNROLL for (int r = 0; r < ROUNDS; r++) scales[r] = weights[quad(r)];
+  UNROLLED_FOR (int r = 0; r < ROUNDS; r++) scales[r] = weights[quad(r)];
   stream += u64(MODE == Select ? rows[blockIdx.x] : blockIdx.x) * QUADS;
   wait_for_previous_kernel();
 
-  UNROLL for (int r = 0; r < ROUNDS; r++) {
+  UNROLLED_FOR (int r = 0; r < ROUNDS; r++) {
     if (MODE != Start && mine(r)) values[r] = stream[quad(r)];
   }
   if constexpr (MODE != Select) {
 #pragma unroll 4
     for (int part = 0; part < (BF16_UPDATE ? 1 : parts); part++) {
-      UNROLL for (int r = 0; r < ROUNDS; r++) {
+      UNROLLED_FOR (int r = 0; r < ROUNDS; r++) {
         const u64 at = u64(part * gridDim.x + blockIdx.x) * QUADS + quad(r);
         values[r] = values[r] + (BF16_UPDATE ? widen(((const uint2*)update)[at]) : ((const float4*)update)[at]);
       }
@@ -39,14 +40,14 @@ KERNEL(THREADS) residual_norm(float4* stream, const void* update, int parts, con
   }
 
   float squares = 0;
-  UNROLL for (int r = 0; r < ROUNDS; r++) {
+  UNROLLED_FOR (int r = 0; r < ROUNDS; r++) {
     if (!mine(r)) continue;
     if (MODE != Select) stream[quad(r)] = values[r];
     const float4 square = values[r] * values[r];
     squares += (square.x + square.y) + (square.z + square.w);
   }
   const float scale = rsqrtf(block_sum(squares) / WIDTH + epsilon);
-  UNROLL for (int r = 0; r < ROUNDS; r++) {
+  UNROLLED_FOR (int r = 0; r < ROUNDS; r++) {
     if (mine(r)) out[u64(blockIdx.x) * QUADS + quad(r)] = to_bf16x4(values[r] * scale * scales[r]);
   }
 }

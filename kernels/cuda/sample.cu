@@ -57,10 +57,11 @@ struct Row {
   template <int LOADS = 4, class Visit> INLINE void each(Visit visit) const {
     for (int first = 4 * threadIdx.x; first < width; first += 4 * THREADS * LOADS) {
       float4 quads[LOADS];
-      UNROLL for (int i = 0; i < LOADS; i++) quads[i] = *(const float4*)(logits + min(first + 4 * THREADS * i, (width - 1) / 4 * 4));
-      UNROLL for (int i = 0; i < LOADS; i++) {
+      UNROLLED_FOR (int i = 0; i < LOADS; i++)
+        quads[i] = *(const float4*)(logits + min(first + 4 * THREADS * i, (width - 1) / 4 * 4));
+      UNROLLED_FOR (int i = 0; i < LOADS; i++) {
         const float values[4] = {quads[i].x, quads[i].y, quads[i].z, quads[i].w};
-        UNROLL for (int j = 0; j < 4; j++) {
+        UNROLLED_FOR (int j = 0; j < 4; j++) {
           const int token = first + 4 * THREADS * i + j;
           if (token < width) visit(values[j], token);
         }
@@ -183,7 +184,8 @@ INLINE void report_logprobs(const Row& row, int token, int alternatives, Picked&
   if (threadIdx.x == 0 && token != NO_TOKEN) result.logprob = row.logits[token] - largest - log_total;
 
   for (int rank = 0; rank < alternatives; rank++) {
-    if (threadIdx.x == 0) result.top_tokens[rank] = best.token, result.top_logprobs[rank] = best.score - largest - log_total;
+    if (threadIdx.x == 0)
+      result.top_tokens[rank] = best.token, result.top_logprobs[rank] = best.score - largest - log_total;
     if (rank + 1 == alternatives) break;
     if (mine.token == best.token) {  // only the winner's thread needs a new candidate
       mine = Best::none();
@@ -197,8 +199,9 @@ INLINE void report_logprobs(const Row& row, int token, int alternatives, Picked&
 
 // `extras`, unless null, holds the offset in it of each pick's mask or zero, then biases, then masks.
 // `results` is in host memory.
-KERNEL(THREADS) sample(const int* tables, const Pick* picks, const float* logits, int stride, int width, const int* history,
-                       const u32* extras, float* scratch, int* picked, Picked* results) {
+KERNEL(THREADS)
+sample(const int* tables, const Pick* picks, const float* logits, int stride, int width, const int* history,
+       const u32* extras, float* scratch, int* picked, Picked* results) {
   wait_for_previous_kernel();
   const Pick pick = picks[blockIdx.x];
   const Row raw = {logits + u64(blockIdx.x) * stride, width};
@@ -213,5 +216,6 @@ KERNEL(THREADS) sample(const int* tables, const Pick* picks, const float* logits
   }
   const int token = choose(row, pick);
   if (threadIdx.x == 0) picked[blockIdx.x] = token == NO_TOKEN ? 0 : token, results[blockIdx.x].token = token;
-  if (pick.top_logprobs >= 0) report_logprobs(raw, pick.target >= 0 ? pick.target : token, pick.top_logprobs, results[blockIdx.x]);
+  if (pick.top_logprobs >= 0)
+    report_logprobs(raw, pick.target >= 0 ? pick.target : token, pick.top_logprobs, results[blockIdx.x]);
 }

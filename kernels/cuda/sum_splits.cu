@@ -5,7 +5,8 @@
 // Work:   a thread takes four columns of one token. It also copies between f32 matrices of any alignment.
 #include "common.cuh"
 
-KERNEL(256) sum_splits(const float* from, int from_stride, int splits, int up_offset, void* to, int to_stride, int width) {
+KERNEL(256)
+sum_splits(const float* from, int from_stride, int splits, int up_offset, void* to, int to_stride, int width) {
   let_next_kernel_start();
   wait_for_previous_kernel();
   const int column = (blockIdx.y * 256 + threadIdx.x) * 4, token = blockIdx.x;
@@ -26,7 +27,7 @@ KERNEL(256) sum_splits(const float* from, int from_stride, int splits, int up_of
     return;
   }
   const float values[4] = {sum.x, sum.y, sum.z, sum.w};
-  UNROLL for (int i = 0; i < 4; i++) {
+  UNROLLED_FOR (int i = 0; i < 4; i++) {
     if (column + i >= width) break;
     if (TO_F32) ((float*)to)[at + i] = values[i];
     else ((bf16*)to)[at + i] = to_bf16(values[i]);

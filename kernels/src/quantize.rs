@@ -50,7 +50,12 @@ impl Dense<'_> {
                     // A scale that bf16 holds exactly saves the GPU an instruction per pair of weights.
                     Quant::Int4 { .. } => round_to_bf16((high - low) / 15.0),
                 };
-                let scale = if scale.is_normal() { scale } else { 1.0 };
+                let scale = match scale {
+                    // No code stands for such a weight, so the scale carries it into the results.
+                    _ if !values.iter().all(|value| value.is_finite()) => f32::NAN,
+                    f32::MIN_POSITIVE.. => scale,
+                    _ => 1.0,
+                };
                 let scaled = values.iter().map(|value| value / scale);
                 match quant {
                     Quant::Int8 => codes.extend(scaled.map(|value| value.round_ties_even() as i8 as u8)),
@@ -162,5 +167,39 @@ impl Quantized {
             let at = row * self.groups + group as usize;
             (self.scales[at], self.zeros.get(at).copied().unwrap_or(0))
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Dtype;
+
+    fn round_trip(row: [f32; 32], quant: Quant) -> Vec<f32> {
+        let values = Values::Stored { dtype: Dtype::F32, bytes: bytemuck::cast_slice(&row) };
+        let quantized = Dense { values, rows: 1, width: 32, columns: 0..32, quant: None }.quantize(quant);
+        (0..32).map(|column| quantized.value(0, column)).collect()
+    }
+
+    const SCHEMES: [Quant; 3] = [Quant::Int8, Quant::Fp8, Quant::Int4 { group: 32 }];
+
+    #[test]
+    fn a_weight_moves_by_at_most_half_a_step() {
+        let row: [f32; 32] = std::array::from_fn(|column| column as f32 * 0.1 - 1.0);
+        for (quant, step) in SCHEMES.into_iter().zip([2.1 / 127.0, 2.1 / 14.0, 3.1 / 15.0]) {
+            for (after, before) in round_trip(row, quant).into_iter().zip(row) {
+                assert!((after - before).abs() <= 0.51 * step, "{quant:?} turns {before} into {after}");
+            }
+            assert_eq!(round_trip([0.0; 32], quant), [0.0; 32]);
+        }
+    }
+
+    #[test]
+    fn a_weight_that_is_not_finite_stays_so() {
+        for (quant, bad) in SCHEMES.into_iter().flat_map(|quant| [(quant, f32::NAN), (quant, f32::INFINITY)]) {
+            let mut row = [1.0; 32];
+            row[3] = bad;
+            assert!(round_trip(row, quant)[3].is_nan(), "{quant:?} hides {bad}");
+        }
     }
 }

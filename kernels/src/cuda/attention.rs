@@ -8,7 +8,6 @@ use super::compiler::Kernel;
 use super::driver::{Address, Allocation, Queue};
 use super::launcher::{Launch, arguments};
 use super::step::Step;
-use super::tune;
 use crate::profile::Cost;
 use crate::{Attention, Error, Heads, KvDtype, KvShape, PAGE_TOKENS, Result};
 
@@ -129,8 +128,7 @@ impl Cuda {
         let row_bytes = 2 * heads.size;
         let launch = if self.target.hopper && dtype == KvDtype::Bf16 {
             let stages = if heads.size == 64 { 4 } else { 2 };
-            let kernel =
-                kv.kernel("attention_wgmma").given([("STAGES", stages), ("TAKE_TURNS", tune::get("turns", 1))]);
+            let kernel = kv.kernel("attention_wgmma").given([("STAGES", stages)]);
             Launch::new(kernel, [items.min(self.target.sms), 1, 1], 384)
                 .with_shared((1 + stages) * 256 * row_bytes + 32 * stages)
         } else {
@@ -143,17 +141,16 @@ impl Cuda {
         }?;
 
         let split = self.target.kv_split(heads, shape.tasks);
-        let grid = [heads.kv * (heads.query / heads.kv).div_ceil(8), shape.tasks, split.most];
+        let grid = [split.capacity * heads.kv * (heads.query / heads.kv).div_ceil(8), 1, 1];
         let queue = &self.launcher.queue;
-        let partials =
-            self.scratch.splits.reserve(queue, shape.tasks * heads.query * split.most * 4 * (heads.size + 4))?.address;
-        let counters = self.scratch.counters.reserve(queue, 4 * grid[0] * grid[1])?.address;
+        let partials = self.scratch.splits.reserve(queue, split.capacity * heads.query * 4 * (heads.size + 4))?.address;
+        let counters = self.scratch.counters.reserve(queue, 4 * grid[0])?.address;
         let macros = [("WARPS", split.warps), ("FUSED", shape.fused.into())];
         let launch = Launch::new(kv.kernel("attention_split_kv").given(macros), grid, 32 * split.warps);
-        // SAFETY: the assertions above; the step lists `shape.tasks` tasks, split by the same `kv_split`; the
+        // SAFETY: the assertions above; the step lists as many splits as the same `kv_split` allows; the
         // counters are zeros, as every launch leaves them.
         unsafe {
-            self.launcher.launch(launch, arguments![argument, step.tasks(), partials, counters], || {
+            self.launcher.launch(launch, arguments![argument, step.splits(), partials, counters], || {
                 cost("attention_split_kv", true)
             })
         }

@@ -131,8 +131,7 @@ impl Compiler {
         {
             return Ok(code.to_vec());
         }
-        let (code, log) = self.run(kernel, target)?;
-        super::tune::report(kernel, &log, &code);
+        let (code, _) = self.run(kernel, target)?;
         if let (Some(folder), Some(path)) = (&self.cache, path) {
             // Published by rename, since ranks race.
             let draft = path.with_extension(format!("{}-{:?}", std::process::id(), std::thread::current().id()));

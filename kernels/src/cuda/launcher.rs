@@ -158,7 +158,7 @@ impl Launcher {
             slots.iter_mut().zip(words).for_each(|(slot, &word)| *slot = word as u32);
             attributes.push(sys::CUlaunchAttribute { id, pad: [0; 4], value });
         };
-        if self.dependent_launch && self.after_kernel && launch.waits && super::tune::get("pdl", 1) == 1 {
+        if self.dependent_launch && self.after_kernel && launch.waits {
             attribute(AttributeId::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, &[1]);
         }
         if launch.cluster > 1 {

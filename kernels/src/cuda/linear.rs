@@ -285,9 +285,6 @@ impl Cuda {
         let clusters = tiles.iter().product::<usize>() / ring.cluster;
         let waves = clusters.div_ceil(self.target.sms / ring.cluster);
         let grid = [clusters.div_ceil(waves) * ring.cluster, 1, 1];
-        if std::env::var("SHOW").is_ok() {
-            println!("{}x{} T={tokens} {gemm:?}", shape.rows, shape.columns);
-        }
         let threads = 2 * gemm.rows + if gemm.tokens > 128 { 128 } else { 64 };
         let launch =
             Launch { cluster: ring.cluster, ..Launch::new(kernel, grid, threads).with_shared(ring.shared_bytes) };

@@ -22,7 +22,6 @@ mod step;
 #[cfg(test)]
 mod tests;
 mod tiles;
-mod tune;
 
 use std::collections::HashMap;
 
@@ -104,12 +103,13 @@ impl Cuda {
 
     fn on(card: Card, compiler: Compiler, queue: Queue, options: Options) -> Self {
         let switched_off = std::env::var_os("WARPLINE_NO_DEPENDENT_LAUNCH").is_some_and(|value| value != "0");
-        let dependent_launch = card.capability >= 90 && !options.portable && !switched_off;
+        let target = Target::new(&card, options);
+        let dependent_launch = target.dependent_launch && !switched_off;
         Self {
             graphs: HashMap::new(),
             group: None,
             uses_graphs: !options.no_graphs,
-            target: Target::new(&card, options),
+            target,
             scratch: Scratches::default(),
             staging: None,
             launcher: Launcher::new(card, queue, compiler, dependent_launch),
@@ -176,7 +176,7 @@ impl Backend for Cuda {
     fn new_step(&mut self, limits: &Limits) -> Result<Step> {
         self.staging = None;
         self.graphs.clear();
-        Step::new(&self.launcher.queue, limits)
+        Step::new(&self.launcher.queue, &self.target, limits)
     }
 
     fn new_kv(&mut self, shape: KvShape) -> Result<Kv> {

@@ -91,7 +91,7 @@ impl Cuda {
             Some(Results::F32(view)) => (view.address, parts * view.bytes(), false),
             None => (0, 0, false),
         };
-        let threads = (out.stride / 4).min(super::tune::get("nthreads", 512));
+        let threads = (out.stride / 4).min(512);
         let kernel = Kernel::new("residual_norm").given([
             ("WIDTH", x.width),
             ("STRIDE", out.stride),

@@ -1,9 +1,10 @@
 //! A batch as tables on the device.
 //!
-//! The tables are one array of 32-bit words: a `TokenRow` per token, the row of each pick, the attention tasks and
-//! tiles, the sampler's `Pick`s, and the page tables. All that the forward pass is given the address of lies at an
-//! offset that depends on the [`StepShape`] alone, so one graph serves every batch of a shape.
+//! The tables are one array of 32-bit words: a `TokenRow` per token, the row of each pick, the attention tiles, the
+//! sampler's `Pick`s, the splits of the attention tasks, and the page tables. All that the forward pass is given the
+//! address of lies at an offset that depends on the [`StepShape`] alone, so one graph serves every batch of a shape.
 
+use std::cmp::Reverse;
 use std::ops::Range;
 
 use super::attention::{QUERY_TILE_ROWS, check_heads};
@@ -14,6 +15,9 @@ use crate::{Batch, Limits, PAGE_TOKENS, Result, Sequence, Token};
 
 /// A run of at most this many tokens, such as a token and its drafts, is attended token by token.
 const MOST_TASK_TOKENS: usize = 8;
+
+/// The size of `Split` in `cuda/attention_split_kv.cu`.
+const SPLIT_WORDS: usize = 3;
 
 /// All that a forward pass's launches depend on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -41,19 +45,15 @@ impl StepShape {
         4 * self.tokens
     }
 
-    fn tasks_at(self) -> usize {
-        self.pick_rows_at() + self.picks
-    }
-
     fn tiles_at(self) -> usize {
-        self.tasks_at() + 2 * self.tasks
+        self.pick_rows_at() + self.picks
     }
 
     fn picks_at(self) -> usize {
         self.tiles_at() + 2 * self.tiles
     }
 
-    fn pages_at(self) -> usize {
+    fn splits_at(self) -> usize {
         self.picks_at() + PICK_WORDS * self.picks
     }
 }
@@ -74,11 +74,12 @@ pub struct Step {
 }
 
 impl Step {
-    pub(super) fn new(queue: &Queue, limits: &Limits) -> Result<Self> {
+    pub(super) fn new(queue: &Queue, target: &Target, limits: &Limits) -> Result<Self> {
         check_heads(limits.heads)?;
         let Limits { tokens, picks, sequences, context_tokens, .. } = *limits;
         let largest = StepShape { tokens, picks, tasks: tokens, tiles: tokens, fused: false };
-        let bytes = 4 * (largest.pages_at() + sequences * context_tokens.div_ceil(PAGE_TOKENS));
+        let splits = [1, tokens].map(|tasks| target.kv_split(limits.heads, tasks).capacity).iter().sum::<usize>();
+        let bytes = 4 * (largest.splits_at() + SPLIT_WORDS * splits + sequences * context_tokens.div_ceil(PAGE_TOKENS));
         Ok(Self {
             limits: *limits,
             shape: StepShape::default(),
@@ -99,8 +100,8 @@ impl Step {
         self.address(self.shape.pick_rows_at())
     }
 
-    pub(super) fn tasks(&self) -> Address {
-        self.address(self.shape.tasks_at())
+    pub(super) fn splits(&self) -> Address {
+        self.address(self.shape.splits_at())
     }
 
     pub(super) fn tiles(&self) -> Address {
@@ -148,13 +149,14 @@ impl Step {
         let (heads, tile_tokens) = (self.limits.heads, self.tile_tokens());
         let split = target.kv_split(heads, shape.tasks);
         let pages_to = |position: usize| position / PAGE_TOKENS + 1;
-        let task_pages = heads.kv * self.spans(true).flatten().map(pages_to).sum::<usize>();
+        let task_pages = self.spans(true).flatten().map(pages_to).sum::<usize>();
 
         self.staged.swap(0, 1);
         let words = self.staged[0].values::<i32>();
-        words[..shape.pages_at()].fill(0);
+        let mut pages_at = shape.splits_at() + SPLIT_WORDS * split.capacity;
+        words[..pages_at].fill(0);
         (0..shape.tokens).for_each(|row| words[4 * row + 1] = -1);
-        let (mut row, mut pick, mut pages_at) = (0, 0, shape.pages_at());
+        let (mut row, mut pick) = (0, 0);
         let (mut tasks, mut tiles) = (Vec::with_capacity(shape.tasks), Vec::with_capacity(shape.tiles));
         self.sampler.begin(batch.pick_count());
         self.page_limit = 0;
@@ -185,11 +187,18 @@ impl Step {
             }
             pages_at += pages.len();
         }
-        for (mut entries, at) in [(tasks, shape.tasks_at()), (tiles, shape.tiles_at())] {
-            // Longest first, so that a launch ends on its shortest blocks.
-            entries.sort_unstable_by_key(|&(position, _)| std::cmp::Reverse(position));
-            words[at..].iter_mut().zip(entries.iter().flat_map(|(_, entry)| entry)).for_each(|(to, &word)| *to = word);
-        }
+        // Longest first, so that a launch ends on its shortest blocks.
+        tasks.sort_unstable_by_key(|&(position, [_, splits])| Reverse(position / splits as usize));
+        tiles.sort_unstable_by_key(|&(position, _)| Reverse(position));
+        let splits =
+            tasks.iter().flat_map(|&(_, [row, splits])| (0..splits).flat_map(move |split| [row, split, splits]));
+        let splits: Vec<i32> = splits.collect();
+        assert!(splits.len() <= SPLIT_WORDS * split.capacity, "the splits fit their launch");
+        words[shape.splits_at()..][..splits.len()].copy_from_slice(&splits);
+        words[shape.tiles_at()..]
+            .iter_mut()
+            .zip(tiles.iter().flat_map(|(_, tile)| tile))
+            .for_each(|(to, &word)| *to = word);
         queue.write_pinned(&self.tables, &self.staged[0], 4 * pages_at)
     }
 }

@@ -15,18 +15,21 @@ use crate::selftest::{Case, paths};
 pub const CARDS: [(usize, usize, usize); 4] =
     [(80, 108, 163 << 10), (89, 58, 99 << 10), (90, 132, 227 << 10), (120, 170, 99 << 10)];
 
+pub fn card((capability, sms, shared_bytes): (usize, usize, usize)) -> Card {
+    Card { name: "paper".into(), capability, sms, shared_bytes, datasheet_gb_s: 1.0 }
+}
+
 /// A backend whose calls to the driver do nothing.
-pub fn on_paper((capability, sms, shared_bytes): (usize, usize, usize), options: Options) -> Cuda {
+fn on_paper(figures: (usize, usize, usize), options: Options) -> Cuda {
     ON_PAPER.set(true);
-    let card = Card { name: "paper".into(), capability, sms, shared_bytes, datasheet_gb_s: 1.0 };
-    Cuda::on(card, Compiler::find(13_000).unwrap(), Queue::open(0).unwrap(), options)
+    Cuda::on(card(figures), Compiler::find(13_000).unwrap(), Queue::open(0).unwrap(), options)
 }
 
 /// The kernels that the self-test launches on a card.
-pub fn planned(card: (usize, usize, usize), real_shapes: bool) -> Vec<Kernel> {
+fn planned(card: (usize, usize, usize)) -> Vec<Kernel> {
     let mut kernels = vec![Kernel::new("read_memory")];
     for (_, options) in paths().into_iter().filter(|(_, options)| card.0 == 90 || !options.portable) {
-        let mut cases = Case::all(real_shapes).into_iter().filter(|case| case.suits(options));
+        let mut cases = Case::all(false).into_iter().filter(|case| case.suits(options));
         kernels.extend(
             on_paper(card, options).plan(|cuda| cases.try_for_each(|case| case.run(cuda, false).map(drop))).unwrap(),
         );
@@ -45,8 +48,8 @@ fn every_kernel_compiles_for_every_card() {
         Err(_) => return drop(std::io::stderr().write_all(b"skipped: no NVRTC\n")),
     };
     for card in CARDS {
-        let target = on_paper(card, Options::default()).launcher.card.target();
-        let mut kernels = planned(card, false);
+        let target = self::card(card).target();
+        let mut kernels = planned(card);
         let mut seen = BTreeSet::new();
         kernels.retain(|kernel| {
             let text = kernel.to_string();

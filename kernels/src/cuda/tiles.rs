@@ -3,7 +3,6 @@
 use super::driver::Card;
 use super::matrix::Shape;
 use super::sources::WGMMA_WIDTHS;
-use super::tune;
 use crate::{Code, Heads, Options};
 
 /// The most tokens that the GEMV kernel takes.
@@ -12,7 +11,8 @@ pub const GEMV_MOST_TOKENS: usize = 16;
 pub const TOKEN_GRAIN: usize = 32;
 /// What a kernel that streams weights leaves of an SM's shared memory, for attention to start beside it.
 const SPARED_SHARED_BYTES: usize = 27 << 10;
-
+/// Splits that may not depend on the batch are a compromise between one long sequence and a prompt of short ones.
+const MOST_FIXED_SPLITS: usize = 8;
 /// Below this many multiplications, quantizing the inputs takes longer than the FP8 tensor cores save.
 const FP8_LEAST_PRODUCTS: usize = 1 << 30;
 
@@ -20,7 +20,15 @@ const FP8_LEAST_PRODUCTS: usize = 1 << 30;
 #[derive(Clone)]
 pub struct Target {
     pub sms: usize,
-    pub shared_bytes: usize,
+    /// The most shared memory that a block can have.
+    shared_bytes: usize,
+    /// The most that a block which streams weights takes.
+    streaming_bytes: usize,
+    /// The least that it takes. Under dependent launch the card puts a second block on any SM with room, even while
+    /// others have none, and the launch takes up to twice as long; so a block claims over half of an SM.
+    claimed_bytes: usize,
+    /// Whether a kernel may start while the one before it runs.
+    pub dependent_launch: bool,
     /// Whether wgmma and bulk copies may be used.
     pub hopper: bool,
     pub deterministic: bool,
@@ -61,19 +69,23 @@ pub struct Ring {
 /// How decode attention is spread over the card.
 pub struct KvSplit {
     pub warps: usize,
-    /// The most splits of one token's pages.
-    pub most: usize,
-    /// The blocks to aim for, over all tokens and heads; `None` if splits may not depend on the batch.
-    pub blocks: Option<usize>,
+    /// The most splits that the step's tasks can have in all.
+    pub capacity: usize,
+    /// The splits to aim for over all tasks; `None` if a task's splits may not depend on the others.
+    wanted: Option<usize>,
 }
 
 impl Target {
     pub fn new(card: &Card, options: Options) -> Self {
         let hopper = card.capability == 90 && !options.portable;
+        let dependent_launch = card.capability >= 90 && !options.portable;
         let fp8_activations = hopper && !options.deterministic && !options.no_fp8_activations;
         Self {
             sms: card.sms,
             shared_bytes: card.shared_bytes,
+            streaming_bytes: card.shared_bytes - if dependent_launch { SPARED_SHARED_BYTES } else { 0 },
+            claimed_bytes: if dependent_launch { card.shared_bytes / 2 + 1024 } else { 0 },
+            dependent_launch,
             hopper,
             deterministic: options.deterministic,
             fp8_activations,
@@ -82,42 +94,37 @@ impl Target {
 
     /// Whether a step of this many tokens uses the GEMV kernel. It sums in another order than the tiled kernels.
     pub fn uses_gemv(&self, tokens: usize) -> bool {
-        !self.deterministic && tokens <= tune::get("gemv_most", if self.hopper { 8 } else { GEMV_MOST_TOKENS })
+        !self.deterministic && tokens <= if self.hopper { 8 } else { GEMV_MOST_TOKENS }
     }
 
-    /// Waves of one block per SM. Two would fit, but under dependent launch the card then puts two on some SMs and
-    /// none on others, and the launch takes up to twice as long; so a block claims over half the shared memory.
+    /// As few waves of one block per SM as the matrix needs.
     pub fn gemv(&self, shape: Shape, tokens: usize) -> Gemv {
-        let knob = |name, default| tune::of(shape, name, default);
-        let warps = knob("warps", 16);
         let (format, tokens) = (shape.format, tokens.next_power_of_two());
         let steps = shape.columns / format.step_columns();
         let step_bytes = 2 * tokens * format.step_columns();
-        let budget = self.shared_bytes - SPARED_SHARED_BYTES;
+        let budget = self.streaming_bytes;
         let fits_whole = steps * step_bytes <= budget / 3;
-        let window_bytes = if fits_whole { budget / 3 } else { (knob("window", 32) << 10).min(budget / 4) };
+        let window_bytes = if fits_whole { budget / 3 } else { (32 << 10).min(budget / 4) };
 
         let waves = (shape.rows / 16).div_ceil(16 * self.sms);
-        let tiles = knob("tiles", (shape.rows / 16).div_ceil(self.sms * waves));
-        let split = (warps / tiles).min(steps).min(window_bytes / step_bytes).max(1);
+        let tiles = (shape.rows / 16).div_ceil(self.sms * waves);
+        // About sixteen warps, and no fewer than twelve.
+        let split = (16 / tiles).max(12_usize.div_ceil(tiles)).min(steps).min(window_bytes / step_bytes).max(1);
         let window_steps =
             if fits_whole { steps.next_multiple_of(split) } else { window_bytes / step_bytes / split * split };
         let fixed_bytes =
             steps.div_ceil(window_steps).min(2) * window_steps * step_bytes + (tiles * split + 1) * tokens * 64;
 
         // Inputs arrive after all that was prefetched, so the more work a kilobyte takes, the less to prefetch.
-        let wanted_depth = knob(
-            "depth",
-            match format.bits() {
-                4 => 3,
-                8 => 4,
-                _ => 10,
-            },
-        );
+        let wanted_depth = match format.bits() {
+            4 => 3,
+            8 => 4,
+            _ => 10,
+        };
         let slot_bytes = 1024 + format.group.map_or(0, |group| 64 * format.step_columns().div_ceil(group));
         let ring_bytes = tiles * split * slot_bytes;
         let depth = (budget.saturating_sub(fixed_bytes) / ring_bytes).clamp(1, wanted_depth).min(steps.div_ceil(split));
-        let shared_bytes = (fixed_bytes + depth * ring_bytes).max(knob("least", self.shared_bytes / 2048 + 1) << 10);
+        let shared_bytes = (fixed_bytes + depth * ring_bytes).max(self.claimed_bytes);
         Gemv { tokens, tiles, split, depth, window_steps, shared_bytes }
     }
 
@@ -147,13 +154,7 @@ impl Target {
             let splits = best(64, any_splits).splits;
             return best(tokens, splits..=splits);
         }
-        let gemm = best(tokens, any_splits);
-        Gemm {
-            rows: tune::of(shape, "bm", gemm.rows),
-            tokens: tune::of(shape, "bn", gemm.tokens),
-            splits: tune::of(shape, "splits", gemm.splits),
-            fp8_input,
-        }
+        best(tokens, any_splits)
     }
 
     /// The rates are per SM and cycle, fitted on Hopper; what matters is their ratios, which other cards roughly share.
@@ -176,7 +177,10 @@ impl Target {
         let unit = shape.format.unit_columns();
         let tile =
             ((shape.columns / unit).div_ceil(gemm.splits) * unit) as f64 * column + 500.0 + height * width / 16.0;
-        let waves = (shape.rows / gemm.rows * tokens.div_ceil(gemm.tokens) * gemm.splits).div_ceil(self.sms);
+        // The WMMA kernel hides its latencies by running two blocks on an SM, each at half the speed or less.
+        let resident = if self.hopper || 4 * (gemm.rows + gemm.tokens) * 144 > self.shared_bytes { 1 } else { 2 };
+        let tile = tile * if self.hopper { 1.0 } else { 3.0 };
+        let waves = (shape.rows / gemm.rows * tokens.div_ceil(gemm.tokens) * gemm.splits).div_ceil(self.sms * resident);
         let (computing, reading) = (waves as f64 * tile, shape.bytes() as f64 / (MEMORY_BYTES * sms));
 
         let summing = match gemm.splits {
@@ -200,34 +204,103 @@ impl Target {
         let scale_bytes = shape.format.group.map_or(0, |group| 4 * gemm.rows * stage_columns.div_ceil(group));
         let stage_bytes = input_bytes + gemm.rows * stage_columns * shape.format.bits() / 8 + scale_bytes + 16;
         let fixed_bytes = 68 * gemm.rows;
-        let budget = self.shared_bytes - if narrow { SPARED_SHARED_BYTES } else { 0 };
-        let stages = ((budget - fixed_bytes) / stage_bytes).min(tune::of(shape, "stages", 6));
-        let paired = tune::of(shape, "cluster", (!narrow).into()) == 1 && shape.rows.is_multiple_of(2 * gemm.rows);
-        let shared_bytes = (fixed_bytes + stages * stage_bytes).max(self.shared_bytes / 2 + 1024);
+        let budget = if narrow { self.streaming_bytes } else { self.shared_bytes };
+        let stages = ((budget - fixed_bytes) / stage_bytes).min(6);
+        let paired = !narrow && shape.rows.is_multiple_of(2 * gemm.rows);
+        let shared_bytes = (fixed_bytes + stages * stage_bytes).max(self.claimed_bytes);
         Ring { stages, stage_columns, cluster: 1 + usize::from(paired), shared_bytes }
     }
 
     /// For a step with `tasks` tokens to attend one by one.
     pub fn kv_split(&self, heads: Heads, tasks: usize) -> KvSplit {
         if self.deterministic {
-            return KvSplit { warps: 4, most: 8, blocks: None };
+            return KvSplit { warps: 4, capacity: tasks * MOST_FIXED_SPLITS, wanted: None };
         }
-        let unsplit_blocks = tasks.max(1) * heads.kv;
-        let warps = tune::get("awarps", if unsplit_blocks <= self.sms { 8 } else { 4 });
-        let blocks = self.sms * tune::get("ablocks", 16 / warps);
-        let most = tune::get("amost", blocks.div_ceil(unsplit_blocks).clamp(2, 32));
-        KvSplit { warps, most, blocks: Some(blocks) }
+        let warps = if tasks * heads.kv <= self.sms { 8 } else { 4 };
+        // An SM holds sixteen warps of this kernel.
+        let wanted = (self.sms * 16 / warps).div_ceil(heads.kv);
+        KvSplit { warps, capacity: if tasks == 0 { 0 } else { tasks + wanted }, wanted: Some(wanted) }
     }
 }
 
 impl KvSplit {
-    /// The splits for a token that sees `pages` pages, in a step whose blocks have `all_pages` to read.
+    /// The splits for a token that sees `pages` pages, in a step whose tasks see `all_pages`.
     pub fn splits(&self, pages: usize, all_pages: usize) -> usize {
-        // Merging splits takes about as long as a block needs for sixteen pages.
-        if pages <= 16 {
-            return 1;
+        // A merge takes about as long as a block needs for sixteen pages, and longer with every split.
+        match self.wanted {
+            _ if pages <= 16 => 1,
+            None => pages.div_ceil(16).min(MOST_FIXED_SPLITS),
+            Some(wanted) => {
+                let share = all_pages.div_ceil(wanted).max(pages.isqrt()).max(8);
+                ((pages + share / 2) / share).max(1)
+            }
         }
-        let share = self.blocks.map_or(16, |blocks| all_pages.div_ceil(blocks)).max(8);
-        ((pages + share / 2) / share).clamp(1, self.most)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cuda::matrix::Format;
+    use crate::cuda::tests::CARDS;
+
+    fn targets() -> impl Iterator<Item = Target> {
+        let on_card =
+            |card| crate::selftest::paths().map(|(_, options)| Target::new(&crate::cuda::tests::card(card), options));
+        CARDS.into_iter().flat_map(on_card)
+    }
+
+    fn shapes() -> impl Iterator<Item = Shape> {
+        let formats = [
+            (None, None),
+            (Some(Code::Fp8), None),
+            (Some(Code::Fp8), Some(32)),
+            (Some(Code::Int4), Some(32)),
+            (Some(Code::Int4), Some(128)),
+        ];
+        let sizes =
+            [(128, 128), (640, 640), (19_072, 3584), (3584, 18_944), (57_344, 8192), (8192, 28_672), (152_064, 896)];
+        formats.into_iter().flat_map(move |(code, group)| {
+            sizes.map(|(rows, columns)| Shape { format: Format { code, group, fine_scales: false }, rows, columns })
+        })
+    }
+
+    #[test]
+    fn every_choice_fits_its_card() {
+        for (target, shape) in targets().flat_map(|target| shapes().map(move |shape| (target.clone(), shape))) {
+            for tokens in 1..=GEMV_MOST_TOKENS {
+                let plan = target.gemv(shape, tokens);
+                assert!(
+                    plan.shared_bytes <= target.shared_bytes && plan.tiles * plan.split <= 32,
+                    "{shape:?} {plan:?}"
+                );
+                assert!(plan.window_steps > 0 && plan.window_steps.is_multiple_of(plan.split), "{shape:?} {plan:?}");
+            }
+            for tokens in [1, 33, 100, 256, 300, 2304] {
+                let gemm = target.gemm(shape, tokens, false);
+                assert!(
+                    shape.rows.is_multiple_of(gemm.rows) && gemm.splits * shape.format.unit_columns() <= shape.columns
+                );
+                if target.hopper {
+                    let ring = target.ring(shape, gemm);
+                    assert!(ring.stages >= 2 && ring.shared_bytes <= target.shared_bytes, "{shape:?} {gemm:?}");
+                }
+                assert!(!target.deterministic || gemm.splits == target.gemm(shape, 1, false).splits);
+            }
+        }
+    }
+
+    #[test]
+    fn splits_fit_their_launch_and_go_to_the_long_sequences() {
+        let heads = Heads { query: 32, kv: 8, size: 128 };
+        for target in targets() {
+            for lengths in [vec![1], vec![8192], vec![17; 256], vec![130; 64], [vec![4096], vec![10; 63]].concat()] {
+                let split = target.kv_split(heads, lengths.len());
+                let splits: Vec<usize> =
+                    lengths.iter().map(|&pages| split.splits(pages, lengths.iter().sum())).collect();
+                assert!(splits.iter().sum::<usize>() <= split.capacity, "{splits:?}");
+                assert!(lengths[0] < 4096 || splits[0] >= 8, "{splits:?}");
+            }
+        }
     }
 }
