@@ -7,6 +7,8 @@
 //         unpacked in registers. One warp loads weights, starting while the previous kernel still runs, and another
 //         loads inputs. The blocks of a cluster take neighbouring rows and load their common inputs once.
 // Bytes:  a 128 x 256 tile does 85 FLOP per byte that it takes from L2, too few to keep up; 128 with a cluster.
+// Sums:   f32, except that the FP8 tensor cores keep fewer bits. That adds about 0.1% at 14,336 columns, where
+//         rounding the inputs to e4m3 adds about 3%.
 // Order:  each sum runs over K in order whatever the tile, so a token's result does not depend on the others.
 #include "gemm.cuh"
 #include "hopper.cuh"

@@ -81,7 +81,7 @@ struct HeadSlice {
     UNROLLED_FOR (int i = 0; i < 8; i++) {
       const float a = values[0][i], b = values[1][i];
       // Masked positions are multiplied by zero, not skipped, and a page keeps what its last owner left: so a
-      // cached value must be finite. A NaN still shows, through its key.
+      // cached value must be finite. A NaN in the input still shows, through the query.
       values[0][i] = is_value() ? finite(a) : fmaf(a, cosines[i], -b * sines[i]) * layer.rope_magnitude;
       values[1][i] = is_value() ? finite(b) : fmaf(b, cosines[i], a * sines[i]) * layer.rope_magnitude;
     }

@@ -56,9 +56,17 @@ pub trait Backend: Sized {
     /// The KV cache.
     fn new_kv(&mut self, shape: KvShape) -> Result<Self::Kv>;
 
-    /// Prepares everything that `pass` will need at any batch size (kernels, graphs, a few hundred MiB of
-    /// scratch at most), so that no step waits.
-    fn warm_up(
+    /// Compiles the kernels and allocates the scratch that `pass` needs at any batch size, so that no step waits.
+    /// Nothing runs, so a cache of one page will do: call it before the real one is sized.
+    fn prepare(
+        &mut self,
+        _step: &mut Self::Step,
+        _pass: impl FnMut(&mut Self, &Self::Step) -> Result<()>,
+    ) -> Result<()> {
+        Ok(())
+    }
+    /// Records `pass` for [`forward`](Self::forward) to replay, at each size of a decode step.
+    fn record(
         &mut self,
         _step: &mut Self::Step,
         _pass: impl FnMut(&mut Self, &Self::Step) -> Result<()>,

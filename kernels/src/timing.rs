@@ -65,7 +65,7 @@ pub fn time_cuda(ordinal: usize, filter: Option<&str>, report: &mut dyn FnMut(Ti
         let mut cuda = Cuda::open(ordinal, Options { portable, ..Options::default() })?;
         let wanted =
             || operations.iter().filter(|(kernel, _)| format!("{kernel} {path}").contains(filter.unwrap_or("")));
-        cuda.prepare(|cuda| wanted().try_for_each(|(_, operation)| operation.time(cuda).map(drop)))?;
+        cuda.compile_for(|cuda| wanted().try_for_each(|(_, operation)| operation.time(cuda).map(drop)))?;
         for (kernel, operation) in wanted() {
             for (shape, microseconds, Cost { bytes, flops, .. }) in operation.time(&mut cuda)? {
                 report(Timing {

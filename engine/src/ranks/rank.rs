@@ -1,6 +1,6 @@
 //! One backend with its shard of the model.
 
-use warpline_kernels::{Backend, Batch, KernelTime, Limits, Mask, PAGE_TOKENS, Picked};
+use warpline_kernels::{Backend, Batch, KernelTime, KvShape, Limits, Mask, PAGE_TOKENS, Picked};
 use warpline_models::{Checkpoint, Decoder, Progress, Scratch, Shard};
 
 use super::layout::Seat;
@@ -50,8 +50,11 @@ impl<B: Backend> Rank<B> {
         let decoder = Decoder::load(&mut backend, checkpoint, plan.shard, plan.quantize, progress)
             .map_err(plan.if_full("the weights", "freeing memory"))?;
         let (what, fix) = ("a step's buffers", "a lower --max-num-batched-tokens or --max-num-seqs");
-        let scratch = decoder.scratch(&mut backend, &plan.limits).map_err(plan.if_full(what, fix))?;
-        let step = backend.new_step(&plan.limits).map_err(plan.if_full(what, fix))?;
+        let mut scratch = decoder.scratch(&mut backend, &plan.limits).map_err(plan.if_full(what, fix))?;
+        let mut step = backend.new_step(&plan.limits).map_err(plan.if_full(what, fix))?;
+        let mut kv = backend.new_kv(KvShape { pages: 1, ..plan.kv_shape }).map_err(plan.if_full(what, fix))?;
+        let pass = |backend: &mut B, step: &B::Step| decoder.forward(backend, step, &mut kv, &mut scratch);
+        backend.prepare(&mut step, pass).map_err(plan.if_full(what, fix))?;
         Ok(Self { step, kv: None, scratch, decoder, backend, plan })
     }
 
@@ -61,14 +64,14 @@ impl<B: Backend> Rank<B> {
         Ok(Room::new(config, seat, memory_before, self.backend.memory()?, &limits, kv_shape.page_bytes()))
     }
 
-    /// Allocates the cache and warms up.
+    /// Allocates the cache and records the graphs.
     pub(super) fn allocate(&mut self, pages: usize) -> Result<()> {
         let Self { backend, step, decoder, scratch, kv, plan } = self;
         plan.kv_shape.pages = pages;
         let (what, fix) = ("the KV cache and graphs", "a lower --gpu-memory-utilization or --kv-cache-tokens");
         let kv = kv.insert(backend.new_kv(plan.kv_shape).map_err(plan.if_full(what, fix))?);
         let pass = |backend: &mut B, step: &B::Step| decoder.forward(backend, step, kv, scratch);
-        backend.warm_up(step, pass).map_err(plan.if_full(what, fix))
+        backend.record(step, pass).map_err(plan.if_full(what, fix))
     }
 
     /// The sizes of the whole group, whose shards are alike, with a note if the context had to be shortened.

@@ -97,7 +97,7 @@ pub struct Stream {
     pub(super) pending_epsilon: Option<f32>,
 }
 
-/// Memory that the backend uses within one operation. Warm-up grows it to the most that any step needs.
+/// Memory that the backend uses within one operation. `prepare` grows it to the most that any step needs.
 #[derive(Default)]
 pub struct Scratch {
     /// The last is in use; a graph may still name the others.
@@ -107,9 +107,8 @@ pub struct Scratch {
 impl Scratch {
     /// At least `bytes`, which are zeros when new.
     pub fn reserve(&mut self, queue: &Queue, bytes: usize) -> Result<&Allocation> {
-        let held = self.allocations.last().map(|allocation| allocation.bytes);
-        if held.is_none_or(|held| held < bytes) {
-            self.allocations.push(queue.allocate(bytes.max(held.unwrap_or(0) * 3 / 2))?);
+        if self.allocations.last().is_none_or(|held| held.bytes < bytes) {
+            self.allocations.push(queue.allocate(bytes)?);
         }
         Ok(self.allocations.last().expect("one was just made"))
     }

@@ -6,8 +6,9 @@ use std::ptr::null_mut;
 
 use cudarc::driver::sys::{self, CUfunction_attribute as FunctionAttribute, CUlaunchAttributeID as AttributeId};
 
+use super::card::Card;
 use super::compiler::{Compiler, Kernel};
-use super::driver::{Card, Queue, call};
+use super::driver::{Queue, call};
 use crate::Result;
 use crate::profile::Cost;
 

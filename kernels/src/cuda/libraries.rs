@@ -68,7 +68,7 @@ fn children(parent: &Path, prefix: &str) -> Vec<PathBuf> {
         .filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix))
         .map(|entry| entry.path())
         .collect();
-    paths.sort_by(|a, b| b.cmp(a));
+    paths.sort_by_key(|path| std::cmp::Reverse((path.as_os_str().len(), path.clone())));
     paths
 }
 

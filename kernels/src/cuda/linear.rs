@@ -142,12 +142,15 @@ impl Cuda {
             }
             (piece_column, column) = (piece_column + segment.shape.rows, column + segment.rows);
         }
-        let gate = match (matrix.stacking, &matrix.segments[..]) {
-            (Stacking::Rows, _) => return Ok(()),
-            (Stacking::SwiGlu, [_]) => Gate::Interleaved,
-            (Stacking::SwiGlu, segments) => Gate::UpAt(segments[0].shape.rows),
-        };
-        self.sum_splits(pieces, 1, gate, results, matrix.outputs)
+        // The padding is written too, as other products write it, so that no NaN of theirs stays there.
+        let rows = matrix.segments[0].shape.rows;
+        match (matrix.stacking, matrix.segments.len()) {
+            (Stacking::Rows, _) => Ok(()),
+            (Stacking::SwiGlu, 1) => self.sum_splits(pieces, 1, Gate::Interleaved, results, rows / 2),
+            (Stacking::SwiGlu, _) => {
+                self.sum_splits(pieces, 1, Gate::UpAt(rows), results, matrix.outputs.next_multiple_of(PADDING / 2))
+            }
+        }
     }
 
     fn product(&mut self, inputs: Inputs, segment: &Segment, results: Results) -> Result<()> {

@@ -1,10 +1,11 @@
 //! The CUDA backend.
 //!
 //! The kernels are in `kernels/cuda`. `tiles` chooses among them, `linear`, `residual`, `attention` and `sample`
-//! launch them, and `graphs` records and times whole passes. The driver, NVRTC and NCCL are loaded at run time.
+//! launch them, and `graphs` records whole passes. The driver, NVRTC and NCCL are loaded at run time.
 
 mod attention;
 mod buffers;
+mod card;
 mod collectives;
 mod compiler;
 mod driver;
@@ -22,23 +23,27 @@ mod step;
 #[cfg(test)]
 mod tests;
 mod tiles;
+mod timer;
+mod upload;
 
 use std::collections::HashMap;
 
 use attention::{Kv, Rope};
 use buffers::{Norm, PADDING, Rows, Scratch, Stream};
+use card::Card;
+pub use card::device_count;
 use compiler::Compiler;
-pub use driver::device_count;
-use driver::{Card, Graph, Queue};
+use driver::{Graph, Queue};
 use half::bf16;
 use launcher::Launcher;
 use linear::Results;
-use matrix::{Matrix, Staging};
+use matrix::Matrix;
 use nccl::{Communicator, Nccl};
 pub use nccl::{NcclAbort, NcclId};
 use residual::Update;
 use step::{Step, StepShape};
 use tiles::{GEMV_MOST_TOKENS, Target};
+use upload::Staging;
 
 use crate::{
     Attention, Backend, Batch, Device, Input, KernelTime, KvShape, Limits, Mask, Memory, Options, Output, Part, Picked,
@@ -51,6 +56,8 @@ pub struct Cuda {
     graphs: HashMap<StepShape, Graph>,
     group: Option<Communicator>,
     uses_graphs: bool,
+    /// The pages of the cache that the graphs name.
+    kv_pages: usize,
     target: Target,
     scratch: Scratches,
     staging: Option<Staging>,
@@ -79,7 +86,7 @@ impl Scratches {
 
 /// What was found of the driver, the cards, NVRTC and NCCL, or how to get what was not.
 pub fn survey() -> Vec<(&'static str, Result<String>)> {
-    let driver = driver::start();
+    let driver = card::start_driver();
     let compiler = Compiler::find(*driver.as_ref().unwrap_or(&13_000));
     let cards = (0..device_count().unwrap_or(0)).map(|ordinal| {
         let describe = |card: Card| format!("{ordinal}: {}, {}, {} SMs", card.name, card.target(), card.sms);
@@ -90,7 +97,7 @@ pub fn survey() -> Vec<(&'static str, Result<String>)> {
     let nccl = Nccl::get().map(|Nccl { version, found, .. }| {
         format!("{}.{}.{}, {}", version / 10_000, version / 100 % 100, version % 100, found.path.display())
     });
-    let driver = driver.map(|version| format!("CUDA {}", driver::version_text(version)));
+    let driver = driver.map(|version| format!("CUDA {}", card::version_text(version)));
     [("driver", driver)].into_iter().chain(cards).chain([("NVRTC", nvrtc), ("NCCL", nccl)]).collect()
 }
 
@@ -98,7 +105,7 @@ impl Cuda {
     /// Opens a card. `WARPLINE_NO_DEPENDENT_LAUNCH=1` keeps kernels from overlapping, and must change no result.
     pub fn open(ordinal: usize, options: Options) -> Result<Self> {
         let card = Card::query(ordinal)?;
-        Ok(Self::on(card, Compiler::find(driver::start()?)?, Queue::open(ordinal)?, options))
+        Ok(Self::on(card, Compiler::find(card::start_driver()?)?, Queue::open(ordinal)?, options))
     }
 
     fn on(card: Card, compiler: Compiler, queue: Queue, options: Options) -> Self {
@@ -109,6 +116,7 @@ impl Cuda {
             graphs: HashMap::new(),
             group: None,
             uses_graphs: !options.no_graphs,
+            kv_pages: 0,
             target,
             scratch: Scratches::default(),
             staging: None,
@@ -180,11 +188,17 @@ impl Backend for Cuda {
     }
 
     fn new_kv(&mut self, shape: KvShape) -> Result<Kv> {
+        self.graphs.clear();
+        self.kv_pages = shape.pages;
         Kv::new(&self.launcher.queue, shape)
     }
 
-    fn warm_up(&mut self, step: &mut Step, pass: impl FnMut(&mut Self, &Step) -> Result<()>) -> Result<()> {
+    fn prepare(&mut self, step: &mut Step, pass: impl FnMut(&mut Self, &Step) -> Result<()>) -> Result<()> {
         self.prepare_every_step(step, pass)
+    }
+
+    fn record(&mut self, step: &mut Step, pass: impl FnMut(&mut Self, &Step) -> Result<()>) -> Result<()> {
+        self.record_every_bucket(step, pass)
     }
 
     fn load_step(&mut self, step: &mut Step, batch: &Batch) -> Result<()> {

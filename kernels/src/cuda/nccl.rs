@@ -17,8 +17,7 @@ use super::driver::{Address, Queue};
 use super::libraries::{Found, Wanted};
 use crate::{Error, Result};
 
-/// How long an abort waits for the rank's own thread to come out of NCCL, before taking it to be stuck there.
-const ABORT_PATIENCE: Duration = Duration::from_secs(1);
+/// How long a rank that is closing waits for NCCL to let go.
 const RELEASE_PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Nccl {
@@ -41,9 +40,10 @@ impl Nccl {
         if let Some(nccl) = NCCL.get() {
             return Ok(nccl);
         }
+        let for_cuda_12 = super::card::start_driver().is_ok_and(|version| version < 13_000);
+        let pip_package = if for_cuda_12 { "nvidia-nccl-cu12" } else { "nvidia-nccl-cu13" };
         let file_names = vec!["libnccl.so.2", "libnccl.so"];
-        let found =
-            Wanted { title: "NCCL", variable: "WARPLINE_NCCL", file_names, pip_package: "nvidia-nccl-cu13" }.find()?;
+        let found = Wanted { title: "NCCL", variable: "WARPLINE_NCCL", file_names, pip_package }.find()?;
         // SAFETY: the types are those of nccl.h, and `found` is kept beside the functions.
         let nccl = unsafe {
             let mut version = 0;
@@ -94,7 +94,7 @@ struct Shared {
     aborted: AtomicBool,
     /// Set when NCCL has let go of the communicator.
     released: AtomicBool,
-    /// Held during calls, so that an abort does not free the communicator under one that is about to return.
+    /// Held during calls, so that an abort does not free the communicator under one.
     in_use: Mutex<()>,
 }
 
@@ -111,12 +111,9 @@ impl NcclAbort {
         }
         // NCCL's abort returns only after the graphs that hold the communicator are gone.
         std::thread::spawn(move || {
-            let started = Instant::now();
-            while shared.in_use.try_lock().is_err() && started.elapsed() < ABORT_PATIENCE {
-                std::thread::yield_now();
-            }
-            // SAFETY: this is the only abort, and no call starts after `aborted` is set. A call that is still inside
-            // is blocked on a peer, which is the case that the abort exists for.
+            // NCCL allows no abort during another call. A rank that is stuck in one is ended by its watchdog.
+            let _in_use = shared.in_use.lock();
+            // SAFETY: this is the only abort, no call is under way, and none starts after `aborted` is set.
             unsafe { (shared.nccl.abort)(shared.raw as ncclComm_t) };
             shared.released.store(true, Ordering::SeqCst);
         });
@@ -146,8 +143,9 @@ impl Communicator {
 
     fn call(&self, doing: &str, call: impl FnOnce(&Nccl, ncclComm_t) -> c_int) -> Result<()> {
         let shared = &*self.abort.0;
-        let _in_use = shared.in_use.lock();
-        if shared.aborted.load(Ordering::SeqCst) {
+        // Only the abort competes for the lock, and it may hold it until this thread has dropped its graphs.
+        let in_use = shared.in_use.try_lock();
+        if in_use.is_err() || shared.aborted.load(Ordering::SeqCst) {
             return Err(Error::Fault("the collectives were aborted".into()));
         }
         shared.nccl.check(doing, call(shared.nccl, shared.raw as ncclComm_t))

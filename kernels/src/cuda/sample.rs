@@ -52,7 +52,7 @@ pub struct Sampler {
 impl Sampler {
     pub fn new(queue: &Queue, limits: &Limits) -> Result<Self> {
         // Room for a mask on every pick. Only a batch with vast biases as well makes it grow.
-        let extras_bytes = 4 * limits.picks * (1024 + limits.vocabulary.div_ceil(32));
+        let extras_bytes = 4 * (limits.picks * (1024 + limits.vocabulary.div_ceil(32))).next_power_of_two();
         let flight = || {
             let results = Pinned::new(limits.picks * size_of::<RawPicked>())?;
             Ok(Flight { results, extras: Pinned::new(extras_bytes)?, done: Event::new(false)?, wanted: Vec::new() })
@@ -72,6 +72,10 @@ impl Sampler {
 
     pub fn kernel() -> Kernel {
         Kernel::new("sample")
+    }
+
+    pub fn has_room(&self) -> bool {
+        !self.idle.is_empty()
     }
 
     /// Starts a step of `picks` picks.
@@ -131,7 +135,7 @@ impl Sampler {
             *staged = Pinned::new(8 * words)?;
         }
         staged.values()[..words].copy_from_slice(&self.extras);
-        let extras = self.device_extras.reserve(queue, 4 * words)?;
+        let extras = self.device_extras.reserve(queue, 4 * words.next_power_of_two())?;
         queue.write_pinned(extras, staged, 4 * words).map(|()| Some(extras))
     }
 }

@@ -14,7 +14,7 @@ use super::tiles::{TOKEN_GRAIN, Target};
 use crate::{Batch, Limits, PAGE_TOKENS, Result, Sequence, Token};
 
 /// A run of at most this many tokens, such as a token and its drafts, is attended token by token.
-const MOST_TASK_TOKENS: usize = 8;
+pub const MOST_TASK_TOKENS: usize = 8;
 
 /// The size of `Split` in `cuda/attention_split_kv.cu`.
 const SPLIT_WORDS: usize = 3;
@@ -141,6 +141,7 @@ impl Step {
 
     /// The same with a given shape. Rows that the batch does not fill are padding, which touches no page.
     pub(super) fn load_as(&mut self, queue: &Queue, target: &Target, batch: &Batch, shape: StepShape) -> Result<()> {
+        assert!(self.sampler.has_room(), "at most two steps are in flight, so the older staging is free");
         self.shape = shape;
         self.spans.clear();
         self.spans.extend(

@@ -4,8 +4,9 @@
 use std::collections::BTreeSet;
 use std::io::Write;
 
+use super::card::Card;
 use super::compiler::{Compiler, Kernel};
-use super::driver::{Card, ON_PAPER, Queue};
+use super::driver::{ON_PAPER, Queue};
 use super::{Cuda, sources};
 use crate::Options;
 use crate::parallel::map_in_parallel;

@@ -1,6 +1,6 @@
 //! Which kernel runs an operation, and with what tiles: plain functions of the shape and the card.
 
-use super::driver::Card;
+use super::card::Card;
 use super::matrix::Shape;
 use super::sources::WGMMA_WIDTHS;
 use crate::{Code, Heads, Options};

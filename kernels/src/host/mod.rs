@@ -111,7 +111,7 @@ impl<A: Arithmetic> Host<A> {
         self.exchange = Some(exchange);
     }
 
-    fn record(&mut self, started: Instant, cost: impl FnOnce() -> Cost) {
+    fn note(&mut self, started: Instant, cost: impl FnOnce() -> Cost) {
         if let Some(profile) = &mut self.profile {
             profile.add(cost(), started.elapsed().as_secs_f64() * 1e6);
         }
@@ -122,7 +122,7 @@ impl<A: Arithmetic> Host<A> {
         let started = Instant::now();
         let Some(exchange) = self.exchange.as_mut().filter(|_| x.count() > 0) else { return Ok(vec![x.clone()]) };
         let all = exchange.all_gather(&x.values)?;
-        self.record(started, || Cost::moving(name, size_of_val(&x.values[..])));
+        self.note(started, || Cost::moving(name, size_of_val(&x.values[..])));
         Ok(all.chunks(x.values.len()).map(|values| Rows { width: x.width, values: values.to_vec() }).collect())
     }
 
@@ -151,9 +151,7 @@ impl<A: Arithmetic> Host<A> {
                 result
             }
         };
-        self.record(started, || {
-            Cost::linear("linear", rows, matrix.columns, input.count(), Self::matrix_bytes(matrix))
-        });
+        self.note(started, || Cost::linear("linear", rows, matrix.columns, input.count(), Self::matrix_bytes(matrix)));
         result
     }
 }
@@ -310,7 +308,7 @@ impl<A: Arithmetic> Backend for Host<A> {
             })
         }));
         let spans = step.batch.sequences.iter().map(|sequence| sequence.start..sequence.end());
-        self.record(started, || Cost::attention("attention", spans, window, heads, cache.dtype()));
+        self.note(started, || Cost::attention("attention", spans, window, heads, cache.dtype()));
         Ok(())
     }
 

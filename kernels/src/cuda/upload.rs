@@ -1,0 +1,324 @@
+//! Bringing weights to the device: through pinned memory, and then through the kernel that packs them.
+
+use std::borrow::Cow;
+
+use super::Cuda;
+use super::buffers::PADDING;
+use super::driver::{Address, Allocation, Event, Pinned, Queue};
+use super::launcher::{Launch, arguments};
+use super::matrix::{Format, Matrix, Segment, Shape};
+use crate::numerics::round_to_bf16;
+use crate::parallel::cores;
+use crate::profile::Cost;
+use crate::quantize::{GROUP_SIZES, Grouping, NO_COLUMN, Settled};
+use crate::{Code, Dense, Dtype, Part, Quant, Quantized, Result, Stacking, Values, Weights};
+
+/// Weights pass through two pinned slabs of this size: one is filled while the other is copied.
+const SLAB_BYTES: usize = 32 << 20;
+/// One thread copies from the page cache at a fraction of the bus's speed.
+const MOST_COPY_THREADS: usize = 8;
+const PANEL_ROWS: usize = 64;
+const ZERO_POINT_BITS: u32 = 31;
+
+/// A part, with its format decided.
+struct Incoming<'a> {
+    format: Format,
+    values: IncomingValues<'a>,
+    rows: usize,
+    bias: Option<&'a [f32]>,
+    /// Where its rows go.
+    place: Place,
+}
+
+enum IncomingValues<'a> {
+    /// To be rounded or quantized on the device.
+    Dense(&'a Dense<'a>),
+    Codes(Cow<'a, Quantized>, Grouping),
+}
+
+#[derive(Clone, Copy, Default)]
+struct Place {
+    first_row: usize,
+    /// 0 for interleaved gate rows, 1 for up rows.
+    gate_half: Option<usize>,
+}
+
+impl Place {
+    fn stored_row(self, row: usize) -> usize {
+        self.gate_half.map_or(self.first_row + row, |half| row / 8 * 16 + half * 8 + row % 8)
+    }
+}
+
+impl<'a> Incoming<'a> {
+    fn new(part: &'a Part) -> Self {
+        let (format, values) = Self::on_device(&part.weights).unwrap_or_else(|| {
+            let Settled::Quantized(codes) = part.weights.settle() else {
+                unreachable!("bf16 is always packed on the device")
+            };
+            let grouping = codes.grouping();
+            let per_row = codes.code != Code::Int4 && grouping.runs.iter().all(|&run| run == grouping.runs[0]);
+            let fine_scales = !per_row && codes.scales.iter().any(|&scale| round_to_bf16(scale) != scale);
+            let format = Format { code: Some(codes.code), group: (!per_row).then_some(grouping.size), fine_scales };
+            (format, IncomingValues::Codes(codes, grouping))
+        });
+        Self { format, values, rows: part.weights.rows(), bias: part.bias.as_deref(), place: Place::default() }
+    }
+
+    /// Dense weights, unless they are to be cut within a chunk of int4.
+    fn on_device(weights: &'a Weights) -> Option<(Format, IncomingValues<'a>)> {
+        let Weights::Dense(dense) = weights else { return None };
+        let group = match dense.quant {
+            Some(Quant::Int4 { group }) => {
+                Some(GROUP_SIZES.into_iter().find(|size| group % size == 0 && dense.columns.start % size == 0)?)
+            }
+            _ => None,
+        };
+        Some((Format { code: dense.quant.map(Quant::code), group, fine_scales: false }, IncomingValues::Dense(dense)))
+    }
+
+    fn order(&self) -> Option<&Vec<u32>> {
+        match &self.values {
+            IncomingValues::Dense(_) => None,
+            IncomingValues::Codes(_, grouping) => grouping.order.as_ref(),
+        }
+    }
+
+    fn stacks_with(&self, other: &Self) -> bool {
+        (self.format.code, self.format.group, self.order()) == (other.format.code, other.format.group, other.order())
+    }
+}
+
+/// `Source` in `cuda/pack.cu`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+struct SourceArgument {
+    values: Address,
+    seed: u64,
+    first_random_row: u64,
+    kind: i32,
+    rows: i32,
+    width: i32,
+    first_column: i32,
+    columns: i32,
+    int4_group: i32,
+    deviation: f32,
+}
+
+/// `Kind` in `cuda/pack.cu`.
+enum Kind {
+    StoredBf16,
+    StoredF16,
+    StoredF32,
+    Random,
+    Codes,
+}
+
+/// The way from host memory to the device, kept only while weights load.
+pub struct Staging {
+    slabs: [(Pinned, Event); 2],
+    device: Allocation,
+}
+
+impl Staging {
+    fn new(queue: &Queue) -> Result<Self> {
+        let slab = || Ok((Pinned::new(SLAB_BYTES)?, Event::new(false)?));
+        Ok(Self { slabs: [slab()?, slab()?], device: queue.allocate(SLAB_BYTES)? })
+    }
+
+    /// Queues the upload of `rows` rows, each written by `fill`.
+    fn send(
+        &mut self,
+        queue: &Queue,
+        rows: usize,
+        row_bytes: usize,
+        fill: impl Fn(usize, &mut [u8]) + Sync,
+    ) -> Result<Address> {
+        self.slabs.swap(0, 1);
+        let (slab, copied) = &mut self.slabs[0];
+        copied.wait()?;
+        let bytes = &mut slab.values::<u8>()[..rows * row_bytes];
+        let thread_rows = rows.div_ceil(cores().min(MOST_COPY_THREADS)).max((1 << 20) / row_bytes).max(1);
+        std::thread::scope(|scope| {
+            for (thread, share) in bytes.chunks_mut(thread_rows * row_bytes).enumerate() {
+                let fill = &fill;
+                scope.spawn(move || {
+                    (thread * thread_rows..).zip(share.chunks_mut(row_bytes)).for_each(|(row, to)| fill(row, to))
+                });
+            }
+        });
+        queue.write_pinned(&self.device, slab, rows * row_bytes)?;
+        copied.record(queue)?;
+        Ok(self.device.address)
+    }
+}
+
+impl Cuda {
+    pub(super) fn build_matrix(&mut self, parts: &[Part], stacking: Stacking) -> Result<Matrix> {
+        let _range = nvtx::range!("load");
+        let inputs = stacking.check(parts);
+        let mut parts: Vec<Incoming> = parts.iter().map(Incoming::new).collect();
+        let outputs =
+            if stacking == Stacking::SwiGlu { parts[0].rows } else { parts.iter().map(|part| part.rows).sum() };
+        let segments = if parts.iter().all(|part| part.stacks_with(&parts[0])) {
+            vec![self.build_segment(&mut parts, stacking == Stacking::SwiGlu, inputs)?]
+        } else {
+            parts.chunks_mut(1).map(|part| self.build_segment(part, false, inputs)).collect::<Result<_>>()?
+        };
+        Ok(Matrix { segments, stacking, inputs, outputs })
+    }
+
+    fn build_segment(&mut self, parts: &mut [Incoming], interleaved: bool, inputs: usize) -> Result<Segment> {
+        let mut rows = 0;
+        for (index, part) in parts.iter_mut().enumerate() {
+            part.place = if interleaved {
+                Place { first_row: 0, gate_half: Some(index) }
+            } else {
+                Place { first_row: rows, gate_half: None }
+            };
+            rows += part.rows;
+        }
+        let format = Format { fine_scales: parts.iter().any(|part| part.format.fine_scales), ..parts[0].format };
+        let columns = parts[0].order().map_or(inputs, Vec::len).next_multiple_of(format.unit_columns());
+        let shape = Shape { format, rows: rows.next_multiple_of(PADDING), columns };
+
+        // Scales that come from the host; the device adds those of the parts that it quantizes.
+        let queue = &self.launcher.queue;
+        let (mut group_scales, mut row_scales, mut bias) = (Vec::new(), Vec::new(), Vec::new());
+        for part in parts.iter() {
+            for (row, &value) in part.bias.into_iter().flatten().enumerate() {
+                bias.resize(shape.rows, 0.0);
+                bias[part.place.stored_row(row)] = value;
+            }
+            let IncomingValues::Codes(codes, grouping) = &part.values else { continue };
+            group_scales.resize(shape.group_scale_bytes() / 4, 0);
+            row_scales.resize(shape.rows, 0.0);
+            for row in 0..part.rows {
+                let (at, mut scales) = (part.place.stored_row(row), codes.run_scales(row, &grouping.runs));
+                let Some(group) = format.group else {
+                    row_scales[at] = scales.next().map_or(0.0, |(scale, _)| scale);
+                    continue;
+                };
+                let first = at / PANEL_ROWS * (columns / group) * PANEL_ROWS
+                    + at % PANEL_ROWS / 16 * 16
+                    + at % 8 * 2
+                    + at % 16 / 8;
+                for (run, (scale, zero)) in scales.enumerate() {
+                    let kept = if codes.code == Code::Int4 { !ZERO_POINT_BITS } else { u32::MAX };
+                    group_scales[first + run * PANEL_ROWS] = scale.to_bits() & kept | u32::from(zero);
+                }
+            }
+        }
+        let filled = |bytes: usize, values: &[u32]| {
+            let allocation = queue.allocate(bytes)?;
+            queue.write(&allocation, values).map(|()| allocation)
+        };
+        let order = parts[0].order().map(|order| {
+            let mut order = order.clone();
+            order.resize(columns.next_multiple_of(PADDING), NO_COLUMN);
+            queue.upload(&order)
+        });
+        let has_row_scales = format.code.is_some() && format.group.is_none();
+        let segment = Segment {
+            shape,
+            rows,
+            interleaved,
+            order: order.transpose()?,
+            codes: queue.allocate(shape.code_bytes())?,
+            group_scales: format.group.map(|_| filled(shape.group_scale_bytes(), &group_scales)).transpose()?,
+            row_scales: has_row_scales
+                .then(|| filled(4 * shape.rows, bytemuck::cast_slice(&row_scales)))
+                .transpose()?,
+            bias: (!bias.is_empty()).then(|| queue.upload(&bias)).transpose()?,
+        };
+        parts.iter().try_for_each(|part| self.pack_part(part, &segment))?;
+        Ok(segment)
+    }
+
+    fn pack_part(&mut self, part: &Incoming, segment: &Segment) -> Result<()> {
+        let dense = match &part.values {
+            IncomingValues::Dense(dense) => dense,
+            IncomingValues::Codes(codes, grouping) => {
+                let columns = grouping.order.as_ref().map_or(codes.group_of_column.len(), Vec::len);
+                let source = SourceArgument {
+                    kind: Kind::Codes as i32,
+                    width: columns as i32,
+                    columns: columns as i32,
+                    ..Default::default()
+                };
+                return self.stream_rows(source, part, segment, columns, |row, to| {
+                    to.copy_from_slice(&codes.ordered_row(row, grouping))
+                });
+            }
+        };
+        let source = SourceArgument {
+            rows: dense.rows as i32,
+            width: dense.width as i32,
+            first_column: dense.columns.start as i32,
+            columns: dense.columns.len() as i32,
+            int4_group: if let Some(Quant::Int4 { group }) = dense.quant { group as i32 } else { 1 },
+            ..Default::default()
+        };
+        match dense.values {
+            Values::Random { seed, deviation, first_row } => {
+                let source = SourceArgument {
+                    kind: Kind::Random as i32,
+                    seed,
+                    deviation,
+                    first_random_row: first_row as u64,
+                    ..source
+                };
+                self.pack(source, segment, part.place)
+            }
+            Values::Stored { dtype, bytes } => {
+                // Only choosing scales needs the columns of the other ranks.
+                let sent = if dense.quant.is_some() { 0..dense.width } else { dense.columns.clone() };
+                let kind = match dtype {
+                    Dtype::Bf16 => Kind::StoredBf16,
+                    Dtype::F16 => Kind::StoredF16,
+                    Dtype::F32 => Kind::StoredF32,
+                };
+                let first_column = (dense.columns.start - sent.start) as i32;
+                let source = SourceArgument { kind: kind as i32, width: sent.len() as i32, first_column, ..source };
+                self.stream_rows(source, part, segment, sent.len() * dtype.size(), |row, to| {
+                    to.copy_from_slice(&bytes[(row * dense.width + sent.start) * dtype.size()..][..to.len()]);
+                })
+            }
+        }
+    }
+
+    /// Uploads and packs a part, a slab at a time.
+    fn stream_rows(
+        &mut self,
+        source: SourceArgument,
+        part: &Incoming,
+        segment: &Segment,
+        row_bytes: usize,
+        fill: impl Fn(usize, &mut [u8]) + Sync,
+    ) -> Result<()> {
+        let slab_rows = SLAB_BYTES / row_bytes;
+        for first in (0..part.rows).step_by(slab_rows) {
+            let (queue, rows) = (&self.launcher.queue, slab_rows.min(part.rows - first));
+            let staging = match &mut self.staging {
+                Some(staging) => staging,
+                none => none.insert(Staging::new(queue)?),
+            };
+            let values = staging.send(queue, rows, row_bytes, |row, to| fill(first + row, to))?;
+            let place = Place { first_row: part.place.first_row + first, ..part.place };
+            self.pack(SourceArgument { values, rows: rows as i32, ..source }, segment, place)?;
+        }
+        Ok(())
+    }
+
+    fn pack(&mut self, source: SourceArgument, segment: &Segment, place: Place) -> Result<()> {
+        let kernel = Format { fine_scales: false, ..segment.shape.format }.kernel("pack");
+        let launch = Launch { waits: false, ..Launch::new(kernel, [(source.rows as usize).div_ceil(8), 1, 1], 256) };
+        let (first_row, gate_half) = (place.first_row as i32, place.gate_half.map_or(-1, |half| half as i32));
+        // SAFETY: the source's rows were just sent to the staging buffer, or are made on the spot, and the segment
+        // was sized for all the rows and columns of its parts.
+        unsafe {
+            self.launcher.launch(launch, arguments![source, segment.argument(), first_row, gate_half], || {
+                Cost::moving("pack", 0)
+            })
+        }
+    }
+}
