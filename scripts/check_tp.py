@@ -3,6 +3,7 @@
 
 A two-layer model is split over 2 and 4 ranks that share the card, in bf16 and int4. Its scores, with and without
 --decode, must match one rank's. Then a split server must stream a reply, and exit when a worker is killed under one.
+Last, drafts, a schema, a forced tool call and the prefix cache must work together on a split model with an FP8 cache.
 Flags that this script does not know go to the binary:
 
     scripts/check_tp.py target/release/warpline --deterministic
@@ -20,7 +21,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from local_server import LocalServer, serve
+from local_server import Json, LocalServer, serve
 
 MODEL = str(Path(__file__).resolve().parent.parent / "tests" / "fixtures" / "tiny" / "qwen2")
 LINES = "".join(json.dumps({"tokens": [(7 * index + 3) ** 2 % 300 for index in range(n)]}) + "\n" for n in (12, 5))
@@ -28,6 +29,13 @@ LINES = "".join(json.dumps({"tokens": [(7 * index + 3) ** 2 % 300 for index in r
 SMALL = ["--max-num-seqs=4", "--max-num-batched-tokens=32", "--kv-cache-tokens=2048"]
 # Ranks sum in another order, which moves bf16 activations by a last bit here and there.
 MAX_MEAN_ERROR_NATS = 0.05
+COLOURS = ["red", "green"]
+SCHEMA = {
+    "type": "object",
+    "properties": {"colour": {"enum": COLOURS}},
+    "required": ["colour"],
+    "additionalProperties": False,
+}
 
 
 class Failure(Exception):
@@ -88,6 +96,37 @@ class Checks:
         require(status == 1 and "rank 1" in server.log(), f"exit status {status}")
         return f"16 tokens streamed; exit {time.monotonic() - killed:.1f} s after rank 1 was killed"
 
+    def features(self) -> str:
+        """Under --deterministic, neither drafts nor a cached prefix may change a bit."""
+        flags = ["--deterministic", "--quant=int4", "--kv-cache-dtype=fp8"]
+        # Two favoured tokens make a reply that repeats itself, and so has drafts.
+        body = {"model": MODEL, "prompt": [5, 6] * 20, "max_tokens": 24, "temperature": 0, "logprobs": 1}
+        body["logit_bias"] = {"5": 30, "6": 30}
+
+        def complete(server: LocalServer) -> Json:
+            return json.loads(server.call("/v1/completions", body))["choices"][0]
+
+        with serve(self.command("serve", 2, *flags), self.timeout) as server:
+            plain = complete(server)
+        with serve(self.command("serve", 2, *flags, "--speculate=ngram"), self.timeout) as server:
+            require(complete(server) == plain, "drafts changed the reply")
+            require(complete(server) == plain, "the prefix cache changed the reply")
+            drafts, hits = server.counter("accepted_draft"), server.counter("prefix")
+            require(drafts > 0 and hits > 0, f"{drafts} drafts were accepted, and {hits} tokens were cached")
+            answer = ask(
+                server, response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}
+            )
+            tool = {"type": "function", "function": {"name": "paint", "parameters": SCHEMA}}
+            [call] = ask(server, tools=[tool], tool_choice=tool)["tool_calls"]
+            for text in (answer["content"], call["function"]["arguments"]):
+                require(json.loads(text) in [{"colour": colour} for colour in COLOURS], f"{text!r} breaks the schema")
+        return f"the same reply with {drafts} drafts and from the cache; the schema held"
+
+
+def ask(server: LocalServer, **fields: object) -> Json:
+    body = {"model": MODEL, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 100, **fields}
+    return json.loads(server.call("/v1/chat/completions", body))["choices"][0]["message"]
+
 
 def children(parent: int) -> Iterator[int]:
     for status in Path("/proc").glob("[0-9]*/status"):
@@ -111,7 +150,7 @@ def main() -> int:
     args, flags = parser.parse_known_args()
 
     checks = Checks(args.binary, args.card, [f"--device={args.device}", *flags], args.timeout)
-    cases: dict[str, Callable[[], str]] = {"serve tp2": checks.serve}
+    cases: dict[str, Callable[[], str]] = {"serve tp2": checks.serve, "features tp2": checks.features}
     for ranks in (2, 4):
         for quant in ("none", "int4"):
             cases[f"prefill tp{ranks} quant={quant}"] = partial(checks.compare, ranks, f"--quant={quant}")
