@@ -14,7 +14,7 @@ use crate::{Cpu, Options, Reference, Result};
 const MOST_THREADS: usize = 12;
 
 /// The most that a row of results may be off, relative to its length. Rounding to bf16 costs up to 0.2%, and a
-/// value passes through at most four such roundings; one wrong weight in a row of 4,096 already costs 1.5%.
+/// value passes through at most four such roundings; one dropped column of 4,096 costs about 1.5%.
 const TOLERANCE: f64 = 0.008;
 
 /// The result of one check.
