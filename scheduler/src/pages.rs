@@ -12,11 +12,15 @@ pub const PAGE_TOKENS: usize = 16;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PageId(pub u32);
 
-/// Names the tokens from a sequence's start to the end of one of its pages. The default is the empty prefix.
+/// Names the tokens from a sequence's start to the end of one of its pages.
 ///
 /// Names are never used twice, so evicting a page leaves the pages after it unreachable but never wrong.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(crate) struct Prefix(u64);
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Prefix {
+    /// No tokens yet, under this salt. Every longer prefix descends from one of these.
+    Empty(u128),
+    Named(u64),
+}
 
 /// What a full page holds. Lookups compare the tokens themselves, so a hash collision cannot cause a hit.
 type Key = (Prefix, [u32; PAGE_TOKENS]);
@@ -73,9 +77,9 @@ impl Pages {
         id
     }
 
-    /// The pages that hold the longest cached prefix of `tokens`, and that prefix.
-    pub fn find(&self, tokens: &[u32]) -> (Vec<PageId>, Prefix) {
-        let (mut hits, mut prefix) = (Vec::new(), Prefix::default());
+    /// The pages that hold the longest cached prefix of `tokens` under `salt`, and that prefix.
+    pub fn find(&self, salt: u128, tokens: &[u32]) -> (Vec<PageId>, Prefix) {
+        let (mut hits, mut prefix) = (Vec::new(), Prefix::Empty(salt));
         for &page_tokens in tokens.as_chunks().0 {
             let Some(&(id, longer)) = self.index.get(&(prefix, page_tokens)) else { break };
             hits.push(id);
@@ -100,7 +104,7 @@ impl Pages {
         let key = (prefix, tokens);
         self.clock += 1;
         self.pages[id.0 as usize].key = Some(key);
-        let (holder, longer) = self.index.entry(key).or_insert((id, Prefix(self.clock)));
+        let (holder, longer) = self.index.entry(key).or_insert((id, Prefix::Named(self.clock)));
         let replaced = std::mem::replace(holder, id);
         if replaced != id {
             let page = &mut self.pages[replaced.0 as usize];

@@ -74,8 +74,13 @@ impl<T> Scheduler<T> {
 
     /// Queues a sequence. It must [have work](Prompt::has_work), and fit the cache alone at its longest.
     pub fn add(&mut self, prompt: Prompt, job: T) -> SequenceId {
+        self.add_salted(prompt, 0, job)
+    }
+
+    /// Queues a sequence that shares pages only with those of the same `salt`. That of [`add`](Self::add) is zero.
+    pub fn add_salted(&mut self, prompt: Prompt, salt: u128, job: T) -> SequenceId {
         assert!(!prompt.tokens.is_empty() && prompt.has_work(), "a sequence has a pick to make");
-        let sequence = Sequence::new(prompt, job);
+        let sequence = Sequence::new(prompt, salt, job);
         assert!(sequence.max_positions <= self.limits.pages * PAGE_TOKENS, "a sequence fits the cache alone");
         let id = self.sequences.insert(sequence);
         self.waiting.insert(id);
@@ -269,7 +274,7 @@ impl<T> Scheduler<T> {
             return None;
         }
         let skippable = if sequence.by_token { 0 } else { sequence.next_pick };
-        let (hits, prefix) = self.pages.find(&sequence.tokens[..skippable]);
+        let (hits, prefix) = self.pages.find(sequence.salt, &sequence.tokens[..skippable]);
         sequence.pages_awaited = sequence.pages_short() - hits.iter().filter(|&&hit| self.pages.is_in_use(hit)).count();
         if self.pages.available() < sequence.pages_awaited {
             return None;

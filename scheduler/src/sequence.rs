@@ -34,6 +34,7 @@ impl Prompt {
 
 pub(crate) struct Sequence<T> {
     pub job: T,
+    pub salt: u128,
     /// The prompt, and what completed steps chose.
     pub tokens: Vec<u32>,
     /// Guesses at the tokens after those.
@@ -58,9 +59,10 @@ pub(crate) struct Sequence<T> {
 }
 
 impl<T> Sequence<T> {
-    pub fn new(prompt: Prompt, job: T) -> Self {
+    pub fn new(prompt: Prompt, salt: u128, job: T) -> Self {
         Self {
             job,
+            salt,
             draft: Vec::new(),
             max_positions: prompt.tokens.len() + prompt.max_tokens - 1,
             computed: 0,
@@ -71,7 +73,7 @@ impl<T> Sequence<T> {
             started: false,
             paused: false,
             pages: Vec::new(),
-            published: Default::default(),
+            published: (0, Prefix::Empty(salt)),
             pages_awaited: 0,
             tokens: prompt.tokens,
         }

@@ -52,6 +52,17 @@ fn a_page_is_shared_only_after_the_same_prefix() {
 }
 
 #[test]
+fn a_page_is_shared_only_under_the_same_salt() {
+    let mut simulation = Simulation::new(ROOMY);
+    for expected in [0, 32] {
+        // Small salts must not be taken for the names of prefixes.
+        let indices = [0, 1, 2, u128::MAX].map(|salt| simulation.add_salted(prompt(0..40, 1), salt));
+        simulation.finish();
+        assert_eq!(indices.map(|index| simulation.requests[index].cached_tokens), [Some(expected); 4]);
+    }
+}
+
+#[test]
 fn a_page_filled_by_a_lone_token_is_not_shared_within_its_step() {
     let mut simulation = Simulation::new(ROOMY);
     simulation.add(Prompt { by_token: true, ..prompt(0..17, 1) });

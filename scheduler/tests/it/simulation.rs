@@ -61,6 +61,10 @@ impl Simulation {
 
     /// Returns the request's index.
     pub fn add(&mut self, prompt: Prompt) -> usize {
+        self.add_salted(prompt, 0)
+    }
+
+    pub fn add_salted(&mut self, prompt: Prompt, salt: u128) -> usize {
         let (mut truth, mut digests) = (prompt.tokens.clone(), Vec::new());
         for position in 0..prompt.tokens.len() + prompt.max_tokens {
             let before = digests.last().copied().unwrap_or(0);
@@ -70,7 +74,7 @@ impl Simulation {
             digests.push(digest(before, truth[position]));
         }
         let next_position = if prompt.scored { 1 } else { prompt.tokens.len() };
-        let id = self.scheduler.add(prompt.clone(), self.requests.len());
+        let id = self.scheduler.add_salted(prompt.clone(), salt, self.requests.len());
         let request = Request {
             id,
             prompt,
