@@ -4,86 +4,15 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 use std::task::{Context, Poll};
-use std::time::Duration;
 
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::sync::mpsc::error::TryRecvError;
 use warpline_models::Tokenizer;
 
+use crate::event::{Event, Message, Unread};
 use crate::status::Status;
 use crate::step_loop::Command;
 use crate::text::TextStream;
-
-/// What happens to a request: `Started`, `PromptScores` if it asked, its `Token`s, then `Finished`. `Failed` may
-/// come at any point, and is then the last.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Event {
-    /// The request has left the queue.
-    Started {
-        /// The tokens of the prompt that the prefix cache supplied.
-        cached_tokens: usize,
-        /// How long it waited.
-        queued: Duration,
-    },
-    /// The scores of every token of the prompt after the first.
-    PromptScores(Vec<Scores>),
-    /// A token of the reply. A stop token is one too, and has no text of its own.
-    Token {
-        /// The token.
-        id: u32,
-        /// The text that is now certain: whole characters, and nothing that may be the start of a stop string.
-        text: String,
-        /// If [`Request::logprobs`](crate::Request::logprobs) asked.
-        scores: Option<Scores>,
-    },
-    /// The reply is complete.
-    Finished {
-        /// Why it ended.
-        reason: FinishReason,
-        /// The text that was held back until now.
-        text: String,
-        /// The number of `Token` events.
-        completion_tokens: usize,
-    },
-    /// The request cannot go on, for this reason.
-    Failed(String),
-}
-
-/// Why a reply ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum FinishReason {
-    /// A stop token, a stop string, or the end of the grammar.
-    Stop,
-    /// `max_tokens`, or the end of the context.
-    Length,
-}
-
-/// The model's own log-probabilities at one position, before penalties, masks and temperature.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Scores {
-    /// Of the token that stands there.
-    pub logprob: f32,
-    /// The most probable tokens, best first.
-    pub top: Vec<(u32, f32)>,
-}
-
-/// An [`Event`] as the step loop sends it, before its text is made.
-pub(crate) enum Message {
-    Plain(Event),
-    Token {
-        id: u32,
-        scores: Option<Scores>,
-        has_text: bool,
-        /// The bytes at the end of the text so far that belong, or may belong, to a stop string.
-        held_bytes: usize,
-    },
-    Finished {
-        reason: FinishReason,
-        completion_tokens: usize,
-        /// The bytes to cut from the end of the text, from the start of a stop string on.
-        cut_bytes: usize,
-    },
-}
 
 /// The events of one request. Dropping it cancels the request.
 ///
@@ -92,6 +21,7 @@ pub(crate) enum Message {
 pub struct Generation {
     pub(crate) key: u64,
     pub(crate) messages: UnboundedReceiver<Message>,
+    pub(crate) unread: Arc<Unread>,
     pub(crate) commands: Sender<Command>,
     pub(crate) status: Arc<Status>,
     pub(crate) tokenizer: Arc<Tokenizer>,
@@ -132,7 +62,7 @@ impl Generation {
 
     /// No message means that the step loop is gone.
     fn event(&mut self, message: Option<Message>) -> Event {
-        let event = match message {
+        let event = match message.inspect(|message| self.unread.remove(message)) {
             None => Event::Failed(self.status.why_gone()),
             Some(Message::Plain(event)) => event,
             Some(Message::Token { id, scores, has_text, held_bytes }) => {

@@ -9,91 +9,139 @@ use warpline_kernels::{Pick, Picked, Sampling};
 use warpline_models::Tokenizer;
 use warpline_scheduler::{Prompt, Verdict};
 
-use crate::generation::Message;
-use crate::grammar::Constraint;
+use crate::event::{Message, Unread};
+use crate::grammar::{Constraint, Lexers};
 use crate::ngram::Drafter;
-use crate::status::Ticket;
+use crate::queue::Ticket;
 use crate::text::{Scan, StopStrings};
-use crate::{Event, FinishReason, Info, Request, SamplingParams, Scores};
+use crate::{Event, FinishReason, Info, SamplingParams, Scores, Submission};
 
 /// Dividing logits by less than this could overflow, and picks what greedy does anyway.
 const MIN_TEMPERATURE: f32 = 1e-5;
+/// Between the seeds of the replies to one prompt.
+const SEED_STRIDE: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// What ties a job to its caller.
 pub(crate) struct Caller {
-    pub key: u64,
+    pub ticket: Ticket,
     pub messages: UnboundedSender<Message>,
-    pub _ticket: Ticket,
 }
 
-/// A validated request, built on the caller's thread.
+/// What the replies of one submission have in common.
+pub(crate) struct Rules {
+    pub salt: u128,
+    pub unread: Arc<Unread>,
+    max_unread_bytes: usize,
+    submitted: Instant,
+    min_tokens: usize,
+    /// All but the seed and the prompt's length.
+    sampling: Arc<Sampling>,
+    seed: Option<u64>,
+    /// For the prompt's tokens, if they are scored.
+    scoring: Option<Arc<Sampling>>,
+    by_token: bool,
+    stop_tokens: Arc<[u32]>,
+    stop_strings: StopStrings,
+    skip_special_tokens: bool,
+    lexers: Option<Arc<Lexers>>,
+    drafts: bool,
+}
+
+impl Rules {
+    pub fn new(submission: &Submission, info: &Info, drafts: bool) -> Self {
+        let request = &submission.request;
+        let obeys_eos = !request.ignore_eos || request.grammar.is_some();
+        let eos = info.eos_token_ids.iter().filter(|_| obeys_eos);
+        let stop_tokens: Arc<[u32]> = request.stop_token_ids.iter().chain(eos).copied().collect();
+        let scoring = |top| Arc::new(Sampling { logprobs: Some(top), ..Sampling::default() });
+        Self {
+            salt: submission.salt,
+            unread: Arc::default(),
+            max_unread_bytes: submission.max_unread_bytes,
+            submitted: Instant::now(),
+            min_tokens: request.min_tokens,
+            sampling: Arc::new(Sampling { logprobs: request.logprobs, ..sampling(&request.sampling, info) }),
+            seed: request.sampling.seed,
+            scoring: request.prompt_logprobs.map(scoring),
+            by_token: request.prefill_by_token,
+            lexers: request.grammar.as_ref().map(|grammar| grammar.lexers(stop_tokens.clone(), info.vocabulary)),
+            stop_tokens,
+            stop_strings: StopStrings::new(&request.stop),
+            skip_special_tokens: request.skip_special_tokens,
+            drafts,
+        }
+    }
+}
+
+/// One validated reply. Until it starts it holds little but a share of its [`Rules`].
 pub(crate) struct Job {
     pub caller: Caller,
+    pub rules: Arc<Rules>,
     pub prompt_tokens: usize,
     pub constraint: Option<Constraint>,
     pub drafter: Option<Drafter>,
-    submitted: Instant,
-    min_tokens: usize,
+    /// Which of its prompt's replies it is.
+    reply: usize,
     generated: usize,
     sampling: Arc<Sampling>,
     /// `sampling` with the stop tokens banned, for the first `min_tokens`.
-    early_sampling: Arc<Sampling>,
-    /// For the prompt's tokens, if they are scored.
-    scoring: Option<Arc<Sampling>>,
+    early_sampling: Option<Arc<Sampling>>,
     prompt_scores: Vec<Scores>,
-    stop_tokens: Vec<u32>,
     stop_strings: StopStrings,
-    skip_special_tokens: bool,
     /// Its last message, once it has stopped or failed.
     ending: Option<Message>,
 }
 
 impl Job {
-    pub fn new(request: Request, max_tokens: usize, info: &Info, drafts: bool, caller: Caller) -> (Prompt, Self) {
-        let prompt_tokens = request.prompt.len();
-        let mut stop_tokens = request.stop_token_ids;
-        if !request.ignore_eos || request.grammar.is_some() {
-            stop_tokens.extend(&info.eos_token_ids);
-        }
-        let sampling = Sampling { prompt_tokens, logprobs: request.logprobs, ..sampling(&request.sampling, info) };
-        let bans = stop_tokens.iter().map(|&id| (id, f32::NEG_INFINITY));
-        let early_bias = last_of_each(sampling.bias.iter().copied().chain(bans));
+    pub fn new(
+        rules: &Arc<Rules>,
+        tokens: Vec<u32>,
+        max_tokens: usize,
+        reply: usize,
+        caller: Caller,
+    ) -> (Prompt, Self) {
         let job = Self {
             caller,
-            prompt_tokens,
-            constraint: request.grammar.map(|grammar| grammar.start(stop_tokens.clone(), info.vocabulary)),
-            drafter: drafts.then(|| Drafter::new(&request.prompt)),
-            submitted: Instant::now(),
-            min_tokens: request.min_tokens,
+            rules: rules.clone(),
+            prompt_tokens: tokens.len(),
+            constraint: rules.lexers.clone().map(Constraint::new),
+            drafter: rules.drafts.then(Drafter::new),
+            reply,
             generated: 0,
-            early_sampling: Arc::new(Sampling { bias: early_bias, ..sampling.clone() }),
-            sampling: Arc::new(sampling),
-            scoring: request
-                .prompt_logprobs
-                .map(|top| Arc::new(Sampling { logprobs: Some(top), ..Sampling::default() })),
+            sampling: rules.sampling.clone(),
+            early_sampling: None,
             prompt_scores: Vec::new(),
-            stop_tokens,
-            stop_strings: StopStrings::new(request.stop),
-            skip_special_tokens: request.skip_special_tokens,
+            stop_strings: rules.stop_strings.clone(),
             ending: None,
         };
-        let scored = job.scoring.is_some();
-        (Prompt { tokens: request.prompt, max_tokens, scored, by_token: request.prefill_by_token }, job)
+        (Prompt { tokens, max_tokens, scored: rules.scoring.is_some(), by_token: rules.by_token }, job)
     }
 
-    /// Tells the caller that the wait is over.
-    pub fn start(&self, cached_tokens: usize) {
-        self.send(Message::Plain(Event::Started { cached_tokens, queued: self.submitted.elapsed() }));
-        if self.scoring.is_some() && self.prompt_tokens == 1 {
+    /// Gets ready for its first pick, and tells the caller that the wait is over.
+    pub fn start(&mut self, cached_tokens: usize) {
+        let rules = &self.rules;
+        let sampling = Arc::make_mut(&mut self.sampling);
+        sampling.prompt_tokens = self.prompt_tokens;
+        if sampling.temperature > 0.0 {
+            let offset = SEED_STRIDE.wrapping_mul(self.reply as u64);
+            sampling.seed = rules.seed.map_or_else(rand::random, |seed| seed.wrapping_add(offset));
+        }
+        if rules.min_tokens > 0 {
+            let bans = rules.stop_tokens.iter().map(|&id| (id, f32::NEG_INFINITY));
+            let bias = last_of_each(sampling.bias.iter().copied().chain(bans));
+            self.early_sampling = Some(Arc::new(Sampling { bias, ..sampling.clone() }));
+        }
+        self.send(Message::Plain(Event::Started { cached_tokens, queued: rules.submitted.elapsed() }));
+        if rules.scoring.is_some() && self.prompt_tokens == 1 {
             self.send(Message::Plain(Event::PromptScores(Vec::new())));
         }
     }
 
     /// How to score or choose the token at `position`.
     pub fn pick(&self, position: usize, history: &[u32]) -> Pick {
-        let (sampling, target) = match &self.scoring {
-            Some(scoring) if position < self.prompt_tokens => (scoring, Some(history[position])),
-            _ if position < self.prompt_tokens + self.min_tokens => (&self.early_sampling, None),
+        let (sampling, target) = match (&self.rules.scoring, &self.early_sampling) {
+            (Some(scoring), _) if position < self.prompt_tokens => (scoring, Some(history[position])),
+            (_, Some(early)) if position < self.prompt_tokens + self.rules.min_tokens => (early, None),
             _ => (&self.sampling, None),
         };
         Pick { sampling: sampling.clone(), target }
@@ -101,6 +149,9 @@ impl Job {
 
     /// Takes the result of the pick for `position`, and passes it on to the caller.
     pub fn record(&mut self, position: usize, picked: &mut Picked, tokenizer: &Tokenizer) -> Verdict {
+        if self.rules.unread.bytes() > self.rules.max_unread_bytes {
+            self.fail("too much of the reply is waiting to be read: read it as it comes".into());
+        }
         let Some(token) = picked.token.filter(|_| self.ending.is_none()) else {
             self.fail("no token can come next: the model's logits are not numbers, or every token is banned".into());
             return Verdict::Finish;
@@ -126,15 +177,17 @@ impl Job {
     /// Gives up everything but its last message, and the way to send it. A job that did not stop ran out of length.
     pub fn end(self) -> (UnboundedSender<Message>, Message) {
         let length = self.finished(FinishReason::Length, 0);
-        (self.caller.messages, self.ending.unwrap_or(length))
+        let message = self.ending.unwrap_or(length);
+        self.rules.unread.add(&message);
+        (self.caller.messages, message)
     }
 
     fn extend_reply(&mut self, id: u32, scores: Option<Scores>, tokenizer: &Tokenizer) {
         self.generated += 1;
-        let is_stop_token = self.stop_tokens.contains(&id);
-        let has_text = !(is_stop_token || self.skip_special_tokens && tokenizer.is_special(id));
+        let is_stop_token = self.rules.stop_tokens.contains(&id);
+        let has_text = !(is_stop_token || self.rules.skip_special_tokens && tokenizer.is_special(id));
         let bytes = if has_text && !self.stop_strings.is_empty() { tokenizer.token_bytes(id) } else { &[] };
-        let Scan { stopped, held_bytes } = self.stop_strings.scan(bytes, self.generated > self.min_tokens);
+        let Scan { stopped, held_bytes } = self.stop_strings.scan(bytes, self.generated > self.rules.min_tokens);
         self.send(Message::Token { id, scores, has_text, held_bytes });
 
         if stopped || is_stop_token {
@@ -153,6 +206,7 @@ impl Job {
     }
 
     fn send(&self, message: Message) {
+        self.rules.unread.add(&message);
         // If the caller has left, its cancellation is on the way.
         self.caller.messages.send(message).ok();
     }
@@ -169,7 +223,6 @@ fn sampling(params: &SamplingParams, info: &Info) -> Sampling {
             top_k: params.top_k.filter(|&count| count > 0 && (count as usize) < info.vocabulary),
             top_p: params.top_p,
             min_p: params.min_p,
-            seed: params.seed.unwrap_or_else(rand::random),
             ..Sampling::default()
         }
     };

@@ -28,27 +28,26 @@ pub(crate) fn draft_limit(sequences: usize) -> usize {
     }
 }
 
-/// An index of one sequence's tokens.
+/// An index of one sequence's tokens, which is empty until a draft is asked for.
 pub(crate) struct Drafter {
     /// For each run of tokens, the latest position that it comes just before.
-    latest: HashMap<[u32; MIN_MATCH], usize>,
+    latest: HashMap<[u32; MIN_MATCH], u32>,
     /// For each position, the previous one that comes after the same run.
-    previous: Vec<Option<usize>>,
+    previous: Vec<Option<u32>>,
     /// The shortest repeat that gets a draft.
     required_match: usize,
 }
 
 impl Drafter {
-    pub fn new(prompt: &[u32]) -> Self {
-        let mut drafter = Self { latest: HashMap::new(), previous: Vec::new(), required_match: MIN_MATCH };
-        drafter.index(prompt);
-        drafter
+    pub fn new() -> Self {
+        Self { latest: HashMap::new(), previous: Vec::new(), required_match: MIN_MATCH }
     }
 
     /// At most `limit` tokens that may follow `tokens`, which only ever grow. A short repeat gets a short draft.
     pub fn draft(&mut self, tokens: &[u32], limit: usize) -> Vec<u32> {
         self.index(tokens);
-        let earlier = std::iter::successors(self.previous[tokens.len()], |&position| self.previous[position]);
+        let previous = |&position: &usize| self.previous[position].map(|earlier| earlier as usize);
+        let earlier = std::iter::successors(previous(&tokens.len()), previous);
         let match_before = |position: usize| {
             let pairs = tokens[..position].iter().rev().zip(tokens.iter().rev());
             pairs.take(MAX_MATCH).take_while(|(then, now)| then == now).count()
@@ -73,7 +72,7 @@ impl Drafter {
     fn index(&mut self, tokens: &[u32]) {
         for position in self.previous.len()..=tokens.len() {
             let run = tokens[..position].last_chunk();
-            self.previous.push(run.and_then(|&run| self.latest.insert(run, position)));
+            self.previous.push(run.and_then(|&run| self.latest.insert(run, position as u32)));
         }
     }
 }
@@ -83,7 +82,7 @@ mod tests {
     use super::*;
 
     fn draft(tokens: &[u32]) -> Vec<u32> {
-        Drafter::new(&tokens[..1]).draft(tokens, MAX_DRAFT_TOKENS)
+        Drafter::new().draft(tokens, MAX_DRAFT_TOKENS)
     }
 
     #[test]
@@ -96,7 +95,7 @@ mod tests {
     #[test]
     fn backs_off_after_a_miss_and_recovers_after_a_hit() {
         let tokens = [1, 2, 3, 4, 1, 2, 3];
-        let mut drafter = Drafter::new(&tokens);
+        let mut drafter = Drafter::new();
         drafter.record(0);
         assert!(drafter.draft(&tokens, 2).is_empty());
         (0..3).for_each(|right| drafter.record(right));

@@ -99,28 +99,30 @@ impl Default for SamplingParams {
 }
 
 impl Request {
-    /// Refuses what cannot be served, and returns the most tokens that the reply may have.
-    pub(crate) fn validate(&self, info: &Info) -> Result<usize> {
-        if self.prompt.is_empty() {
+    /// Refuses a prompt that cannot be continued as asked, and returns the most tokens that its reply may have.
+    pub(crate) fn validate_prompt(&self, prompt: &[u32], info: &Info) -> Result<usize> {
+        if prompt.is_empty() {
             return Err(Error::invalid("prompt", "the prompt is empty: give at least one token"));
         }
         let reply_tokens = self.max_tokens.unwrap_or(self.min_tokens.max(1));
-        let (prompt_tokens, max_model_len) = (self.prompt.len(), info.max_model_len);
+        let (prompt_tokens, max_model_len) = (prompt.len(), info.max_model_len);
         if prompt_tokens.saturating_add(reply_tokens) > max_model_len {
             return Err(Error::ContextLength { prompt_tokens, reply_tokens, max_model_len });
         }
         let max_tokens = self.max_tokens.unwrap_or(max_model_len - prompt_tokens);
         at_most("min_tokens", self.min_tokens, max_tokens, "tokens (max_tokens)")?;
+        in_vocabulary("prompt", prompt.iter().copied(), info)?;
+        Ok(max_tokens)
+    }
 
-        in_vocabulary("prompt", self.prompt.iter().copied(), info)?;
+    pub(crate) fn validate_settings(&self, info: &Info) -> Result<()> {
         in_vocabulary("stop_token_ids", self.stop_token_ids.iter().copied(), info)?;
         at_most("stop_token_ids", self.stop_token_ids.len(), MAX_TOKEN_LIST, "entries")?;
         at_most("stop", self.stop.len(), MAX_STOP_STRINGS, "strings")?;
         at_most("stop", self.stop.iter().map(String::len).max().unwrap_or(0), MAX_STOP_BYTES, "bytes in a string")?;
         at_most("logprobs", self.logprobs.unwrap_or(0), MAX_TOP_LOGPROBS, "alternatives")?;
         at_most("prompt_logprobs", self.prompt_logprobs.unwrap_or(0), MAX_TOP_LOGPROBS, "alternatives")?;
-        self.sampling.validate(info)?;
-        Ok(max_tokens)
+        self.sampling.validate(info)
     }
 }
 

@@ -1,13 +1,12 @@
 //! What an engine is, and what it is doing.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 use warpline_kernels::Device;
 
-use crate::{Error, Result};
+use crate::queue::{Load, Queue};
 
 /// What was loaded, and the limits that came of it.
 #[derive(Clone, Debug)]
@@ -90,30 +89,21 @@ pub struct Stats {
 #[derive(Default)]
 pub(crate) struct Status {
     stats: Mutex<Stats>,
-    /// Requests submitted and not yet ended.
-    live: AtomicUsize,
+    pub queue: Queue,
     pub failure: OnceLock<String>,
 }
 
 impl Status {
     pub fn stats(&self) -> Stats {
         let stats = *self.lock();
-        Stats { waiting: self.live.load(Ordering::Relaxed).saturating_sub(stats.running), ..stats }
+        Stats { waiting: self.queue.live().saturating_sub(stats.running), ..stats }
     }
 
-    pub fn publish(&self, stats: Stats) {
+    /// `started` has the keys of the replies that run for the first time.
+    pub fn publish(&self, stats: Stats, started: &[u64]) {
+        let running = Load { replies: stats.running, pages: stats.kv_pages_in_use };
+        self.queue.update(running, stats.waiting > 0, started);
         *self.lock() = stats;
-    }
-
-    /// Counts `count` more requests as live, unless more than `max_queue` would then have to wait.
-    pub fn take_tickets(self: &Arc<Self>, count: usize, max_num_seqs: usize, max_queue: usize) -> Result<Vec<Ticket>> {
-        // Requests that the next step will start do not wait. Once some were left over, no more than those running fit.
-        let stats = *self.lock();
-        let room = max_queue.saturating_add(if stats.waiting > 0 { stats.running } else { max_num_seqs });
-        self.live
-            .try_update(Ordering::Relaxed, Ordering::Relaxed, |live| Some(live + count).filter(|&live| live <= room))
-            .map_err(|_| Error::QueueFull)?;
-        Ok((0..count).map(|_| Ticket(self.clone())).collect())
     }
 
     /// Why the step loop no longer answers.
@@ -123,14 +113,5 @@ impl Status {
 
     fn lock(&self) -> MutexGuard<'_, Stats> {
         self.stats.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-/// Counts a request as live until it is dropped.
-pub(crate) struct Ticket(Arc<Status>);
-
-impl Drop for Ticket {
-    fn drop(&mut self) {
-        self.0.live.fetch_sub(1, Ordering::Relaxed);
     }
 }

@@ -3,8 +3,15 @@
 //! The step loop scans the bytes with [`StopStrings`], at a constant cost per byte and string, so that a reply ends
 //! on time even if nobody reads it. The reader's thread makes the text, with [`TextStream`].
 
-/// Finds the first place where a stream of bytes completes one of some strings.
-pub(crate) struct StopStrings(Vec<Pattern>);
+use std::sync::Arc;
+
+/// Finds the first place where a stream of bytes completes one of some strings. Clones share the strings' tables.
+#[derive(Clone)]
+pub(crate) struct StopStrings {
+    patterns: Arc<[Pattern]>,
+    /// For each string, how much of it the stream ends with.
+    matched: Vec<usize>,
+}
 
 /// What the latest bytes did.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,12 +27,11 @@ struct Pattern {
     bytes: Vec<u8>,
     /// For each prefix, the length of the longest shorter prefix that it ends with.
     borders: Vec<usize>,
-    matched: usize,
 }
 
 impl Pattern {
-    fn new(text: String) -> Self {
-        let mut pattern = Self { bytes: text.into_bytes(), borders: vec![0, 0], matched: 0 };
+    fn new(text: &str) -> Self {
+        let mut pattern = Self { bytes: text.into(), borders: vec![0, 0] };
         for index in 1..pattern.bytes.len() {
             pattern.borders.push(pattern.after(pattern.borders[index], pattern.bytes[index]));
         }
@@ -42,30 +48,32 @@ impl Pattern {
 
 impl StopStrings {
     /// Empty strings are left out.
-    pub fn new(strings: Vec<String>) -> Self {
-        Self(strings.into_iter().filter(|string| !string.is_empty()).map(Pattern::new).collect())
+    pub fn new(strings: &[String]) -> Self {
+        let patterns: Arc<[_]> =
+            strings.iter().filter(|text| !text.is_empty()).map(|text| Pattern::new(text)).collect();
+        Self { matched: vec![0; patterns.len()], patterns }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.patterns.is_empty()
     }
 
     /// Takes the next bytes. Unless `may_stop`, a string that they complete is passed over.
     pub fn scan(&mut self, bytes: &[u8], may_stop: bool) -> Scan {
         for (index, &byte) in bytes.iter().enumerate() {
             let mut longest = 0;
-            for pattern in &mut self.0 {
-                pattern.matched = pattern.after(pattern.matched, byte);
-                if pattern.matched == pattern.bytes.len() {
-                    longest = longest.max(pattern.matched);
-                    pattern.matched = pattern.borders[pattern.matched];
+            for (pattern, matched) in self.patterns.iter().zip(&mut self.matched) {
+                *matched = pattern.after(*matched, byte);
+                if *matched == pattern.bytes.len() {
+                    longest = longest.max(*matched);
+                    *matched = pattern.borders[*matched];
                 }
             }
             if may_stop && longest > 0 {
                 return Scan { stopped: true, held_bytes: longest + (bytes.len() - 1 - index) };
             }
         }
-        Scan { stopped: false, held_bytes: self.0.iter().map(|pattern| pattern.matched).max().unwrap_or(0) }
+        Scan { stopped: false, held_bytes: self.matched.iter().copied().max().unwrap_or(0) }
     }
 }
 
@@ -104,7 +112,7 @@ mod tests {
 
     /// The pieces of a reply made of `tokens`, and whether a stop string ended it.
     fn stream(tokens: &[impl AsRef<[u8]>], stops: &[impl ToString], min_tokens: usize) -> (Vec<String>, bool) {
-        let mut stops = StopStrings::new(stops.iter().map(ToString::to_string).collect());
+        let mut stops = StopStrings::new(&stops.iter().map(ToString::to_string).collect::<Vec<_>>());
         let (mut text, mut pieces) = (TextStream::default(), Vec::new());
         for (index, token) in tokens.iter().enumerate() {
             let scan = stops.scan(token.as_ref(), index >= min_tokens);

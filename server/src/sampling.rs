@@ -7,6 +7,7 @@ use crate::error::Result;
 use crate::field::{Field, as_integer};
 
 const MAX_N: usize = 128;
+const MAX_SALT_BYTES: usize = 4096;
 
 const USE_RESPONSE_FORMAT: &str = "use `response_format`";
 /// Fields that would change the reply, and so cannot be ignored.
@@ -25,8 +26,16 @@ const UNSUPPORTED: &[(&str, &str)] = &[
     ("use_beam_search", "use `n`"),
 ];
 
-/// A request to the engine with all but its prompt, length, logprobs and grammar.
-pub(crate) fn parse(request: &Field, vocabulary: usize) -> Result<Request> {
+/// How every reply to a request is generated.
+#[derive(Debug)]
+pub(crate) struct Settings {
+    /// It has no prompt, and no grammar yet.
+    pub request: Request,
+    pub cache_salt: Option<String>,
+}
+
+/// Reads all but the length and the logprobs, which each route spells in its own way and gives in `own`.
+pub(crate) fn parse(request: &Field, vocabulary: usize, own: Request) -> Result<Settings> {
     request.refuse(UNSUPPORTED)?;
     // These change nothing here, but have a type.
     for key in ["user", "safety_identifier", "prompt_cache_key", "service_tier"] {
@@ -47,15 +56,19 @@ pub(crate) fn parse(request: &Field, vocabulary: usize) -> Result<Request> {
         presence_penalty: number("presence_penalty", -2.0..=2.0, 0.0)?,
         logit_bias: logit_bias(&request.get("logit_bias"), vocabulary)?,
     };
-    Ok(Request {
+    // An empty salt is most likely an unset variable, and must not pass for a private cache.
+    let salt = |value: &Value| value.as_str().filter(|salt| (1..=MAX_SALT_BYTES).contains(&salt.len())).map(From::from);
+    let cache_salt = request.get("cache_salt").read(format_args!("a string of 1 to {MAX_SALT_BYTES} bytes"), salt)?;
+    let request = Request {
         sampling,
         min_tokens: request.get("min_tokens").count(0..=usize::MAX)?.unwrap_or(0),
         stop: stop(&request.get("stop"))?,
         stop_token_ids: request.get("stop_token_ids").token_ids(MAX_TOKEN_LIST, vocabulary)?.unwrap_or_default(),
         ignore_eos: request.get("ignore_eos").flag()?,
         skip_special_tokens: request.get("skip_special_tokens").boolean()?.unwrap_or(true),
-        ..Request::default()
-    })
+        ..own
+    };
+    Ok(Settings { request, cache_salt })
 }
 
 /// The number of replies to each prompt.
@@ -66,16 +79,6 @@ pub(crate) fn parse_n(request: &Field) -> Result<usize> {
         Some(count) if count != n => Err(best_of.invalid("is not supported unless it equals `n`")),
         _ => Ok(n),
     }
-}
-
-/// `n` requests for one prompt. The first keeps the seed, and each of the others gets one of its own from it.
-pub(crate) fn choices(request: &Request, prompt: &[u32], n: usize) -> impl Iterator<Item = Request> {
-    const SEED_STRIDE: u64 = 0x9e37_79b9_7f4a_7c15;
-    (0..n as u64).map(move |choice| {
-        let mut request = Request { prompt: prompt.to_vec(), ..request.clone() };
-        request.sampling.seed = request.sampling.seed.map(|seed| seed.wrapping_add(choice.wrapping_mul(SEED_STRIDE)));
-        request
-    })
 }
 
 fn stop(field: &Field) -> Result<Vec<String>> {

@@ -4,8 +4,8 @@ mod loading;
 #[cfg(test)]
 mod tests;
 
+use std::iter::repeat_n;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{Sender, channel};
 use std::thread::JoinHandle;
 
@@ -13,9 +13,12 @@ use warpline_kernels::{Batch, KernelTime, PAGE_TOKENS, Pick, Sequence, Token};
 use warpline_models::{Progress, Tokenizer};
 
 use crate::grammar::Compiler;
-use crate::job::{Caller, Job};
+use crate::job::{Caller, Job, Rules};
+use crate::queue::{Load, Refusal, Room};
 use crate::step_loop::{Command, Shared};
-use crate::{Config, Error, Generation, Grammar, GrammarSpec, Info, Request, Result, Speculate, Stats, ranks};
+use crate::{
+    Config, Error, Generation, Grammar, GrammarSpec, Info, Request, Result, Speculate, Stats, Submission, ranks,
+};
 
 /// A loaded model that serves requests. Clones share it; when the last is dropped, live requests fail and the
 /// devices are let go.
@@ -27,7 +30,7 @@ struct Inner {
     commands: Sender<Command>,
     thread: Option<JoinHandle<()>>,
     grammars: Compiler,
-    next_key: AtomicU64,
+    prefix_cache: bool,
     max_queue: usize,
     speculate: bool,
 }
@@ -46,7 +49,7 @@ impl Engine {
             commands,
             thread: Some(thread),
             grammars: Compiler::default(),
-            next_key: AtomicU64::new(0),
+            prefix_cache: !config.no_prefix_cache,
             max_queue: config.max_queue.unwrap_or(usize::MAX),
             speculate: config.speculate == Speculate::Ngram,
         })))
@@ -69,27 +72,61 @@ impl Engine {
 
     /// Queues all of `requests` or none. They arrive in the same step, and so share what they have in common.
     pub fn submit_all(&self, requests: Vec<Request>) -> Result<Vec<Generation>> {
+        self.enqueue(requests.into_iter().map(Submission::new).collect(), |_| Error::QueueFull)
+    }
+
+    /// Queues all of a submission's replies or none, and returns them prompt by prompt. More than even an idle engine
+    /// could queue are [`Error::Invalid`], since trying again would not help.
+    pub fn submit_with(&self, submission: Submission) -> Result<Vec<Generation>> {
+        let param = if submission.replies > 1 { "n" } else { "prompt" };
+        let count = submission.prompts.len().saturating_mul(submission.replies);
+        self.enqueue(vec![submission], |most| {
+            let advice = format!("ask for fewer in `{param}`, or raise --max-queue");
+            Error::invalid(param, format!("only {most} of these {count} replies could run or wait at once: {advice}"))
+        })
+    }
+
+    fn enqueue(&self, submissions: Vec<Submission>, too_many: impl FnOnce(usize) -> Error) -> Result<Vec<Generation>> {
         let Inner { shared: Shared { info, tokenizer, status }, commands, .. } = &*self.0;
-        let lengths = requests.iter().map(|request| request.validate(info)).collect::<Result<Vec<_>>>()?;
+        let (mut lengths, mut pages) = (Vec::new(), Vec::new());
+        for Submission { request, prompts, replies, .. } in &submissions {
+            let shares = self.0.prefix_cache && request.prompt_logprobs.is_none() && !request.prefill_by_token;
+            for prompt in prompts {
+                lengths.push(request.validate_prompt(prompt, info)?);
+                let all = prompt.len().div_ceil(PAGE_TOKENS);
+                pages.extend((0..*replies).map(|reply| if shares && reply > 0 { 1 } else { all }));
+            }
+            request.validate_settings(info)?;
+        }
         if let Some(failure) = self.failure() {
             return Err(Error::Failed(failure));
         }
-        let tickets = status.take_tickets(requests.len(), info.max_num_seqs, self.0.max_queue)?;
-        let (mut jobs, mut generations) = (Vec::new(), Vec::new());
-        for ((request, max_tokens), ticket) in requests.into_iter().zip(lengths).zip(tickets) {
-            let key = self.0.next_key.fetch_add(1, Ordering::Relaxed);
-            let (sender, messages) = tokio::sync::mpsc::unbounded_channel();
-            let caller = Caller { key, messages: sender, _ticket: ticket };
-            jobs.push(Job::new(request, max_tokens, info, self.0.speculate, caller));
-            generations.push(Generation {
-                key,
-                messages,
-                commands: commands.clone(),
-                status: status.clone(),
-                tokenizer: tokenizer.clone(),
-                text: Default::default(),
-                ended: false,
-            });
+        let running = Load { replies: info.max_num_seqs, pages: info.kv_cache_tokens / PAGE_TOKENS };
+        let mut tickets = match status.queue.join(&pages, Room { running, waiting: self.0.max_queue }) {
+            Ok(tickets) => tickets.into_iter(),
+            Err(Refusal::Full) => return Err(Error::QueueFull),
+            Err(Refusal::TooMany(most)) => return Err(too_many(most)),
+        };
+
+        let (mut lengths, mut jobs, mut generations) = (lengths.into_iter(), Vec::new(), Vec::new());
+        for submission in submissions {
+            let rules = Arc::new(Rules::new(&submission, info, self.0.speculate));
+            for (prompt, max_tokens) in submission.prompts.into_iter().zip(&mut lengths) {
+                for (reply, (tokens, ticket)) in repeat_n(prompt, submission.replies).zip(&mut tickets).enumerate() {
+                    let (sender, messages) = tokio::sync::mpsc::unbounded_channel();
+                    generations.push(Generation {
+                        key: ticket.key,
+                        messages,
+                        unread: rules.unread.clone(),
+                        commands: commands.clone(),
+                        status: status.clone(),
+                        tokenizer: tokenizer.clone(),
+                        text: Default::default(),
+                        ended: false,
+                    });
+                    jobs.push(Job::new(&rules, tokens, max_tokens, reply, Caller { ticket, messages: sender }));
+                }
+            }
         }
         commands.send(Command::Submit(jobs)).map_err(|_| self.gone())?;
         Ok(generations)

@@ -7,7 +7,9 @@ use warpline_models::{Checkpoint, Progress};
 
 use crate::executor::Executor;
 use crate::ranks::Started;
-use crate::{Config, Engine, Error, Event, Generation, GrammarSpec, NoProgress, Request, Result, Speculate};
+use crate::{
+    Config, Engine, Error, Event, Generation, GrammarSpec, NoProgress, Request, Result, Speculate, Submission,
+};
 
 /// What a device does when a step is collected, or an idle loop checks on it.
 type Fate = fn() -> Result<()>;
@@ -147,6 +149,34 @@ fn max_queue_counts_only_requests_that_must_wait() {
         assert!(admitted.into_iter().all(|generation| matches!(last_event(generation), Event::Finished { .. })));
         engine.submit(request(1, 5)).unwrap();
     }
+}
+
+#[test]
+fn more_replies_than_could_ever_be_queued_are_invalid() {
+    let (engine, _, release) = scripted(Config { max_queue: Some(0), ..Config::default() });
+    let (one, too_many) = (|| request(50, 5), |error| matches!(error, Error::Invalid { param: "n", .. }));
+    assert!(engine.submit_with(Submission::new(one()).replies(3)).is_err_and(too_many));
+    let admitted = engine.submit_with(Submission::new(one()).replies(2)).unwrap();
+    assert!(matches!(engine.submit_with(Submission::new(one())), Err(Error::QueueFull)));
+    drop(release);
+    assert!(admitted.into_iter().all(|generation| matches!(last_event(generation), Event::Finished { .. })));
+    engine.submit(one()).unwrap();
+}
+
+#[test]
+fn a_reply_fails_when_too_much_of_it_is_unread_and_only_then() {
+    let (engine, _, release) = scripted(Config::default());
+    let submit = || engine.submit_with(Submission::new(request(1, 200)).max_unread_bytes(2000)).unwrap().remove(0);
+    let mut read = submit();
+    assert!(matches!(read.blocking_next(), Some(Event::Started { .. })));
+    for _ in 0..200 {
+        release.send(|| Ok(())).unwrap();
+        assert!(matches!(read.blocking_next(), Some(Event::Token { .. })));
+    }
+    drop(release);
+    let unread = submit();
+    last_event(engine.submit(request(1, 300)).unwrap());
+    assert!(matches!(last_event(unread), Event::Failed(reason) if reason.contains("waiting to be read")));
 }
 
 #[test]

@@ -1,6 +1,9 @@
 //! One reply's place in its grammar, and the masks that follow from it.
 
-use llguidance::Matcher;
+use std::sync::Arc;
+
+use super::cursor::Cursor;
+use super::lexers::{Lease, Lexers};
 
 /// Most masks take microseconds, and the last few of a bounded string up to 2 ms with a large vocabulary.
 const COSTLY_NANOSECONDS: u64 = 1_000_000;
@@ -11,27 +14,27 @@ const AVERAGED_MASKS: u64 = 8;
 type Allowed = Vec<u32>;
 
 pub(crate) struct Constraint {
-    matcher: Box<Matcher>,
-    stop_tokens: Vec<u32>,
-    vocabulary: usize,
+    lexers: Arc<Lexers>,
+    /// Taken for the first mask, so that a reply that waits holds nothing.
+    lease: Option<Box<Lease>>,
     /// The masks that were made and not yet taken.
     made: Option<Result<Vec<Allowed>, String>>,
     mean_nanoseconds: u64,
 }
 
 impl Constraint {
-    pub(super) fn new(matcher: Matcher, stop_tokens: Vec<u32>, vocabulary: usize) -> Self {
-        Self { matcher: Box::new(matcher), stop_tokens, vocabulary, made: None, mean_nanoseconds: 0 }
+    pub fn new(lexers: Arc<Lexers>) -> Self {
+        Self { lexers, lease: None, made: None, mean_nanoseconds: 0 }
     }
 
     /// Takes a token that the latest mask allowed.
     pub fn advance(&mut self, token: u32) -> Result<(), String> {
-        self.matcher.consume_token(token).map_err(gave_up)
+        self.lease.as_mut().expect("a token follows its mask").advance(token).map_err(gave_up)
     }
 
     /// Whether nothing can follow.
     pub fn is_complete(&self) -> bool {
-        self.matcher.is_stopped()
+        self.lease.as_ref().is_some_and(|lease| lease.cursor.is_complete())
     }
 
     /// Whether its latest masks took longer than a step can hide.
@@ -50,48 +53,47 @@ impl Constraint {
         self.made.take().expect("masks are made before they are taken")
     }
 
-    /// The tokens that may come next.
-    fn allowed(&mut self) -> Result<Allowed, String> {
-        let mut allowed = self.matcher.compute_mask().map_err(gave_up)?;
-        let nanoseconds = last_mask_nanoseconds(&self.matcher);
-        self.mean_nanoseconds = (self.mean_nanoseconds * (AVERAGED_MASKS - 1) + nanoseconds) / AVERAGED_MASKS;
-
-        let end = self.vocabulary as u32;
-        if allowed.len() != self.vocabulary + 1 {
-            return Err("the grammar was compiled for another model".into());
-        }
-        if allowed.is_allowed(end) {
-            allowed.disallow_token(end);
-            self.stop_tokens.iter().for_each(|&token| allowed.allow_token(token));
-        }
-        Ok(allowed.as_slice()[..self.vocabulary.div_ceil(32)].to_vec())
-    }
-
     /// They end at a draft that cannot be right or that would end the reply, since no pick after that counts.
     fn masks(&mut self, drafts: &[u32]) -> Result<Vec<Allowed>, String> {
-        let mut masks = vec![self.allowed()?];
+        let lexers = &self.lexers;
+        let lease = self.lease.get_or_insert_with(|| Box::new(Lease::new(lexers.clone())));
+        lease.settle().map_err(gave_up)?;
+        let mut masks = vec![allowed(&mut lease.cursor, lexers)?];
+        let nanoseconds = lease.cursor.last_mask_nanoseconds();
+        self.mean_nanoseconds = (self.mean_nanoseconds * (AVERAGED_MASKS - 1) + nanoseconds) / AVERAGED_MASKS;
         if drafts.is_empty() {
             return Ok(masks);
         }
-        let mut ahead = Self::new((*self.matcher).clone(), self.stop_tokens.clone(), self.vocabulary);
+        let mut ahead = lease.cursor.clone();
         for &draft in drafts {
             let is_allowed = masks[masks.len() - 1][draft as usize / 32] >> (draft % 32) & 1 == 1;
-            if !is_allowed || self.stop_tokens.contains(&draft) || ahead.advance(draft).is_err() || ahead.is_complete()
+            if !is_allowed
+                || lexers.stop_tokens.contains(&draft)
+                || ahead.advance(draft).is_err()
+                || ahead.is_complete()
             {
                 break;
             }
-            masks.push(ahead.allowed()?);
+            masks.push(allowed(&mut ahead, lexers)?);
         }
         Ok(masks)
     }
 }
 
-/// Reckoned from the work done: a clock would also count the time that the thread was not running.
-pub(super) fn last_mask_nanoseconds(matcher: &Matcher) -> u64 {
-    let work = matcher.last_step_stats();
-    work.map_or(0, |work| 8 * work.trie_nodes_walked as u64 + 50 * work.all_items as u64 + 100 * work.lexer_cost)
+/// The tokens that may come next, with the stop tokens wherever the grammar may end.
+fn allowed(cursor: &mut Cursor, Lexers { stop_tokens, vocabulary, .. }: &Lexers) -> Result<Allowed, String> {
+    let mut allowed = cursor.mask().map_err(gave_up)?;
+    let end = *vocabulary as u32;
+    if allowed.len() != vocabulary + 1 {
+        return Err("the grammar was compiled for another model".into());
+    }
+    if allowed.is_allowed(end) {
+        allowed.disallow_token(end);
+        stop_tokens.iter().for_each(|&token| allowed.allow_token(token));
+    }
+    Ok(allowed.as_slice()[..vocabulary.div_ceil(32)].to_vec())
 }
 
-fn gave_up(error: impl ToString) -> String {
-    format!("the grammar cannot be enforced any further: {}", super::brief(&error.to_string()))
+fn gave_up(error: String) -> String {
+    format!("the grammar cannot be enforced any further: {}", super::brief(&error))
 }

@@ -1,20 +1,24 @@
 //! Constrained output, through llguidance: a grammar becomes a mask of allowed tokens at each position.
 
 mod constraint;
+mod cursor;
 mod endless;
+mod lexers;
 mod rehearsal;
 mod rewrite;
 mod schema;
 
 use std::sync::{Arc, OnceLock};
 
+use llguidance::ParserFactory;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
-use llguidance::{Matcher, ParserFactory};
 use serde_json::{Value, json};
 use warpline_models::Tokenizer;
 
 pub(crate) use constraint::Constraint;
+use cursor::Cursor;
+pub(crate) use lexers::Lexers;
 
 use crate::{Error, Info, Result};
 
@@ -40,13 +44,17 @@ pub enum GrammarSpec {
 
 /// A compiled [`GrammarSpec`], for any number of requests to the engine that made it. Cheap to clone.
 #[derive(Clone)]
-pub struct Grammar(Arc<Matcher>);
+pub struct Grammar(Arc<Compiled>);
+
+struct Compiled {
+    start: Cursor,
+    lexer_bytes: usize,
+}
 
 impl Grammar {
-    /// The state of a new reply, which shares no lock with the others. One of `stop_tokens` may end it wherever
-    /// the grammar allows an end.
-    pub(crate) fn start(&self, stop_tokens: Vec<u32>, vocabulary: usize) -> Constraint {
-        Constraint::new(self.0.deep_clone(), stop_tokens, vocabulary)
+    /// For the replies of one submission. One of `stop_tokens` may end a reply wherever the grammar allows an end.
+    pub(crate) fn lexers(&self, stop_tokens: Arc<[u32]>, vocabulary: usize) -> Arc<Lexers> {
+        Arc::new(Lexers::new(self.clone(), stop_tokens, vocabulary))
     }
 }
 
@@ -72,20 +80,20 @@ impl Compiler {
                 GrammarSpec::Lark(text) => TopLevelGrammar::from_lark(schema::prepare_lark(text, &mut strings)?),
             };
             let factory = self.0.get_or_init(|| index_vocabulary(tokenizer, info)).as_ref().map_err(String::clone)?;
-            let parser = factory.create_parser(grammar).map_err(|error| error.to_string())?;
+            let mut parser = factory.create_parser(grammar).map_err(|error| error.to_string())?;
             if endless::has_dead_end(parser.parser.grammar()) {
                 return Err(
                     "a part of it must contain itself, so no text can finish it; make the recursion optional".into()
                 );
             }
-            let mut matcher = Matcher::new(Ok(parser));
-            if let Some(warning) = matcher.grammar_warnings().into_iter().next() {
+            if let Some(warning) = parser.grammar_warnings().into_iter().next() {
                 return Err(warning);
             }
             // The first mask shows up what is too costly or allows nothing, and warms the lexer for every reply.
-            matcher.compute_mask().map_err(|error| error.to_string())?;
+            let mut start = Cursor::new(parser);
+            start.mask()?;
             rehearsal::rehearse(factory, &strings)?;
-            Ok(Grammar(Arc::new(matcher)))
+            Ok(Grammar(Arc::new(Compiled { lexer_bytes: start.lexer_bytes()?, start })))
         };
         let outcome = std::thread::scope(|scope| {
             let thread = std::thread::Builder::new().stack_size(COMPILER_STACK_BYTES).spawn_scoped(scope, compile);

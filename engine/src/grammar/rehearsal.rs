@@ -3,11 +3,11 @@
 //! llguidance builds a pattern's automaton as text arrives. One such as `.*[a-m].{30}z`, which has a billion states,
 //! therefore compiles at once and fails only partway through a reply.
 
+use llguidance::ParserFactory;
 use llguidance::api::TopLevelGrammar;
-use llguidance::{Matcher, ParserFactory};
 use serde_json::Value;
 
-use super::constraint::last_mask_nanoseconds;
+use super::cursor::Cursor;
 
 const TOKENS: u64 = 48;
 /// Patterns that are left when this much work is done go untried.
@@ -25,7 +25,7 @@ pub(super) fn rehearse(factory: &ParserFactory, strings: &[Value]) -> Result<(),
         }
         // The whole schema has compiled, so a string that does not is one that no reply can reach.
         let Ok(parser) = factory.create_parser(TopLevelGrammar::from_json_schema(string.clone())) else { continue };
-        if write_at_random(Matcher::new(Ok(parser)), &mut nanoseconds).is_none() {
+        if write_at_random(Cursor::new(parser), &mut nanoseconds).is_none() {
             let advice = "shorten the counted repeats that follow a `*` or `+`";
             return Err(format!("a pattern needs too many states; {advice}: {}", string["pattern"]));
         }
@@ -33,17 +33,17 @@ pub(super) fn rehearse(factory: &ParserFactory, strings: &[Value]) -> Result<(),
     Ok(())
 }
 
-fn write_at_random(mut matcher: Matcher, nanoseconds: &mut u64) -> Option<()> {
+fn write_at_random(mut cursor: Cursor, nanoseconds: &mut u64) -> Option<()> {
     for position in 1..=TOKENS {
-        if matcher.is_stopped() {
+        if cursor.is_complete() {
             break;
         }
-        let allowed = matcher.compute_mask().ok()?;
-        *nanoseconds += last_mask_nanoseconds(&matcher);
+        let allowed = cursor.mask().ok()?;
+        *nanoseconds += cursor.last_mask_nanoseconds();
         // Multiples of the golden ratio spread evenly, and give a schema the same verdict every time.
         let fraction = position.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
         let token = allowed.iter().nth(((fraction * allowed.num_set() as u64) >> 32) as usize)?;
-        matcher.consume_token(token).ok()?;
+        cursor.advance(token).ok()?;
     }
     Some(())
 }

@@ -99,7 +99,7 @@ impl StepLoop {
         };
         tracing::error!(error = failure, "the engine has failed");
         self.shared.status.failure.set(failure).ok();
-        self.shared.status.publish(Stats { running: 0, waiting: 0, kv_pages_in_use: 0, ..self.stats });
+        self.shared.status.publish(Stats { running: 0, waiting: 0, kv_pages_in_use: 0, ..self.stats }, &[]);
     }
 
     fn serve(&mut self) -> Result<()> {
@@ -146,8 +146,8 @@ impl StepLoop {
             self.collect_until(0)?;
             return Ok(was_busy);
         };
+        self.begin(&plan);
         let is_constrained = self.fill_batch(&plan);
-        self.count(&plan);
         self.executor.forward(&self.batch)?;
         if is_constrained {
             // Masks depend on the tokens of the step before. They are made while the device runs this step's pass.
@@ -178,8 +178,8 @@ impl StepLoop {
         is_constrained
     }
 
-    /// Counts a step that is about to be queued, and tells the requests that start with it.
-    fn count(&mut self, plan: &StepPlan) {
+    /// Counts a step that is about to be queued, and starts the requests that run for the first time in it.
+    fn begin(&mut self, plan: &StepPlan) {
         if self.scheduler.steps_in_flight() == 1 {
             self.busy_since = Instant::now();
         }
@@ -191,7 +191,9 @@ impl StepLoop {
         stats.draft_steps += u64::from(drafts > 0);
         stats.draft_tokens += drafts as u64;
         stats.waiting = self.scheduler.waiting();
-        self.publish();
+        let key = |&(id, _): &_| Some(self.scheduler.job_mut(id)?.caller.ticket.key);
+        let started: Vec<_> = plan.started.iter().filter_map(key).collect();
+        self.publish(&started);
         for &(id, cached_tokens) in &plan.started {
             let job = self.scheduler.job_mut(id).expect("a sequence that starts is live");
             self.stats.prompt_tokens += job.prompt_tokens as u64;
@@ -223,26 +225,26 @@ impl StepLoop {
     /// Sends each job's last message, once the figures that its caller may go on to read are up to date.
     fn end(&mut self, jobs: Vec<Job>) {
         for job in &jobs {
-            self.sequence_of_key.remove(&job.caller.key);
+            self.sequence_of_key.remove(&job.caller.ticket.key);
         }
         let endings: Vec<_> = jobs.into_iter().map(Job::end).collect();
-        self.publish();
+        self.publish(&[]);
         for (messages, message) in endings {
             messages.send(message).ok();
         }
     }
 
-    fn publish(&mut self) {
+    fn publish(&mut self, started: &[u64]) {
         self.stats.running = self.scheduler.running();
         self.stats.waiting = self.stats.waiting.min(self.scheduler.waiting());
         self.stats.preemptions = self.scheduler.preemptions();
         self.stats.kv_pages_in_use = self.scheduler.pages_in_use();
-        self.shared.status.publish(self.stats);
+        self.shared.status.publish(self.stats, started);
     }
 
-    fn add(&mut self, prompt: Prompt, job: Job) {
+    fn add(&mut self, prompt: Prompt, mut job: Job) {
         if prompt.has_work() {
-            self.sequence_of_key.insert(job.caller.key, self.scheduler.add(prompt, job));
+            self.sequence_of_key.insert(job.caller.ticket.key, self.scheduler.add_salted(prompt, job.rules.salt, job));
         } else {
             job.start(0);
             self.end(vec![job]);
@@ -252,7 +254,7 @@ impl StepLoop {
     fn cancel(&mut self, key: u64) {
         if let Some(id) = self.sequence_of_key.remove(&key) {
             self.scheduler.cancel(id);
-            self.publish();
+            self.publish(&[]);
         }
     }
 

@@ -9,11 +9,12 @@ use axum::http::StatusCode;
 use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream, SelectAll};
 use futures_util::{FutureExt, Stream, StreamExt};
-use warpline_engine::{Event, FinishReason, Request, Scores};
+use warpline_engine::{Event, FinishReason, Scores, Submission};
 
 use super::scanner::{Expect, Part, Scanner};
 use crate::app::{App, Model, Phase};
 use crate::error::{ApiError, Result};
+use crate::sampling::Settings;
 
 /// What one choice has added.
 #[derive(Debug, Default)]
@@ -85,15 +86,19 @@ impl Deltas {
     pub fn submit(
         app: Arc<App>,
         model: Arc<Model>,
-        requests: Vec<Request>,
+        Settings { request, cache_salt }: Settings,
+        prompts: Vec<Vec<u32>>,
         n: usize,
         expect: &Expect,
         arrived: Instant,
     ) -> Result<Self> {
-        let prompt_tokens = requests.iter().step_by(n).map(|request| request.prompt.len()).sum();
-        let skips_special = requests.iter().any(|request| request.skip_special_tokens);
-        let has_grammar = requests.iter().any(|request| request.grammar.is_some());
-        let generations = model.engine.submit_all(requests)?;
+        let prompt_tokens = prompts.iter().map(Vec::len).sum();
+        let (skips_special, has_grammar) = (request.skip_special_tokens, request.grammar.is_some());
+        let mut submission = Submission::new(request).prompts(prompts).replies(n);
+        if let Some(salt) = cache_salt {
+            submission = submission.cache_salt(salt.as_bytes());
+        }
+        let generations = model.engine.submit_with(submission)?;
         let choice =
             |_| Choice { scanner: Scanner::new(expect.clone()), prompt_scores: Vec::new(), latest_token: None };
         let choices: Vec<_> = (0..generations.len()).map(choice).collect();

@@ -13,7 +13,6 @@ use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use futures_util::StreamExt;
 use serde::Serialize;
-use warpline_engine::Request;
 
 use self::deltas::Deltas;
 pub(crate) use self::deltas::{Delta, Finish, Usage};
@@ -23,6 +22,7 @@ use crate::app::{App, Model};
 use crate::error::{ApiError, Result};
 use crate::field::Field;
 use crate::prompt::Constraint;
+use crate::sampling::Settings;
 
 /// With more tokens than these, submitting a request or writing an answer's scores is large work.
 const SMALL_PROMPT_TOKENS: usize = 1 << 16;
@@ -31,8 +31,9 @@ const SMALL_ANSWER_TOKENS: usize = 4096;
 /// A request that is ready for the engine, but for its grammar.
 pub(crate) struct Job<F> {
     pub model: Arc<Model>,
-    /// `n` in a row for each prompt.
-    pub requests: Vec<Request>,
+    pub settings: Settings,
+    pub prompts: Vec<Vec<u32>>,
+    /// The replies to each prompt.
     pub n: usize,
     pub constraint: Option<Constraint>,
     pub expect: Expect,
@@ -60,18 +61,16 @@ pub(crate) async fn answer<F: Format>(
     prepare: fn(&Arc<Model>, &Field) -> Result<Job<F>>,
 ) -> Result<Response> {
     let arrived = Instant::now();
-    let Job { model, mut requests, n, constraint, expect, stream, format } = app.read(body, prepare).await?;
-    let mut choices: Vec<_> = (0..requests.len()).map(Delta::new).collect();
-    // Submitting copies the grammar for each choice, and may index each prompt.
-    let prompt_tokens: usize = requests.iter().map(|request| request.prompt.len()).sum();
+    let Job { model, mut settings, prompts, n, constraint, expect, stream, format } = app.read(body, prepare).await?;
+    let mut choices: Vec<_> = (0..prompts.len() * n).map(Delta::new).collect();
+    let prompt_tokens = prompts.iter().map(Vec::len).sum::<usize>() * n;
     let lane = if constraint.is_some() { &app.grammars } else { app.lane(prompt_tokens > SMALL_PROMPT_TOKENS) };
     let own_app = app.clone();
     let submit = move || {
         if let Some(constraint) = constraint {
-            let grammar = constraint.compile(&model.engine)?;
-            requests.iter_mut().for_each(|request| request.grammar = Some(grammar.clone()));
+            settings.request.grammar = Some(constraint.compile(&model.engine)?);
         }
-        Deltas::submit(own_app, model, requests, n, &expect, arrived)
+        Deltas::submit(own_app, model, settings, prompts, n, &expect, arrived)
     };
     let mut deltas = lane.run(submit).await?;
     if stream {

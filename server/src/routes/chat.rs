@@ -13,13 +13,13 @@ use crate::field::Field;
 use crate::prompt::{Conversation, Dialect, Message};
 use crate::reply::logprobs::{self, Entry};
 use crate::reply::{Delta, Events, Finish, Format, Job, Part, Usage};
-use crate::sampling;
+use crate::sampling::{self, Settings};
 
 /// A chat request whose every field has been checked.
 #[derive(Debug)]
 pub(super) struct ChatRequest {
     conversation: Conversation,
-    generation: Request,
+    settings: Settings,
     n: usize,
     delivery: Delivery,
 }
@@ -39,13 +39,10 @@ impl ChatRequest {
             (false, 0) => None,
             (false, _) => return Err(top.invalid("needs `logprobs` to be true")),
         };
+        let max_tokens = limit("max_completion_tokens")?.or(limit("max_tokens")?);
         Ok(Self {
             conversation: Conversation::parse(request, Message::parse_all(&request.get("messages"))?, Dialect::Chat)?,
-            generation: Request {
-                max_tokens: limit("max_completion_tokens")?.or(limit("max_tokens")?),
-                logprobs,
-                ..sampling::parse(request, vocabulary)?
-            },
+            settings: sampling::parse(request, vocabulary, Request { max_tokens, logprobs, ..Request::default() })?,
             n: sampling::parse_n(request)?,
             delivery: Delivery::parse(request)?,
         })
@@ -53,13 +50,14 @@ impl ChatRequest {
 }
 
 pub(super) fn prepare(model: &Arc<Model>, request: &Field) -> Result<Job<ChatFormat>> {
-    let ChatRequest { conversation, generation, n, delivery } =
+    let ChatRequest { conversation, settings, n, delivery } =
         ChatRequest::parse(request, model.engine.info().vocabulary)?;
     let prompt = conversation.prompt(model)?;
     let object = if delivery.stream { "chat.completion.chunk" } else { "chat.completion" };
     Ok(Job {
         model: model.clone(),
-        requests: sampling::choices(&generation, &prompt.tokens, n).collect(),
+        settings,
+        prompts: vec![prompt.tokens],
         n,
         constraint: prompt.constraint,
         expect: prompt.expect,

@@ -13,7 +13,7 @@ use crate::field::Field;
 use crate::prompt::{AnswerFormat, Dialect, encode_text};
 use crate::reply::logprobs::{finite, token_text};
 use crate::reply::{Delta, Events, Expect, Finish, Format, Job, Part, Usage};
-use crate::sampling;
+use crate::sampling::{self, Settings};
 
 const DEFAULT_MAX_TOKENS: usize = 16;
 const MAX_LOGPROBS: usize = 5;
@@ -31,7 +31,7 @@ enum Prompt {
 #[derive(Debug)]
 pub(super) struct CompletionRequest {
     prompts: Vec<Prompt>,
-    generation: Request,
+    settings: Settings,
     n: usize,
     echo: bool,
     add_special_tokens: bool,
@@ -44,15 +44,15 @@ impl CompletionRequest {
         request.refuse(&[("suffix", "write the model's own fill-in tokens into `prompt`")])?;
         let (n, echo) = (sampling::parse_n(request)?, request.get("echo").flag()?);
         let logprobs = request.get("logprobs").count(0..=MAX_LOGPROBS)?;
-        let generation = Request {
+        let own = Request {
             max_tokens: Some(request.get("max_tokens").count(0..=usize::MAX)?.unwrap_or(DEFAULT_MAX_TOKENS)),
             logprobs,
             prompt_logprobs: logprobs.filter(|_| echo),
-            ..sampling::parse(request, vocabulary)?
+            ..Request::default()
         };
         Ok(Self {
             prompts: prompts(&request.get("prompt"), MAX_CHOICES / n, vocabulary)?,
-            generation,
+            settings: sampling::parse(request, vocabulary, own)?,
             n,
             echo,
             add_special_tokens: request.get("add_special_tokens").boolean()?.unwrap_or(true),
@@ -78,9 +78,9 @@ fn prompts(field: &Field, most: usize, vocabulary: usize) -> Result<Vec<Prompt>>
 
 pub(super) fn prepare(model: &Arc<Model>, request: &Field) -> Result<Job<CompletionFormat>> {
     let (tokenizer, info) = (model.engine.tokenizer(), model.engine.info());
-    let CompletionRequest { prompts, generation, n, echo, add_special_tokens, format, delivery } =
+    let CompletionRequest { prompts, settings, n, echo, add_special_tokens, format, delivery } =
         CompletionRequest::parse(request, info.vocabulary)?;
-    let (mut requests, mut echoes, mut prompt_tokens) = (Vec::new(), Vec::new(), 0);
+    let (mut encoded, mut echoes, mut prompt_tokens) = (Vec::new(), Vec::new(), 0);
     for prompt in prompts {
         let (tokens, text) = match prompt {
             Prompt::Text(text) => (encode_text(tokenizer, &text, add_special_tokens, info.max_model_len)?, Some(text)),
@@ -92,11 +92,14 @@ pub(super) fn prepare(model: &Arc<Model>, request: &Field) -> Result<Job<Complet
                 .get("prompt")
                 .invalid(format!("times `n` is over {MAX_PROMPT_TOKENS} tokens; send fewer")));
         }
-        requests.extend(sampling::choices(&generation, &tokens, n));
         if echo {
             let text = text.map_or_else(|| tokenizer.decode(&tokens, false), Ok);
-            echoes.push(Echo { text: text.map_err(|error| ApiError::invalid("prompt", error.to_string()))?, tokens });
+            echoes.push(Echo {
+                text: text.map_err(|error| ApiError::invalid("prompt", error.to_string()))?,
+                tokens: tokens.clone(),
+            });
         }
+        encoded.push(tokens);
     }
     let format_of_answer = CompletionFormat {
         envelope: Envelope::new(model, "cmpl-", "text_completion", delivery),
@@ -104,14 +107,15 @@ pub(super) fn prepare(model: &Arc<Model>, request: &Field) -> Result<Job<Complet
             model: model.clone(),
             echoes,
             n,
-            has_logprobs: generation.logprobs.is_some(),
-            skips_special: generation.skip_special_tokens,
-            offsets: vec![None; requests.len()],
+            has_logprobs: settings.request.logprobs.is_some(),
+            skips_special: settings.request.skip_special_tokens,
+            offsets: vec![None; encoded.len() * n],
         },
     };
     Ok(Job {
         model: model.clone(),
-        requests,
+        settings,
+        prompts: encoded,
         n,
         constraint: format.as_ref().map(AnswerFormat::constraint),
         expect: Expect::Verbatim,

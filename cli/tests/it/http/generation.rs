@@ -154,3 +154,28 @@ fn prompts_are_built_as_clients_expect() {
     let cached = || usage(COMPLETIONS, json!({"prompt": vec![7; 40]}))["prompt_tokens_details"]["cached_tokens"].take();
     assert_eq!([cached(), cached()], [0, 32]);
 }
+
+#[test]
+fn a_prefix_is_shared_only_under_the_same_salt() {
+    let server = Server::start(&tiny("llama"), &[]);
+    for (path, cached) in [
+        (CHAT, "/usage/prompt_tokens_details/cached_tokens"),
+        (COMPLETIONS, "/usage/prompt_tokens_details/cached_tokens"),
+        (RESPONSES, "/usage/input_tokens_details/cached_tokens"),
+    ] {
+        let text = format!("{path} {}", "word ".repeat(20));
+        let request = json!({
+            "messages": [{"role": "user", "content": text}], "input": text, "max_tokens": 1, "max_output_tokens": 1,
+            "prompt": (path == COMPLETIONS).then_some(&text),
+        });
+        let cached_tokens = |salt: Option<String>| {
+            let answer = server.ask(path, &merged(&request, json!({"cache_salt": salt})));
+            answer.pointer(cached).unwrap().as_u64().unwrap()
+        };
+        let salts = || [Some(format!("{path} ours")), None, Some(format!("{path} theirs"))];
+        let (first, second) = (salts().map(cached_tokens), salts().map(cached_tokens));
+        // Without a salt, an earlier route may have left the template's opening.
+        assert!(first[0] == 0 && first[1] < second[1] && first[2] == 0, "{path} {first:?}");
+        assert!(second[0] >= 32 && second == [second[0]; 3], "{path} {second:?}");
+    }
+}

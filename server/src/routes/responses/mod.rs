@@ -13,7 +13,7 @@ use crate::error::Result;
 use crate::field::Field;
 use crate::prompt::{Call, Conversation, Dialect, Message, Role, text_content};
 use crate::reply::Job;
-use crate::sampling;
+use crate::sampling::{self, Settings};
 
 const STATELESS: &str = "nothing is stored here, so send the earlier items in `input`";
 
@@ -21,7 +21,7 @@ const STATELESS: &str = "nothing is stored here, so send the earlier items in `i
 #[derive(Debug)]
 pub(super) struct ResponseRequest {
     conversation: Conversation,
-    generation: Request,
+    settings: Settings,
     stream: bool,
 }
 
@@ -39,13 +39,14 @@ impl ResponseRequest {
         let included =
             request.get("include").list(usize::MAX, |name| name.required(Field::string))?.unwrap_or_default();
         let top = request.get("top_logprobs").count(0..=MAX_TOP_LOGPROBS)?.unwrap_or(0);
-        let generation = Request {
+        let own = Request {
             max_tokens: request.get("max_output_tokens").count(1..=usize::MAX)?,
             logprobs: (top > 0 || included.contains(&"message.output_text.logprobs")).then_some(top),
-            ..sampling::parse(request, vocabulary)?
+            ..Request::default()
         };
+        let settings = sampling::parse(request, vocabulary, own)?;
         let conversation = Conversation::parse(request, messages(request)?, Dialect::Responses)?;
-        Ok(Self { conversation, generation, stream: request.get("stream").flag()? })
+        Ok(Self { conversation, settings, stream: request.get("stream").flag()? })
     }
 }
 
@@ -90,7 +91,7 @@ fn item(item: &Field) -> Result<Message> {
 }
 
 pub(super) fn prepare(model: &Arc<Model>, request: &Field) -> Result<Job<ResponseFormat>> {
-    let ResponseRequest { conversation, generation, stream } =
+    let ResponseRequest { conversation, settings, stream } =
         ResponseRequest::parse(request, model.engine.info().vocabulary)?;
     let prompt = conversation.prompt(model)?;
     let mut response = json!({
@@ -123,7 +124,8 @@ pub(super) fn prepare(model: &Arc<Model>, request: &Field) -> Result<Job<Respons
     }
     Ok(Job {
         model: model.clone(),
-        requests: vec![Request { prompt: prompt.tokens, ..generation }],
+        settings,
+        prompts: vec![prompt.tokens],
         n: 1,
         constraint: prompt.constraint,
         expect: prompt.expect,
