@@ -20,9 +20,8 @@ pub(crate) struct Format {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Method {
     Awq,
-    /// The first version of the format stores each zero point less one.
     Gptq {
-        zero_offset: u8,
+        zeros: GptqZeros,
         desc_act: bool,
     },
     /// Packed 4-bit layers, FP8 layers, or some of each.
@@ -32,6 +31,20 @@ pub(super) enum Method {
         zero_points: Option<bool>,
     },
     Fp8,
+}
+
+/// How GPTQ's zero points are stored. The first version of the format has each less one, and its writers differ in
+/// what a zero point of 0 does to its neighbours.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum GptqZeros {
+    /// `gptq_v2`.
+    Plain,
+    /// AutoGPTQ reads each by itself, and 15 as 0.
+    EachLessOne,
+    /// GPTQModel subtracts from the whole word, so a 0 borrows from the next: 0 and 5 are stored as 15 and 3.
+    WordLessOnes,
+    /// One of those two, so a word is read only if they agree on it.
+    Unsure,
 }
 
 impl Format {
@@ -88,7 +101,8 @@ fn gptq(fields: &Fields) -> Result<Format> {
         return Err(fields.refuse("is_marlin_format", only));
     }
     let layout = fields.text("checkpoint_format")?.or(fields.text("format")?);
-    let zero_offset = u8::from(!layout.is_some_and(|name| name.eq_ignore_ascii_case("gptq_v2")));
+    let is_v2 = layout.is_some_and(|name| name.eq_ignore_ascii_case("gptq_v2"));
+    let zeros = if is_v2 { GptqZeros::Plain } else { first_version_zeros(fields) };
     let mut tiles = vec![[1, group_size(fields, "group_size")?.unwrap_or(128)]];
     // `dynamic` maps patterns of layer names to settings of their own.
     if let Some(dynamic) = fields.object("dynamic")? {
@@ -98,7 +112,23 @@ fn gptq(fields: &Fields) -> Result<Format> {
             tiles.extend(group_size(&own, "group_size")?.map(|group| [1, group]));
         }
     }
-    Ok(Format { method: Method::Gptq { zero_offset, desc_act: fields.flag("desc_act")?.unwrap_or(false) }, tiles })
+    Ok(Format { method: Method::Gptq { zeros, desc_act: fields.flag("desc_act")?.unwrap_or(false) }, tiles })
+}
+
+/// GPTQModel signs its files in `meta.quantizer`, with one `name:version` or a list of them.
+fn first_version_zeros(fields: &Fields) -> GptqZeros {
+    /// The last release known to borrow. Code that does not has been published since.
+    const LAST_KNOWN: [u32; 2] = [7, 7];
+    let writers = match fields.get("meta").map(|meta| &meta["quantizer"]) {
+        Some(Value::Array(writers)) => writers.iter().collect(),
+        writer => Vec::from_iter(writer),
+    };
+    let mut writers = writers.into_iter().filter_map(|writer| writer.as_str()?.split_once(':'));
+    let Some((_, version)) = writers.find(|(name, _)| name.eq_ignore_ascii_case("gptqmodel")) else {
+        return GptqZeros::EachLessOne;
+    };
+    let version: Vec<u32> = version.split('.').take(2).map_while(|number| number.parse().ok()).collect();
+    if !version.is_empty() && version[..] <= LAST_KNOWN[..] { GptqZeros::WordLessOnes } else { GptqZeros::Unsure }
 }
 
 fn fp8(fields: &Fields) -> Result<Format> {

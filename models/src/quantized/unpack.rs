@@ -15,7 +15,7 @@ use std::ops::Range;
 use safetensors::Dtype as Stored;
 use warpline_kernels::{Code, Quantized};
 
-use super::format::{Format, Method};
+use super::format::{Format, GptqZeros, Method};
 use crate::Result;
 use crate::checkpoint::{Tensor, Tensors};
 use crate::loader::Block;
@@ -38,7 +38,7 @@ impl Format {
         let layer = Layer { tensors, block, tiles: &self.tiles };
         match self.method {
             Method::Awq => layer.awq(),
-            Method::Gptq { zero_offset, desc_act } => layer.gptq(zero_offset, desc_act),
+            Method::Gptq { zeros, desc_act } => layer.gptq(zeros, desc_act),
             Method::CompressedTensors { int4: true, zero_points } if layer.find("weight").is_none() => {
                 layer.compressed_int4(zero_points.unwrap_or_else(|| layer.find("weight_zero_point").is_some()))
             }
@@ -64,14 +64,20 @@ impl<'a> Layer<'a> {
         Ok(self.int4(&scales, |row, column| at(&codes, column, row), |row, group| at(&zeros, group, row)))
     }
 
-    fn gptq(&self, zero_offset: u8, desc_act: bool) -> Result<Quantized> {
+    fn gptq(&self, stored: GptqZeros, desc_act: bool) -> Result<Quantized> {
         let [outputs, inputs] = self.block.shape;
         let codes = self.words("qweight", [inputs.div_ceil(8), outputs])?;
         let order = if desc_act { Some(self.get("g_idx")?) } else { self.find("g_idx") };
         let scales = self.scales(self.get("scales")?, true, order)?;
         let zeros = self.words("qzeros", [scales.groups, outputs.div_ceil(8)])?;
-        // A zero point of 0, less one, is stored as 15.
-        let zero = |row: usize, group| (zeros.nibble(group, row / 8, row % 8) + zero_offset) % 16;
+        let Some(bytes) = true_zeros(zeros.bytes, stored) else {
+            return Err(self.get("qzeros")?.refuse(
+                "has a zero point of 0, and it is not known how this version of GPTQModel stores the one beside it; \
+                 save the model with the format gptq_v2",
+            ));
+        };
+        let zeros = Words { bytes: bytes.as_flattened(), ..zeros };
+        let zero = |row: usize, group| zeros.nibble(group, row / 8, row % 8);
         Ok(self.int4(&scales, |row, column| codes.nibble(column / 8, row, column % 8), zero))
     }
 
@@ -169,6 +175,24 @@ impl<'a> Layer<'a> {
     fn get(&self, name: &str) -> Result<Tensor<'a>> {
         self.tensors.get(&format!("{}.{name}", self.block.name))
     }
+}
+
+/// GPTQ's words of zero points, with the one that was subtracted put back.
+fn true_zeros(bytes: &[u8], stored: GptqZeros) -> Option<Vec<[u8; 4]>> {
+    const ONES: u32 = 0x1111_1111;
+    let restore = |&word: &[u8; 4]| {
+        let word = u32::from_le_bytes(word);
+        let with_carries = word.wrapping_add(ONES);
+        // Without its top bit, no value carries into the next.
+        let without_carries = ((word & 0x7777_7777) + ONES) ^ (word & 0x8888_8888);
+        match stored {
+            GptqZeros::Plain => Some(word),
+            GptqZeros::EachLessOne => Some(without_carries),
+            GptqZeros::WordLessOnes => Some(with_carries),
+            GptqZeros::Unsure => (with_carries == without_carries).then_some(with_carries),
+        }
+    };
+    bytes.as_chunks().0.iter().map(|word| restore(word).map(u32::to_le_bytes)).collect()
 }
 
 fn listed_groups(order: Tensor, inputs: usize, groups: usize) -> Result<Vec<usize>> {

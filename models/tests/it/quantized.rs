@@ -1,7 +1,7 @@
 //! `--quant`, and published schemes beyond what the golden files cover.
 
 use safetensors::Dtype;
-use serde_json::json;
+use serde_json::{Value, json};
 use warpline_models::{Checkpoint, NoProgress, Quantize, Scheme, Shard};
 
 use crate::support::*;
@@ -38,19 +38,32 @@ fn a_70b_model_in_int4_is_expected_to_fit_one_card() {
     assert!((40.0..41.0).contains(&gigabytes), "{gigabytes}");
 }
 
+/// The GPTQ fixture with other `settings`, and with `word` for every eight zero points.
+fn gptq_with_zeros(word: u32, settings: Value) -> Folder {
+    Folder::of("gptq").config(json!({"quantization_config": settings})).tensors(|tensors| {
+        for (_, zeros) in tensors.iter_mut().filter(|(name, _)| name.ends_with("qzeros")) {
+            zeros.bytes = word.to_le_bytes().repeat(zeros.bytes.len() / 4);
+        }
+    })
+}
+
 #[test]
-fn a_gptq_zero_point_of_0_is_stored_as_15() {
-    let with_zeros = |byte: u8, layout: &str| {
-        let folder = Folder::of("gptq").config(json!({"quantization_config": {"checkpoint_format": layout}}));
-        let folder = folder.tensors(|tensors| {
-            tensors
-                .iter_mut()
-                .filter(|(name, _)| name.ends_with("qzeros"))
-                .for_each(|(_, zeros)| zeros.bytes.fill(byte));
-        });
-        folder.logprobs(1, Quantize::default())
-    };
-    assert!(with_zeros(0xf7, "gptq") == with_zeros(0x08, "gptq_v2"));
+fn gptq_zero_points_mean_what_they_do_to_the_library_that_wrote_them() {
+    let score = |word, settings| gptq_with_zeros(word, settings).logprobs(1, Quantize::default());
+    let by = |quantizer: Value| json!({"meta": {"quantizer": quantizer}});
+    for (stored, settings, meant) in [
+        (0xf7e0_ff3f, by(json!(["gptqmodel:7.7.0"])), 0x08f2_1050),
+        (0xf7de_ef3f, by(json!(["optimum:1.24.0", "gptqmodel:1.7.4-dev"])), 0x08f0_0050),
+        (0x7777_773f, by(json!("GPTQModel:0.9.0")), 0x8888_8850),
+        (0xf7e0_ff3f, json!({}), 0x08f1_0040),
+        (0x7777_773f, by(json!(["autogptq:0.8.0"])), 0x8888_8840),
+        (0xf7e0_7734, by(json!(["gptqmodel:7.10.0"])), 0x08f1_8845),
+        (0x7777_773f, json!({"format": "gptq_v2", "meta": {"quantizer": ["gptqmodel:2.2.0"]}}), 0x7777_773f),
+    ] {
+        let expected = score(meant, json!({"checkpoint_format": "gptq_v2"}));
+        assert!(score(stored, settings.clone()) == expected, "{stored:#x} under {settings}");
+    }
+    gptq_with_zeros(0x7777_773f, by(json!(["gptqmodel:7.10.0"]))).assert_refused(&["qzeros", "GPTQModel", "gptq_v2"]);
 }
 
 #[test]
