@@ -31,6 +31,36 @@ pub(crate) fn read_text(path: &Path) -> Result<Option<String>> {
     }
 }
 
+/// What Python writes for numbers that JSON has no word for.
+const NON_FINITE: [&str; 3] = ["Infinity", "-Infinity", "NaN"];
+/// The only key of the object that transformers 5 writes in place of such a word.
+const NON_FINITE_KEY: &str = "__float__";
+
+/// Gives Python's bare words the form that is valid JSON. They then matter only to whoever asks for their key.
+fn wrap_non_finite(text: &str) -> String {
+    let mut json = String::with_capacity(text.len());
+    let (mut copied, mut is_in_string, mut is_escaped) = (0, false, false);
+    for (at, byte) in text.bytes().enumerate() {
+        match byte {
+            _ if is_escaped => is_escaped = false,
+            b'\\' => is_escaped = true,
+            b'"' => is_in_string = !is_in_string,
+            b'I' | b'-' | b'N' if !is_in_string && at >= copied => {
+                if let Some(word) = NON_FINITE.into_iter().find(|word| text[at..].starts_with(word)) {
+                    json += &format!(r#"{}{{"{NON_FINITE_KEY}":"{word}"}}"#, &text[copied..at]);
+                    copied = at + word.len();
+                }
+            }
+            _ => {}
+        }
+    }
+    json + &text[copied..]
+}
+
+fn non_finite(value: &Value) -> Option<&'static str> {
+    NON_FINITE.into_iter().find(|word| value[NON_FINITE_KEY] == *word)
+}
+
 /// A file that holds a JSON object.
 pub(crate) struct JsonFile {
     path: PathBuf,
@@ -44,7 +74,7 @@ impl JsonFile {
     }
 
     pub fn parse(path: &Path, text: &str) -> Result<Self> {
-        match serde_json::from_str(text) {
+        match serde_json::from_str(&wrap_non_finite(text)) {
             Ok(object) => Ok(Self { path: path.to_owned(), object }),
             Err(error) => Err(Error::in_file(path, format!("this is not a valid JSON object: {error}"))),
         }
@@ -79,7 +109,8 @@ impl<'a> Fields<'a> {
 
     /// An error that shows the value of `key`, then `why`.
     pub fn refuse(&self, key: &str, why: impl Display) -> Error {
-        let mut value = self.object.get(key).map_or("missing".to_owned(), Value::to_string);
+        let show = |value: &Value| non_finite(value).map_or_else(|| value.to_string(), str::to_owned);
+        let mut value = self.object.get(key).map_or("missing".to_owned(), show);
         if let Some((cut, _)) = value.char_indices().nth(120) {
             value.replace_range(cut.., "...");
         }
@@ -92,9 +123,8 @@ impl<'a> Fields<'a> {
     }
 
     pub fn typed<T>(&self, key: &str, kind: &str, convert: impl FnOnce(&'a Value) -> Option<T>) -> Result<Option<T>> {
-        self.get(key)
-            .map(|value| convert(value).ok_or_else(|| self.refuse(key, format!("expected {kind}"))))
-            .transpose()
+        let read = |value| non_finite(value).is_none().then(|| convert(value)).flatten();
+        self.get(key).map(|value| read(value).ok_or_else(|| self.refuse(key, format!("expected {kind}")))).transpose()
     }
 
     pub fn text(&self, key: &str) -> Result<Option<&'a str>> {
