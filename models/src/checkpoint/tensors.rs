@@ -12,6 +12,7 @@ use safetensors::{Dtype as Stored, SafeTensorError, SafeTensors};
 use sha2::{Digest, Sha256};
 use warpline_kernels::Dtype;
 
+use super::hub::towers::is_tower;
 use crate::json::{Fields, JsonFile, refuse_lfs_pointer};
 use crate::{Error, Result};
 
@@ -19,6 +20,7 @@ pub(super) const SINGLE_FILE: &str = "model.safetensors";
 pub(super) const INDEX_FILE: &str = "model.safetensors.index.json";
 
 /// The names of a folder's weight files, if it says what they are. As in transformers, a single file wins.
+/// Shards that hold only towers are left out.
 pub(super) fn weight_files(folder: &Path) -> Result<Option<BTreeSet<String>>> {
     if folder.join(SINGLE_FILE).symlink_metadata().is_ok() {
         return Ok(Some([SINGLE_FILE.to_owned()].into()));
@@ -30,7 +32,7 @@ pub(super) fn weight_files(folder: &Path) -> Result<Option<BTreeSet<String>>> {
         let inside = Path::new(name).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
         inside.then(|| name.to_owned()).ok_or_else(|| map.refuse(tensor, "a shard must lie inside the model's folder"))
     };
-    map.keys().map(file_of).collect::<Result<_>>().map(Some)
+    map.keys().filter(|tensor| !is_tower(tensor)).map(file_of).collect::<Result<_>>().map(Some)
 }
 
 /// Every tensor of a checkpoint, by name.

@@ -34,6 +34,37 @@ fn damaged_files_are_named() {
 }
 
 #[test]
+fn infinity_and_nan_are_passed_over_or_refused_by_their_key() {
+    let config = std::fs::read_to_string(fixture("tiny/llama/config.json")).unwrap();
+    let with = |members: &str| Folder::of("llama").write("config.json", config.replace('}', &format!(",{members}}}")));
+    let unused = with(r#""limit": [0.0, Infinity, -Infinity], "é \" \\": {"loss":NaN}, "low": -1"#);
+    assert!(unused.logprobs(1, Quantize::default()) == Folder::of("llama").logprobs(1, Quantize::default()));
+    for (members, says) in [
+        (r#""rope_theta": Infinity"#, "`rope_theta` is Infinity;"),
+        (r#""rope_theta": {"__float__": "Infinity"}"#, "`rope_theta` is Infinity;"),
+        (r#""rms_norm_eps": NaN"#, "`rms_norm_eps` is NaN;"),
+        (r#""rope_scaling": NaN"#, "`rope_scaling` is NaN;"),
+        (r#""rope_scaling": {"type": "linear", "factor": -Infinity}"#, "`rope_scaling.factor` is -Infinity;"),
+        (r#""hidden_act": "\" NaN Infinity""#, r#"`hidden_act` is "\" NaN Infinity";"#),
+        (r#""loss": NaNa"#, "not a valid JSON"),
+    ] {
+        with(members).assert_refused(&["config.json", says]);
+    }
+}
+
+#[test]
+fn shards_that_hold_only_towers_may_be_absent() {
+    let with = |tensors: &[&str]| {
+        Folder::of("llama3").edit("model.safetensors.index.json", |index| {
+            tensors.iter().for_each(|tensor| index["weight_map"][tensor] = "absent.safetensors".into());
+        })
+    };
+    let towers = ["vision_tower.encoder.layers.0.self_attn.q_proj.weight", "model.audio_tower.output_proj.weight"];
+    assert!(with(&towers).error(1) < TOLERANCE_NATS);
+    with(&[towers[0], "model.language_model.norm.weight"]).assert_refused(&["absent.safetensors", "missing"]);
+}
+
+#[test]
 fn a_tokenizer_must_define_the_tokens_that_it_adds() {
     let folder =
         Folder::of("mistral").edit("tokenizer.json", |file| file["post_processor"]["special_tokens"] = json!({}));

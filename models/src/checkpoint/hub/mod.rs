@@ -1,6 +1,7 @@
 //! Models on the Hugging Face hub, kept in the cache that other tools use too.
 
 mod cache;
+pub(crate) mod towers;
 
 use std::io::ErrorKind;
 use std::path::PathBuf;
