@@ -7,9 +7,14 @@ COPY . .
 RUN cargo build --release --locked --package warpline
 
 FROM python:3.12-slim-bookworm AS libraries
-RUN pip install --no-cache-dir --target /libraries "nvidia-cuda-nvrtc==13.0.*" nvidia-nccl-cu13
+# Drivers 570 to 579 run only CUDA 12's code, so warpline chooses between the two NVRTCs when it starts.
+# Only one NCCL fits the folder, and CUDA 12's runs on later drivers too.
+RUN pip install --no-cache-dir --target /libraries \
+    "nvidia-cuda-nvrtc==13.0.*" "nvidia-cuda-nvrtc-cu12==12.9.*" "nvidia-nccl-cu12==2.*"
 
 FROM debian:bookworm-slim
+# Debian keeps only the newest ca-certificates, so a pinned version would stop the build.
+# hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends ca-certificates \
     && rm -rf /var/lib/apt/lists/* \

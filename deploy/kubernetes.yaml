@@ -7,6 +7,13 @@ metadata:
   name: warpline
 spec:
   replicas: 1
+  # An old pod goes before its successor starts, which may need its card. With one replica that is a gap in service;
+  # with a spare GPU, maxSurge: 1 and maxUnavailable: 0 avoid it.
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+  # As long as the old pod's grace period and the new one's startup probe allow.
+  progressDeadlineSeconds: 1920
   selector:
     matchLabels: {app: warpline}
   template:
