@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 
-use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+use cudarc::driver::sys::CUdevice_attribute as Attribute;
 
 use super::driver::{call, device};
 use crate::{Error, Result};
@@ -12,14 +12,7 @@ const OLDEST_DRIVER: i32 = 12_080;
 
 /// Loads and starts the driver, and returns the CUDA version that it supports, as 1000 major + 10 minor.
 pub fn start_driver() -> Result<i32> {
-    // SAFETY: this only asks the loader for libcuda.
-    if !unsafe { sys::is_culib_present() } {
-        return Err(Error::NoGpu(
-            "no NVIDIA driver: libcuda.so.1 was not found\n  install the driver (570 or later); in a container, \
-             start it with --gpus all"
-                .into(),
-        ));
-    }
+    super::libcuda::library()?;
     let mut version = 0;
     // SAFETY: the library is there, and `version` outlives the call.
     unsafe { call!(cuInit(0)).and_then(|()| call!(cuDriverGetVersion(&mut version))) }.map_err(|error| {

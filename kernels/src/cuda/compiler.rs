@@ -8,7 +8,7 @@ use std::{env, fmt, fs};
 use cudarc::nvrtc::sys::nvrtcProgram;
 use sha2::{Digest, Sha256};
 
-use super::libraries::{Found, Wanted};
+use super::libraries::Found;
 use super::sources::{self, KERNELS};
 use crate::parallel::map_in_parallel;
 use crate::{Error, Result};
@@ -79,19 +79,12 @@ fn cache_folder() -> Option<PathBuf> {
 }
 
 impl Compiler {
-    /// Finds an NVRTC whose code runs on a driver for CUDA `driver_version`.
-    pub fn find(driver_version: i32) -> Result<Self> {
-        let (file_names, pip_package) = match driver_version / 1000 {
-            12 => (vec!["libnvrtc.so.12"], "nvidia-cuda-nvrtc-cu12"),
-            _ => (vec!["libnvrtc.so.13", "libnvrtc.so.12"], "nvidia-cuda-nvrtc==13.0.*"),
-        };
-        let found = Wanted { title: "NVRTC", variable: "WARPLINE_NVRTC", file_names, pip_package }.find()?;
+    /// Finds an NVRTC whose code runs on a driver for CUDA `driver_version`, and on a card of this capability.
+    pub fn find(driver_version: i32, capability: Option<usize>) -> Result<Self> {
+        let (found, version) = super::nvrtc::find(driver_version, capability)?;
         // SAFETY: the types are those of nvrtc.h, and `found` is kept beside the functions. The builtins are part of
         // the NVRTC that was just loaded.
         unsafe {
-            let mut version = (0, 0);
-            let get_version: unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int = found.function("nvrtcVersion")?;
-            get_version(&mut version.0, &mut version.1);
             let builtins = found.path.with_file_name(format!("libnvrtc-builtins.so.{}.{}", version.0, version.1));
             let mut digest = Sha256::new_with_prefix(format!("{version:?}"));
             let headers = sources::headers();

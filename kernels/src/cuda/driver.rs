@@ -16,7 +16,7 @@ macro_rules! call {
         if $crate::cuda::driver::on_paper() {
             Ok(())
         } else {
-            $crate::cuda::driver::check(stringify!($function), cudarc::driver::sys::$function($($argument),*))
+            $crate::cuda::driver::check(stringify!($function), $crate::cuda::libcuda::status!($function($($argument),*)))
         }
     };
 }
@@ -73,10 +73,7 @@ impl Queue {
     }
 
     pub fn memory(&self) -> Result<Memory> {
-        let (mut free_bytes, mut total_bytes) = (0, 0);
-        // SAFETY: the results outlive the call.
-        unsafe { call!(cuMemGetInfo_v2(&mut free_bytes, &mut total_bytes)) }?;
-        Ok(Memory { free_bytes, total_bytes })
+        super::memory::of_current_card()
     }
 
     /// Memory that the stream will find zeroed.
@@ -228,7 +225,7 @@ impl Event {
 
     pub fn has_passed(&self) -> Result<bool> {
         // SAFETY: the event is alive.
-        match unsafe { sys::cuEventQuery(self.raw) } {
+        match unsafe { super::libcuda::status!(cuEventQuery(self.raw)) } {
             CUresult::CUDA_ERROR_NOT_READY => Ok(false),
             status => check("cuEventQuery", status).map(|()| true),
         }

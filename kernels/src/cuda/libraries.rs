@@ -14,7 +14,9 @@ pub struct Wanted {
     pub variable: &'static str,
     /// Best first.
     pub file_names: Vec<&'static str>,
-    pub pip_package: &'static str,
+    /// These two decide what to install if it is missing.
+    pub driver_version: i32,
+    pub capability: Option<usize>,
 }
 
 /// A library, and the path or name that it was loaded by.
@@ -24,29 +26,59 @@ pub struct Found {
 }
 
 impl Wanted {
-    pub fn find(&self) -> Result<Found> {
+    /// The first library that `judge` accepts. Its refusals complete a sentence that starts with the library's path.
+    pub fn find<T>(&self, judge: impl Fn(&Found) -> std::result::Result<T, String>) -> Result<(Found, T)> {
+        let Self { title, variable, .. } = self;
         // SAFETY: loading runs the library's initializers. These are NVIDIA's libraries, from places that the user
         // or the system's administrator controls.
         let load = |path: PathBuf| unsafe { Library::new(&path) }.map(|library| Found { library, path });
-        if let Some(path) = env::var_os(self.variable).map(PathBuf::from) {
-            return load(path.clone()).map_err(|error| {
+        if let Some(path) = env::var_os(variable).filter(|path| !path.is_empty()).map(PathBuf::from) {
+            let refuse = |why| Error::MissingLibrary(format!("{variable} names {}, {why}", path.display()));
+            let found = load(path.clone()).map_err(|error| {
                 let cause = std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
-                let Self { variable, title, .. } = self;
-                Error::MissingLibrary(format!(
-                    "{variable} names {}, but {title} cannot be loaded from it: {cause}",
-                    path.display()
-                ))
-            });
+                refuse(format!("but {title} cannot be loaded from it: {cause}"))
+            })?;
+            return match judge(&found) {
+                Ok(verdict) => Ok((found, verdict)),
+                Err(why) => Err(refuse(format!("but that {why}\n  unset it, and if need be run: {}", self.command()))),
+            };
         }
         let folders = folders();
         let paths = self.file_names.iter().flat_map(|name| folders.iter().map(move |folder| folder.join(name)));
-        paths.filter_map(|path| load(path).ok()).next().ok_or_else(|| {
-            Error::MissingLibrary(format!(
-                "{} ({}) was not found on the library path, nor in a CUDA toolkit, conda or pip\n  get it with: pip \
-                 install --target ~/.local/share/warpline \"{}\"\n  or set {} to its file",
-                self.title, self.file_names[0], self.pip_package, self.variable
-            ))
-        })
+        let mut refusals = Vec::new();
+        for found in paths.filter_map(|path| load(path).ok()) {
+            match judge(&found).map_err(|why| format!("\n  {} {why}", found.path.display())) {
+                Ok(verdict) => return Ok((found, verdict)),
+                Err(line) if !refusals.contains(&line) => refusals.push(line),
+                Err(_) => {}
+            }
+        }
+        let problem = match refusals.concat() {
+            lines if lines.is_empty() => format!(
+                "{title} ({}) was not found on the library path, nor in a CUDA toolkit, conda or pip",
+                self.file_names[0]
+            ),
+            lines => format!("no {title} that suits the card and its driver was found{lines}"),
+        };
+        Err(Error::MissingLibrary(format!(
+            "{problem}\n  get it with: {}\n  or set {variable} to its file",
+            self.command()
+        )))
+    }
+
+    /// It always installs both libraries. They share the folder `nvidia`, which pip either skips or replaces whole.
+    fn command(&self) -> String {
+        /// The newest card that NVRTC 13.0 knows.
+        const KNOWN_CAPABILITY: usize = 121;
+        let (major, minor) = (self.driver_version / 1000, self.driver_version % 1000 / 10);
+        let (nvrtc, nccl) = match self.capability {
+            _ if major < 13 => ("-cu12==12.9".to_owned(), 12),
+            Some(capability) if capability > KNOWN_CAPABILITY && major == 13 => (format!("==13.{minor}"), 13),
+            _ => ("==13.0".to_owned(), 13),
+        };
+        format!(
+            "pip install --upgrade --target ~/.local/share/warpline \"nvidia-cuda-nvrtc{nvrtc}.*\" nvidia-nccl-cu{nccl}"
+        )
     }
 }
 

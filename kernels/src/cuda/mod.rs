@@ -12,10 +12,13 @@ mod driver;
 mod graphs;
 mod inspect;
 mod launcher;
+mod libcuda;
 mod libraries;
 mod linear;
 mod matrix;
+mod memory;
 mod nccl;
+mod nvrtc;
 mod residual;
 mod sample;
 mod sources;
@@ -87,7 +90,8 @@ impl Scratches {
 /// What was found of the driver, the cards, NVRTC and NCCL, or how to get what was not.
 pub fn survey() -> Vec<(&'static str, Result<String>)> {
     let driver = card::start_driver();
-    let compiler = Compiler::find(*driver.as_ref().unwrap_or(&13_000));
+    let capability = Card::query(0).ok().map(|card| card.capability);
+    let compiler = Compiler::find(*driver.as_ref().unwrap_or(&13_000), capability);
     let cards = (0..device_count().unwrap_or(0)).map(|ordinal| {
         let describe = |card: Card| format!("{ordinal}: {}, {}, {} SMs", card.name, card.target(), card.sms);
         ("card", Card::query(ordinal).map(describe))
@@ -105,7 +109,8 @@ impl Cuda {
     /// Opens a card. `WARPLINE_NO_DEPENDENT_LAUNCH=1` keeps kernels from overlapping, and must change no result.
     pub fn open(ordinal: usize, options: Options) -> Result<Self> {
         let card = Card::query(ordinal)?;
-        Ok(Self::on(card, Compiler::find(card::start_driver()?)?, Queue::open(ordinal)?, options))
+        let compiler = Compiler::find(card::start_driver()?, Some(card.capability))?;
+        Ok(Self::on(card, compiler, Queue::open(ordinal)?, options))
     }
 
     fn on(card: Card, compiler: Compiler, queue: Queue, options: Options) -> Self {

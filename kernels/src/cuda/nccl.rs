@@ -13,6 +13,7 @@ use cudarc::nccl::sys::{ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclUniqueId};
 use serde::{Deserialize, Serialize};
 
 use super::buffers::View;
+use super::card::{Card, start_driver};
 use super::driver::{Address, Queue};
 use super::libraries::{Found, Wanted};
 use crate::{Error, Result};
@@ -40,10 +41,14 @@ impl Nccl {
         if let Some(nccl) = NCCL.get() {
             return Ok(nccl);
         }
-        let for_cuda_12 = super::card::start_driver().is_ok_and(|version| version < 13_000);
-        let pip_package = if for_cuda_12 { "nvidia-nccl-cu12" } else { "nvidia-nccl-cu13" };
-        let file_names = vec!["libnccl.so.2", "libnccl.so"];
-        let found = Wanted { title: "NCCL", variable: "WARPLINE_NCCL", file_names, pip_package }.find()?;
+        let (found, ()) = Wanted {
+            title: "NCCL",
+            variable: "WARPLINE_NCCL",
+            file_names: vec!["libnccl.so.2", "libnccl.so"],
+            driver_version: start_driver().unwrap_or(13_000),
+            capability: Card::query(0).ok().map(|card| card.capability),
+        }
+        .find(|_| Ok(()))?;
         // SAFETY: the types are those of nccl.h, and `found` is kept beside the functions.
         let nccl = unsafe {
             let mut version = 0;

@@ -23,7 +23,7 @@ pub fn card((capability, sms, shared_bytes): (usize, usize, usize)) -> Card {
 /// A backend whose calls to the driver do nothing.
 fn on_paper(figures: (usize, usize, usize), options: Options) -> Cuda {
     ON_PAPER.set(true);
-    Cuda::on(card(figures), Compiler::find(13_000).unwrap(), Queue::open(0).unwrap(), options)
+    Cuda::on(card(figures), Compiler::find(13_000, None).unwrap(), Queue::open(0).unwrap(), options)
 }
 
 /// The kernels that the self-test launches on a card.
@@ -43,7 +43,7 @@ fn planned(card: (usize, usize, usize)) -> Vec<Kernel> {
 /// Every kernel, in every weight format and for both cache types. The other macros vary from one to the next.
 #[test]
 fn every_kernel_compiles_for_every_card() {
-    let compiler = match Compiler::find(13_000) {
+    let compiler = match Compiler::find(13_000, None) {
         Ok(compiler) => compiler,
         Err(error) if std::env::var_os("WARPLINE_REQUIRE_NVRTC").is_some() => panic!("{error}"),
         Err(_) => return drop(std::io::stderr().write_all(b"skipped: no NVRTC\n")),
