@@ -17,10 +17,11 @@ mod serve;
 mod terminal;
 mod worker;
 
+use std::env;
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::fmt::writer::BoxMakeWriter;
 
@@ -29,6 +30,8 @@ use crate::log_queue::LogQueue;
 
 /// What `serve` and `chat` load when no model is named.
 const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
+/// Left to itself, NCCL listens on the network even when all ranks are on one machine.
+const NCCL_INTERFACE: &str = "NCCL_SOCKET_IFNAME";
 
 /// A decode-focused LLM inference engine.
 #[derive(Parser)]
@@ -72,7 +75,12 @@ enum LogFormat {
 }
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let matches = Cli::command().get_matches();
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    if is_on_one_machine(&matches) && env::var_os(NCCL_INTERFACE).is_none() {
+        // SAFETY: no other thread has been started yet.
+        unsafe { env::set_var(NCCL_INTERFACE, "lo") };
+    }
     let log_queue = matches!(cli.command, Command::Serve(_)).then(LogQueue::start);
     start_logging(cli.log_format, log_queue.clone());
     let outcome = dispatch(cli.command);
@@ -86,6 +94,12 @@ fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+/// A worker is told its interface by rank 0's environment, or by its user's.
+fn is_on_one_machine(matches: &ArgMatches) -> bool {
+    let listens = |flags: &ArgMatches| flags.try_contains_id("listen").unwrap_or(false);
+    matches.subcommand().is_some_and(|(command, flags)| command != "worker" && !listens(flags))
 }
 
 fn dispatch(command: Command) -> anyhow::Result<()> {

@@ -21,4 +21,9 @@ pub(crate) trait Executor {
     fn profile(&mut self, batch: &Batch) -> Result<Vec<KernelTime>>;
     /// Measures rank 0's read bandwidth. No step may be in flight.
     fn read_ceiling_gb_s(&mut self) -> Result<f64>;
+    /// Gives an executor that watches its devices the way to report a failure while one of its calls is stuck.
+    fn on_failure(&mut self, _tell: Alarm) {}
 }
+
+/// Takes the cause of a failure, on any thread.
+pub(crate) type Alarm = Box<dyn FnOnce(String) + Send>;

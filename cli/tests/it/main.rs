@@ -3,6 +3,7 @@
 mod bench;
 mod chat;
 mod commands;
+mod gpu_libraries;
 mod http;
 mod run;
 mod score;

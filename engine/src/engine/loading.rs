@@ -43,7 +43,7 @@ fn serve(
     config: &Config,
     checkpoint: Checkpoint,
     tokenizer: Arc<Tokenizer>,
-    started: Started,
+    mut started: Started,
     commands: (Sender<Command>, Receiver<Command>),
     relay: &Relay,
 ) {
@@ -75,6 +75,8 @@ fn serve(
         prefix_cache: !config.no_prefix_cache,
     };
     let shared = Shared { info: Arc::new(info), tokenizer, status: Arc::default() };
+    let status = shared.status.clone();
+    started.executor.on_failure(Box::new(move |cause| drop(status.failure.set(cause))));
     let speculate = config.speculate == Speculate::Ngram;
     let step_loop = StepLoop::new(started.executor, limits, speculate, commands, shared.clone());
     relay.send(Loading::Done(Ok(shared)));

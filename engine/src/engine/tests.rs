@@ -6,7 +6,7 @@ use warpline_kernels::{Batch, Device, Heads, KernelTime, Limits, Mask, Picked};
 use warpline_models::{Checkpoint, Progress};
 
 use crate::executor::Executor;
-use crate::ranks::Started;
+use crate::ranks::{Solo, Started};
 use crate::{
     Config, Engine, Error, Event, Generation, GrammarSpec, NoProgress, Request, Result, Speculate, Submission,
 };
@@ -68,9 +68,9 @@ fn scripted(config: Config) -> (Engine, Receiver<char>, Sender<Fate>) {
     let ((log, calls), (release, fates)) = (channel(), channel());
     let heads = Heads { query: 1, kv: 1, size: 64 };
     let config = Config { model: "random:smollm2-135m".into(), ..config };
-    let engine = Engine::load_with(&config, &NoProgress, move |_: &Config, _: &Checkpoint, _: &dyn Progress| {
+    let engine = Engine::load_with(&config, &NoProgress, move |config: &Config, _: &Checkpoint, _: &dyn Progress| {
         Ok(Started {
-            executor: Box::new(Scripted { log, fates, steps: Vec::new() }),
+            executor: Box::new(Solo::new(Scripted { log, fates, steps: Vec::new() }, &config.ranks)),
             device: Device { name: "scripted".into(), is_gpu: false, datasheet_gb_s: None },
             device_reason: String::new(),
             limits: Limits {
@@ -104,6 +104,21 @@ fn calls(speculate: Speculate, request: impl FnOnce(&Engine) -> Request) -> Stri
     assert!(matches!(last_event(engine.submit(request(&engine)).unwrap()), Event::Finished { .. }));
     drop(engine);
     log.iter().collect()
+}
+
+#[test]
+fn a_step_that_hangs_fails_the_engine_while_it_is_still_stuck() {
+    let timeout = std::time::Duration::from_millis(100);
+    let (engine, _, release) =
+        scripted(Config { ranks: crate::RankOptions { timeout, ..Default::default() }, ..Config::default() });
+    let generation = engine.submit(request(4, 2)).unwrap();
+    let failure = (0..600).find_map(|_| {
+        std::thread::sleep(timeout);
+        engine.failure()
+    });
+    drop(release);
+    assert!(failure.as_ref().is_some_and(|cause| cause.starts_with("a step took over 100ms, so the GPU has hung")));
+    assert!(matches!(last_event(generation), Event::Failed(cause) if cause.contains("has hung")));
 }
 
 #[test]

@@ -1,7 +1,5 @@
 //! Choosing a device, and the little that differs between the CPU and a GPU as ranks.
 
-use std::env;
-
 use warpline_kernels::cuda::{self, Cuda, NcclAbort, NcclId};
 use warpline_kernels::{self as kernels, Backend, Cpu, Exchange, Options};
 use warpline_models::Shard;
@@ -61,23 +59,6 @@ fn options(config: &Config) -> Options {
         deterministic: config.deterministic,
         portable: config.portable_kernels,
         no_fp8_activations: config.no_fp8_activations,
-    }
-}
-
-/// Sets what NCCL reads from the environment, so call it before NCCL is loaded.
-pub(super) fn prepare_nccl(rank: usize, seat: Seat, is_all_local: bool) {
-    if seat.card.is_none() {
-        return;
-    }
-    // NCCL refuses two ranks on one card, unless they seem to be on different hosts.
-    let host = (seat.sharers > 1).then(|| ("NCCL_HOSTID", format!("warpline-rank-{rank}")));
-    // Left to itself, NCCL listens on the network even when all ranks are on one machine.
-    let interface = "NCCL_SOCKET_IFNAME";
-    let loopback = (is_all_local && env::var_os(interface).is_none()).then(|| (interface, "lo".to_owned()));
-    for (name, value) in host.into_iter().chain(loopback) {
-        // SAFETY: Rust's own readers of the environment take a lock. Of the C code that reads it, the resolver has
-        // finished with the download, the driver is initialized and idle, and NCCL is not loaded yet.
-        unsafe { env::set_var(name, value) };
     }
 }
 

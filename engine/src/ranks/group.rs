@@ -33,7 +33,7 @@ impl Group {
         let mut group = Self { workers: Vec::new(), watchdog: Watchdog::start(), timeout: options.timeout };
         let program = &options.worker_program;
         for rank in 1..layout.cards.len() {
-            let (process, link) = launch::spawn_worker(program).map_err(|error| {
+            let (process, link) = launch::spawn_worker(program, layout, rank).map_err(|error| {
                 Error::Failed(format!("cannot start rank {rank} as `{} worker`: {error}", program.display()))
             })?;
             let name = format!("rank {rank} (process {})", process.0.id());

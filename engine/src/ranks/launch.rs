@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 use std::{env, io};
 
 use super::handshake;
+use super::layout::Layout;
 use super::wire::Link;
 use crate::{Error, Result, Secret, WorkerOptions};
 
@@ -26,10 +27,27 @@ impl Drop for Process {
     }
 }
 
-/// Starts `program worker` with a socket for its standard input.
-pub(super) fn spawn_worker(program: &Path) -> io::Result<(Process, Link)> {
+/// Left to itself, NCCL listens on the network even when all ranks are on one machine.
+const NCCL_INTERFACE: &str = "NCCL_SOCKET_IFNAME";
+
+/// Only a program can safely change its own environment, before it starts threads. The `warpline` binary does.
+pub(super) fn warn_unless_nccl_is_confined(layout: &Layout) {
+    if layout.is_all_local() && env::var_os(NCCL_INTERFACE).is_none() {
+        tracing::warn!("NCCL will listen on the network in this process: start it with {NCCL_INTERFACE}=lo");
+    }
+}
+
+/// Starts `program worker` as a rank of this machine, with a socket for its standard input.
+pub(super) fn spawn_worker(program: &Path, layout: &Layout, rank: usize) -> io::Result<(Process, Link)> {
     let (ours, theirs) = UnixStream::pair()?;
     let mut command = Command::new(program);
+    if layout.is_all_local() && env::var_os(NCCL_INTERFACE).is_none() {
+        command.env(NCCL_INTERFACE, "lo");
+    }
+    // NCCL refuses two ranks on one card, unless they seem to be on different hosts. Rank 0 keeps the true one.
+    if layout.seat(rank, true).sharers > 1 {
+        command.env("NCCL_HOSTID", format!("warpline-rank-{rank}"));
+    }
     // In a process group of its own, it is spared the Ctrl-C or SIGTERM after which rank 0 still needs it.
     command.arg("worker").stdin(OwnedFd::from(theirs)).stdout(Stdio::from(io::stderr())).process_group(0);
     Ok((spawn(command)?, Link::local(ours)))

@@ -6,14 +6,16 @@ use std::time::Duration;
 use warpline_kernels::{Batch, KernelTime, Mask, Picked};
 use warpline_models::{Checkpoint, Progress, Shard};
 
-use super::device::{self, Member};
+use super::device::Member;
 use super::group::{Group, Hub};
+use super::launch;
 use super::layout::Layout;
 use super::plan::Plan;
 use super::rank::Rank;
 use super::sizing::Room;
+use super::watchdog::STEP;
 use super::wire::{Assignment, Command, Report};
-use crate::executor::Executor;
+use crate::executor::{Alarm, Executor};
 use crate::{Config, RankOptions, Result};
 
 pub(super) struct Leader<B: Member> {
@@ -41,7 +43,9 @@ impl<B: Member> Leader<B> {
             );
         }
         let plan = Plan::new(config, shard, seat, backend.memory()?, checkpoint)?;
-        device::prepare_nccl(0, seat, layout.is_all_local());
+        if on_gpu {
+            launch::warn_unless_nccl_is_confined(layout);
+        }
         let nccl_id = B::new_id()?;
         let group = Arc::new(Group::gather(&config.ranks, layout)?);
         let ranks = RankOptions { timeout: config.ranks.timeout, ..RankOptions::default() };
@@ -51,7 +55,6 @@ impl<B: Member> Leader<B> {
                 checkpoint_identity: checkpoint.identity(),
                 rank,
                 seat: (rank < layout.cards.len()).then(|| layout.seat(rank, on_gpu)),
-                is_all_local: layout.is_all_local(),
                 nccl_id: nccl_id.clone(),
             };
             group.send(Some(rank), &Command::Load(Box::new(assignment)))?;
@@ -88,7 +91,7 @@ impl<B: Member> Leader<B> {
 
     fn step<T>(&mut self, command: &Command, call: impl FnOnce(&mut Rank<B>) -> Result<T>) -> Result<T> {
         self.group.send(None, command)?;
-        self.group.watchdog.guard("a step", self.step_limit, || call(&mut self.rank))
+        self.group.watchdog.guard(STEP, self.step_limit, || call(&mut self.rank))
     }
 }
 
@@ -115,7 +118,11 @@ impl<B: Member> Executor for Leader<B> {
     }
 
     fn read_ceiling_gb_s(&mut self) -> Result<f64> {
-        self.rank.read_ceiling_gb_s()
+        self.group.watchdog.time("measuring bandwidth", Some(self.start_limit), || self.rank.read_ceiling_gb_s())
+    }
+
+    fn on_failure(&mut self, tell: Alarm) {
+        self.group.watchdog.set_alarm(tell);
     }
 }
 

@@ -14,6 +14,7 @@ mod options;
 mod plan;
 mod rank;
 mod sizing;
+mod solo;
 mod watchdog;
 mod wire;
 mod worker;
@@ -29,6 +30,7 @@ pub(crate) use layout::{Layout, Seat};
 use leader::Leader;
 pub use options::{RankOptions, Secret, WorkerOptions};
 pub(crate) use rank::Rank;
+pub(crate) use solo::Solo;
 pub use worker::run_worker;
 
 /// A model that is ready for its first step.
@@ -70,7 +72,11 @@ fn start_on<B: Member>(
     }
     let shard = Shard { rank: 0, ranks: layout.ranks };
     let rank = Rank::alone(backend, config, shard, layout.seat(0, device.is_gpu), checkpoint, progress)?;
-    Ok(Started::new(rank.sizes(), Box::new(rank), device, device_reason))
+    let sizes = rank.sizes();
+    // The CPU computes inside its calls, for as long as a step takes.
+    let executor: Box<dyn Executor> =
+        if device.is_gpu { Box::new(Solo::new(rank, &config.ranks)) } else { Box::new(rank) };
+    Ok(Started::new(sizes, executor, device, device_reason))
 }
 
 impl Started {

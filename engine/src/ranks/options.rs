@@ -8,7 +8,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result};
 
-/// Where the ranks of a split model run. Ignored when there is one rank.
+/// Where the ranks of a split model run. Of these, a single rank on a GPU uses only the two timeouts.
+///
+/// To split a model over the GPUs of one machine, start the program with `NCCL_SOCKET_IFNAME=lo`. The engine sets that
+/// for its workers, but cannot safely change its own process's environment, and without it NCCL listens on the network.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RankOptions {
     /// The `HOST:PORT` at which workers on other machines join. Without it no port is opened.
@@ -18,7 +21,8 @@ pub struct RankOptions {
     pub secret: Option<Secret>,
     /// With `listen`, the ranks on this machine: by default one for each card named, or else rank 0 alone.
     pub local_ranks: Option<usize>,
-    /// How long a rank may stay silent, or hold a step up, before it counts as lost.
+    /// How long a rank may stay silent, or hold a step up, before it counts as lost. The engine then fails. If a GPU
+    /// has still not returned ten seconds later, nothing can release it, and the **process exits** with status 1.
     pub timeout: Duration,
     /// How long rank 0 waits for the others at each stage of the start: joining, loading, warming up.
     pub start_timeout: Duration,

@@ -2,7 +2,7 @@
 //!
 //! A thread for each worker hears it die or fall silent, and one more times the calls in which rank 0 waits on its
 //! GPU. The first failure is the one reported. It kills the local workers, closes every link and aborts NCCL, which
-//! between them wake rank 0 wherever it waits.
+//! between them wake rank 0 wherever it waits. A single rank is a group with no workers.
 
 use std::io::{self, Write};
 use std::sync::mpsc::{self, Receiver};
@@ -14,8 +14,11 @@ use warpline_kernels::cuda::NcclAbort;
 
 use super::launch::Process;
 use super::wire::{self, Command, FRAME_BYTES, Link, Report};
+use crate::executor::Alarm;
 use crate::{Error, Result};
 
+/// What messages call the calls that `--rank-timeout` limits.
+pub(super) const STEP: &str = "a step";
 const TICK: Duration = Duration::from_millis(100);
 /// How long rank 0 may stay inside a call after a failure. Some calls, such as NCCL's own start, cannot be
 /// interrupted: then the process exits.
@@ -28,6 +31,7 @@ pub(super) struct Watchdog(Mutex<State>);
 struct State {
     workers: Vec<Watched>,
     abort: Option<NcclAbort>,
+    alarm: Option<Alarm>,
     call: Option<Call>,
     failure: Option<String>,
     /// The workers were told to stop, so their going is no failure.
@@ -97,6 +101,10 @@ impl Watchdog {
         self.state().abort = abort;
     }
 
+    pub fn set_alarm(&self, alarm: Alarm) {
+        self.state().alarm = Some(alarm);
+    }
+
     /// Fails if the group has.
     pub fn check(&self) -> Result<()> {
         self.state().failure.clone().map_or(Ok(()), |failure| Err(Error::Failed(failure)))
@@ -107,21 +115,25 @@ impl Watchdog {
         Error::Failed(self.state().fail(message))
     }
 
-    /// Runs a call of rank 0's that depends on the other ranks, and ends the group if it fails or outlasts `limit`.
-    pub fn guard<T>(&self, what: &'static str, limit: Option<Duration>, call: impl FnOnce() -> Result<T>) -> Result<T> {
+    /// Runs a call of rank 0's, and ends the group if it outlasts `limit`.
+    pub fn time<T>(&self, what: &'static str, limit: Option<Duration>, call: impl FnOnce() -> Result<T>) -> Result<T> {
         self.check()?;
         self.state().call = Some(Call::new(what, limit));
         let result = call();
         self.state().call = None;
-        let value = result.map_err(|error| {
+        // After an abort, a call may return as if all were well.
+        self.check().and(result)
+    }
+
+    /// The same for a call that the other ranks depend on, so that its failure ends the group too.
+    pub fn guard<T>(&self, what: &'static str, limit: Option<Duration>, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.time(what, limit, call).map_err(|error| {
             // A worker's death may reach rank 0 through NCCL a moment before its link tells whose it was.
             if self.check().is_ok() {
                 thread::sleep(2 * TICK);
             }
             self.fail(format!("rank 0: {error}"))
-        })?;
-        // After an abort, a call may return as if all were well.
-        self.check().map(|()| value)
+        })
     }
 
     /// Expects the workers to go, and rank 0 to release its device within `limit`.
@@ -164,6 +176,11 @@ impl State {
         // The extra ticks let a rank that has stopped be named by its silence.
         let Some(limit) = call.limit.filter(|&limit| call.waited > limit.saturating_add(5 * TICK)) else { return };
         let what = call.what;
+        if self.workers.is_empty() {
+            let flag = if what == STEP { "--rank-timeout" } else { "--rank-start-timeout" };
+            self.fail(format!("{what} took over {limit:?}, so the GPU has hung; if it is only slow, raise {flag}"));
+            return;
+        }
         let least = self.workers.iter().map(|worker| worker.done).min();
         let behind = self.workers.iter().filter(|worker| Some(worker.done) == least);
         let names = behind.map(|worker| worker.name.as_str()).collect::<Vec<_>>().join(", ");
@@ -195,7 +212,11 @@ impl State {
         if let Some(abort) = self.abort.take() {
             abort.abort();
         }
-        self.failure.get_or_insert(message).clone()
+        let failure = self.failure.get_or_insert(message);
+        if let Some(alarm) = self.alarm.take() {
+            alarm(failure.clone());
+        }
+        failure.clone()
     }
 }
 

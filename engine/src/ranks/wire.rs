@@ -17,7 +17,7 @@ use super::sizing::Room;
 use crate::Config;
 
 /// Both ends must agree on this. Raise the last number when a message changes.
-pub(super) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (wire 1)");
+pub(super) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (wire 2)");
 
 /// The largest frame between ranks that have proved themselves.
 pub(super) const FRAME_BYTES: usize = 256 << 20;
@@ -52,7 +52,6 @@ pub(super) struct Assignment {
     pub rank: usize,
     /// Rank 0 seats the workers on its own machine.
     pub seat: Option<Seat>,
-    pub is_all_local: bool,
     /// Present when the ranks are GPUs.
     pub nccl_id: Option<NcclId>,
 }
@@ -195,7 +194,6 @@ mod tests {
             checkpoint_identity: "identity".to_owned(),
             rank: 1,
             seat: Some(Seat::alone(Some(1), None)),
-            is_all_local: true,
             nccl_id: None,
         };
         let commands = [

@@ -177,7 +177,6 @@ impl Worker {
         }
         let card = assignment.nccl_id.as_ref().map(|_| options.cards.first().copied().unwrap_or(0));
         let seat = assignment.seat.unwrap_or(Seat::alone(card, options.threads));
-        device::prepare_nccl(assignment.rank, seat, assignment.is_all_local);
         let spoke = Spoke { worker: self.clone(), values, ranks: config.tp };
         match device::open(config, seat)? {
             Opened::Cpu(cpu) => self.follow(cpu, &assignment, seat, &checkpoint, commands, spoke),

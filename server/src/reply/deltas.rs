@@ -191,7 +191,10 @@ impl Deltas {
                 return Poll::Ready(delta);
             }
         }
-        self.stopped.poll_unpin(context).map(|()| Err(ApiError::shutting_down()))
+        // An engine whose GPU has hung cannot end its replies itself.
+        let stopped = self.stopped.poll_unpin(context);
+        stopped
+            .map(|()| Err(self.model.engine.failure().map_or_else(ApiError::shutting_down, |cause| self.error(cause))))
     }
 }
 
