@@ -4,7 +4,8 @@
 // Work:   a block takes one KV head of one token, with up to eight of its query heads, over one split of the pages.
 //         Warps take pages in turn, from memory straight to registers. Keys are the tensor cores' M side and heads
 //         their N side, so K and V are read once for the whole group. Warps merge through shared memory; if there
-//         are several splits, the block that finishes last merges them.
+//         are several splits, the block that finishes last merges them. A warp has registers for 128 columns, so a
+//         team of warps takes each page of a wider head, and adds up its scores through shared memory.
 // Bytes:  the visible K and V, once. 64 sequences of 2,048 tokens with 8 heads of 128 are 537 MB: 173 us at 3.1 TB/s.
 // Order:  merges run in a fixed order, whichever block does them.
 #include "kv.cuh"
@@ -14,9 +15,12 @@ constexpr int BLOCK_HEADS = smaller(GROUP_HEADS, 8);
 constexpr int HEAD_BLOCKS = ceil_div(GROUP_HEADS, 8);
 constexpr int SPLIT_BLOCKS = KV_HEADS * HEAD_BLOCKS;
 constexpr int CHUNK_RUNS = 16 / RUN_BYTES;
-constexpr int RUNS = HEAD_SIZE / 32;  // per lane and token
+constexpr int TEAM_WARPS = ceil_div(CACHED_SIZE, 128), TEAMS = WARPS / TEAM_WARPS;
+constexpr int WARP_COLUMNS = CACHED_SIZE / TEAM_WARPS, WARP_ATOMS = ROW_ATOMS / TEAM_WARPS;
+constexpr int RUNS = WARP_COLUMNS / 32;  // per lane and token
 constexpr int QUADS = HEAD_SIZE / 4;
-static_assert(THREADS >= (BLOCK_HEADS + 2) * HEAD_LANES);
+constexpr int SLOTS = BLOCK_HEADS + (PROJECTED == QueriesOnly ? 0 : 2);  // heads that a fused block prepares
+static_assert(WARPS % TEAM_WARPS == 0);
 
 // Split `index` of the `count` that a token's pages are cut into. A token's splits are listed one after the other,
 // and the list is padded with zeros.
@@ -26,21 +30,48 @@ struct Split {
 
 // Attention over some of the positions: sums weighted by 2^(score - largest), and the total of those weights.
 struct alignas(16) Partial {
-  float sums[HEAD_SIZE];
+  float sums[CACHED_SIZE];
   float largest, total;
 };
 
-// Lane (g, t) holds chunk t of every atom, for tokens g and g + 8.
+struct SplitArguments {
+  Layer layer;
+  const Split* splits;
+  Partial* partials;  // [split][query head]
+  u32* counters;      // one for each block
+};
+
+struct Shared {
+  alignas(16) bf16 queries[BLOCK_HEADS][CACHED_SIZE + 32];
+  union {
+    float4 scores[2][TEAM_WARPS > 1 ? THREADS : 1];  // of this page and the next
+    Partial of_team[TEAMS][BLOCK_HEADS];
+  };
+};
+
+INLINE int warp_column() { return TEAM_WARPS == 1 ? 0 : warp_index() % TEAM_WARPS * WARP_COLUMNS; }
+
+// Gives every warp of a team the sum of their scores.
+INLINE void add_up_in_team(float (&scores)[4], float4* of_thread) {
+  of_thread[threadIdx.x] = {scores[0], scores[1], scores[2], scores[3]};
+  const int team = warp_index() / TEAM_WARPS;
+  sync_threads(1 + team, 32 * TEAM_WARPS);
+  float4 sum = {};
+  UNROLLED_FOR (int w = 0; w < TEAM_WARPS; w++) sum = sum + of_thread[(team * TEAM_WARPS + w) * 32 + lane_index()];
+  scores[0] = sum.x, scores[1] = sum.y, scores[2] = sum.z, scores[3] = sum.w;
+}
+
+// Lane (g, t) holds chunk t of each of its warp's atoms, for tokens g and g + 8.
 struct Page {
-  uint4 keys[2][ROW_ATOMS], values[2][ROW_ATOMS];
+  uint4 keys[2][WARP_ATOMS], values[2][WARP_ATOMS];
 
   INLINE void load(const u8* start) {
-    start += atom_offset(lane_index() / 4, lane_index() % 4);
-    UNROLLED_FOR (int i = 0; i < 2 * ROW_ATOMS; i++)
-      keys[i / ROW_ATOMS][i % ROW_ATOMS] = load_once(start + i * ATOM_BYTES);
+    const auto atom = [](int i) { return (i / WARP_ATOMS * ROW_ATOMS + i % WARP_ATOMS) * ATOM_BYTES; };
+    start += warp_column() * RUN_BYTES + atom_offset(lane_index() / 4, lane_index() % 4);
+    UNROLLED_FOR (int i = 0; i < 2 * WARP_ATOMS; i++) keys[i / WARP_ATOMS][i % WARP_ATOMS] = load_once(start + atom(i));
     start += PAGE_BYTES;
-    UNROLLED_FOR (int i = 0; i < 2 * ROW_ATOMS; i++)
-      values[i / ROW_ATOMS][i % ROW_ATOMS] = load_once(start + i * ATOM_BYTES);
+    UNROLLED_FOR (int i = 0; i < 2 * WARP_ATOMS; i++)
+      values[i / WARP_ATOMS][i % WARP_ATOMS] = load_once(start + atom(i));
   }
 };
 
@@ -53,7 +84,7 @@ struct Running {
   float largest[2] = {NO_SCORE, NO_SCORE}, total[2] = {};
 
   // The page's tokens from `first` through `last` are visible.
-  INLINE void add(const Page& page, const bf16* query, int first, int last) {
+  INLINE void add(const Page& page, const bf16* query, int first, int last, float4* team_scores) {
     const int g = lane_index() / 4, t = lane_index() % 4;
     float scores[4] = {};
     UNROLLED_FOR (int run = 0; run < RUNS; run++) {
@@ -61,6 +92,7 @@ struct Running {
       mma_runs(scores, cached_run(page.keys[0][atom], i), cached_run(page.keys[1][atom], i),
                *(const uint4*)(query + run_column(run, t)));
     }
+    if constexpr (TEAM_WARPS > 1) add_up_in_team(scores, team_scores);
     UNROLLED_FOR (int i = 0; i < 4; i++) {
       const int token = g + i / 2 * 8;
       scores[i] = token >= first && token <= last ? scores[i] * SCORE_SCALE : -INFINITY;
@@ -88,11 +120,11 @@ struct Running {
       const float warp_total = warp_sum<4, 32>(total[h]);
       if (2 * t + h >= BLOCK_HEADS) continue;
       Partial& partial = heads[2 * t + h];
-      if (g == 0) partial.largest = largest[h], partial.total = warp_total;
+      if (g == 0 && warp_column() == 0) partial.largest = largest[h], partial.total = warp_total;
       // Transposing made row g of the result from value g % 2 of a pair that lane g / 2 had loaded.
-      UNROLLED_FOR (int i = 0; i < 4 * RUNS; i++) {
-        partial.sums[run_column(i / 4, g / 2) + i % 4 * 2 + g % 2] = sums[i / 4][i / 2 % 2][i % 2 * 2 + h];
-      }
+      float* to = partial.sums + warp_column() + g % 2;
+      UNROLLED_FOR (int i = 0; i < 4 * RUNS; i++)
+        to[run_column(i / 4, g / 2) + i % 4 * 2] = sums[i / 4][i / 2 % 2][i % 2 * 2 + h];
     }
   }
 };
@@ -144,22 +176,23 @@ INLINE bool finishes_last(u32* counter, int splits) {
   return __syncthreads_or(last);
 }
 
-// Consecutive blocks take the heads of one split. `partials` is [split][query head], `counters` one for each block.
-KERNEL(THREADS, 512 / THREADS) attention_split_kv(Layer layer, const Split* splits, Partial* partials, u32* counters) {
-  __shared__ __align__(16) bf16 queries[BLOCK_HEADS][HEAD_SIZE + 32];
-  __shared__ Partial of_warp[WARPS][BLOCK_HEADS];
+// Consecutive blocks take the heads of one split.
+KERNEL(THREADS, 512 / THREADS) attention_split_kv(SplitArguments arguments) {
+  __shared__ Shared shared;
+  const Layer& layer = arguments.layer;
   let_next_kernel_start();
-  const int warp = warp_index(), entry = blockIdx.x / SPLIT_BLOCKS, kv_head = blockIdx.x % SPLIT_BLOCKS / HEAD_BLOCKS;
+  const int warp = warp_index(), team = warp / TEAM_WARPS;
+  const int entry = blockIdx.x / SPLIT_BLOCKS, kv_head = blockIdx.x % SPLIT_BLOCKS / HEAD_BLOCKS;
   const int first_head = kv_head * GROUP_HEADS + blockIdx.x % HEAD_BLOCKS * 8;
   const int heads = min(BLOCK_HEADS, (kv_head + 1) * GROUP_HEADS - first_head);
-  const Split split = splits[entry];
+  const Split split = arguments.splits[entry];
   if (split.count == 0) {
     // One block must wait even if none has work, or the next kernel could overtake the previous one.
     if (blockIdx.x == 0) wait_for_previous_kernel();
     return;
   }
 
-  const TokenRow token = token_row(layer.tables, split.row);
+  const TokenRow token = layer.rows[split.row];
   const int* pages = layer.tables + token.pages;
   const int first = layer.first_visible(token.position), newest = token.position / PAGE_TOKENS;
   const int visible_pages = newest + 1 - first / PAGE_TOKENS;
@@ -168,49 +201,55 @@ KERNEL(THREADS, 512 / THREADS) attention_split_kv(Layer layer, const Split* spli
 
   // Pages that earlier steps filled can be fetched while the previous kernel runs.
   Page page;
-  int index = begin + warp, page_id = pages[min(index, newest)];
+  int index = begin + team, page_id = pages[min(index, newest)];
   const bool fetched = FUSED && index < min(end, newest);
   if (fetched) page.load(layer.keys(page_id, kv_head));
   // A small step is bound by latency, so the page after that one starts for L2 as well.
-  const int ahead = fetched ? index + WARPS : index;
+  const int ahead = fetched ? index + TEAMS : index;
   if (WARPS > 4 && ahead < end) {
-    const u8* start = layer.keys(pages[ahead], kv_head) + lane_index() * 64;
-    UNROLLED_FOR (int offset = 0; offset < 2 * PAGE_BYTES; offset += 32 * 64) prefetch_to_l2(start + offset);
+    const u8* start = layer.keys(pages[ahead], kv_head) + threadIdx.x % (32 * TEAM_WARPS) * 64;
+    UNROLLED_FOR (int at = 0; at < 2 * PAGE_BYTES; at += TEAM_WARPS * 32 * 64) prefetch_to_l2(start + at);
   }
 
-  const int slot = threadIdx.x / HEAD_LANES;  // the block's query heads, then its key, then its value
-  if (FUSED && warp * 32 < (BLOCK_HEADS + 2) * HEAD_LANES) {
-    const int head = slot < heads ? first_head + slot : QUERY_HEADS + kv_head + (slot == heads ? 0 : KV_HEADS);
-    HeadSlice slice(layer, head, token.position);
+  if (FUSED && warp * 32 < SLOTS * HEAD_LANES) {
+    HeadSlice slice(layer, token.position);
     wait_for_previous_kernel();
-    slice.load_and_rotate(layer, split.row);
-    if (slot < heads) slice.store_query(queries[slot]);
-    else if (slot < heads + 2 && split.index == split.count - 1) slice.store_in_cache(layer, token);
+    UNROLLED_FOR (int done = 0; done < SLOTS * HEAD_LANES; done += THREADS) {
+      if (done + warp * 32 >= SLOTS * HEAD_LANES) break;
+      const int slot = (done + threadIdx.x) / HEAD_LANES;  // the block's query heads, then its key, then its value
+      const int cached = PROJECTED == QueriesOnly ? first_head : QUERY_HEADS + kv_head + (slot == heads ? 0 : KV_HEADS);
+      slice.load_and_rotate(layer, split.row, slot < heads ? first_head + slot : cached);
+      const bool stores = PROJECTED != QueriesOnly && slot < heads + 2 && split.index == split.count - 1;
+      if (slot < heads) slice.store_query(shared.queries[slot], CACHED_SIZE);
+      else if (stores) slice.store_in_cache(layer, token);
+    }
   } else {
     wait_for_previous_kernel();
-    if (!FUSED && threadIdx.x < heads * (HEAD_SIZE / 8)) {
-      const int head = threadIdx.x / (HEAD_SIZE / 8), column = threadIdx.x % (HEAD_SIZE / 8) * 8;
-      *(uint4*)&queries[head][column] = *(const uint4*)(layer.head(split.row, first_head + head) + column);
+    for (int i = threadIdx.x; !FUSED && i < heads * (CACHED_SIZE / 8); i += THREADS) {
+      const int head = i / (CACHED_SIZE / 8), column = i % (CACHED_SIZE / 8) * 8;
+      const bf16* from = layer.head(split.row, first_head + head) + column;
+      *(uint4*)&shared.queries[head][column] = column < HEAD_SIZE ? *(const uint4*)from : uint4{};
     }
   }
   __syncthreads();  // the queries, and the newest key and value, are written
 
   Running running;
-  for (bool loaded = fetched; index < end; index += WARPS, loaded = false) {
+  const bf16* query = shared.queries[min(lane_index() / 4, heads - 1)] + warp_column();
+  for (bool loaded = fetched, odd = false; index < end; index += TEAMS, loaded = false, odd = !odd) {
     if (!loaded) page.load(layer.keys(page_id, kv_head));
-    page_id = pages[min(index + WARPS, newest)];
-    running.add(page, queries[min(lane_index() / 4, heads - 1)], first - index * PAGE_TOKENS,
-                token.position - index * PAGE_TOKENS);
+    page_id = pages[min(index + TEAMS, newest)];
+    running.add(page, query, first - index * PAGE_TOKENS, token.position - index * PAGE_TOKENS, shared.scores[odd]);
   }
-  running.write(of_warp[warp]);
+  if (TEAM_WARPS > 1) __syncthreads();  // the partials overlay the scores
+  running.write(shared.of_team[team]);
   __syncthreads();
 
   uint2* out = (uint2*)(layer.out + u64(split.row) * layer.out_stride + first_head * HEAD_SIZE);
-  partials += u64(entry - split.index) * QUERY_HEADS + first_head;
+  Partial* partials = arguments.partials + u64(entry - split.index) * QUERY_HEADS + first_head;
   for (int i = threadIdx.x; i < heads * QUADS; i += THREADS) {
     Merged merged;
-    UNROLLED_FOR (int w = 0; w < WARPS; w++) {
-      const Partial& partial = of_warp[w][i / QUADS];
+    UNROLLED_FOR (int w = 0; w < TEAMS; w++) {
+      const Partial& partial = shared.of_team[w][i / QUADS];
       merged.add(((const float4*)partial.sums)[i % QUADS], partial.largest, partial.total);
     }
     if (split.count == 1) {
@@ -221,7 +260,8 @@ KERNEL(THREADS, 512 / THREADS) attention_split_kv(Layer layer, const Split* spli
     ((float4*)mine.sums)[i % QUADS] = merged.sums;
     if (i % QUADS == 0) mine.largest = merged.largest, mine.total = merged.total;
   }
-  if (split.count == 1 || !finishes_last(counters + blockIdx.x - split.index * SPLIT_BLOCKS, split.count)) return;
+  u32* counter = arguments.counters + blockIdx.x - split.index * SPLIT_BLOCKS;
+  if (split.count == 1 || !finishes_last(counter, split.count)) return;
 
   for (int i = threadIdx.x; i < heads * QUADS; i += THREADS)
     out[i] = merge_splits(partials + i / QUADS, i % QUADS, split.count);

@@ -1,15 +1,15 @@
 // Causal attention for runs of tokens on Hopper.
 //
-// Given:  the cache's shape; STAGES.
+// Given:  the cache's shape; KEYS; STAGES; QUERY_BUFFERS, 2 if there is room to fetch the next tile's early.
 // Work:   resident blocks walk over tiles of queries, 64 rows to each of two warpgroups, and over each tile's keys
-//         128 at a time. A third warpgroup brings keys and values, running ahead across tiles: a bf16 cache by bulk
+//         KEYS at a time. A third warpgroup brings keys and values, running ahead across tiles: a bf16 cache by bulk
 //         copies, an FP8 one through registers, where it is widened. The exponentials cost half as much as the
 //         products, so they are hidden twice over: a warpgroup computes them while its product with the previous
-//         values runs, and the two take turns at the tensor cores.
+//         values runs, and the two take turns at the tensor cores. If they share rows, both compute the scores.
 #include "hopper.cuh"
 #include "prefill.cuh"
 
-constexpr int THREADS = 384, KEYS = 128;
+constexpr int THREADS = 384;
 constexpr int FIRST_LOADER = 8;
 constexpr int SIDE_WARPS = FP8_KV ? 2 : 1;  // that load keys; as many more load values
 constexpr int LOADER_REGISTERS = FP8_KV ? 72 : 40;
@@ -19,7 +19,7 @@ constexpr int GROUP_BYTES = BF16_ATOMS * ATOM_BYTES;  // of eight rows
 using Cursor = RingCursor<STAGES>;
 
 struct Shared {
-  u8 queries[2][2][8 * GROUP_BYTES];                  // [this tile or the next][warpgroup]
+  u8 queries[QUERY_BUFFERS][TILE_ROWS / 64][8 * GROUP_BYTES];
   u8 rings[2][STAGES][TILE_PAGES * WIDE_PAGE_BYTES];  // [keys or values]
   Barrier full[2][STAGES], empty[2][STAGES];
 };
@@ -44,11 +44,11 @@ INLINE void widen_pages(Shared& shared, int side, const Cursor& cursor, const u8
   constexpr int WARP_ATOMS = TILE_PAGES * PAGE_ATOMS / SIDE_WARPS;
   const int row = lane_index() % 8, chunk = lane_index() / 8;
   UNROLLED_FOR (int done = 0; done < WARP_ATOMS; done += IN_FLIGHT) {
-    const int first = warp_index() % SIDE_WARPS * WARP_ATOMS + done;
+    const int share = warp_index() % SIDE_WARPS * WARP_ATOMS, first = share + done;
     uint4 codes[IN_FLIGHT];
     UNROLLED_FOR (int i = 0; i < IN_FLIGHT; i++) {
-      const u8* page = (const u8*)__shfl_sync(ALL_LANES, u64(my_page), first / PAGE_ATOMS + i / PAGE_ATOMS);
-      codes[i] = __ldcg((const uint4*)(page + i % PAGE_ATOMS * ATOM_BYTES + atom_offset(row, chunk)));
+      const u8* page = (const u8*)__shfl_sync(ALL_LANES, u64(my_page), share / PAGE_ATOMS + (done + i) / PAGE_ATOMS);
+      codes[i] = __ldcg((const uint4*)(page + (done + i) % PAGE_ATOMS * ATOM_BYTES + atom_offset(row, chunk)));
     }
     if (done == 0) cursor.wait_until_empty(shared.empty[side]);
     u8* to = shared.rings[side][cursor.slot] + (2 * first + chunk / 2) * ATOM_BYTES;
@@ -65,7 +65,7 @@ INLINE void widen_pages(Shared& shared, int side, const Cursor& cursor, const u8
 INLINE void load_pages(Shared& shared, const Layer& layer, const TileEntry* entries, int items, int side) {
   Cursor cursor;
   for (int round = 0; work_index(round) < items; round++) {
-    const Tile<KEYS> tile(layer, entries, work_index(round));
+    const Tile tile(layer, entries, work_index(round));
     for (int key_tile = 0; key_tile < tile.key_tiles; key_tile++, cursor.advance()) {
       const u8* my_page = tile.keys(layer, key_tile, lane_index()) + side * PAGE_BYTES;
       if constexpr (FP8_KV) widen_pages(shared, side, cursor, my_page);
@@ -74,13 +74,23 @@ INLINE void load_pages(Shared& shared, const Layer& layer, const TileEntry* entr
   }
 }
 
-INLINE void fetch_queries(u8* to, const Layer& layer, const Tile<KEYS>& tile, int group) {
-  constexpr int CHUNKS = HEAD_SIZE / 8;
-  UNROLLED_FOR (int round = 0; round < CHUNKS / 2; round++) {
-    const int index = threadIdx.x % 128 + 128 * round, row = index / CHUNKS, chunk = index % CHUNKS;
-    copy_16_async(to + chunk_offset<BF16_ATOMS>(row, chunk), tile.query(layer, 64 * group + row) + 8 * chunk);
+// The 64 rows of queries that a warpgroup reads, and may share with the other.
+struct Queries {
+  static constexpr int CHUNKS = HEAD_SIZE / 8, READERS = 128 * COLUMN_PARTS;
+  Shared& shared;
+  int half;  // of the tile
+
+  INLINE u8* of_round(int round) const { return shared.queries[round % QUERY_BUFFERS][half]; }
+  INLINE void sync_readers() const { sync_threads(1 + half, READERS); }
+
+  INLINE void fetch(int round, const Layer& layer, const Tile& tile) const {
+    UNROLLED_FOR (int first = 0; first < 64 * CHUNKS; first += READERS) {
+      const int index = first + threadIdx.x % READERS, row = index / CHUNKS, chunk = index % CHUNKS;
+      const bf16* from = tile.query(layer, 64 * half + row) + 8 * chunk;
+      copy_16_async(of_round(round) + chunk_offset<BF16_ATOMS>(row, chunk), from);
+    }
   }
-}
+};
 
 // A warpgroup's end of the two rings.
 struct Consumer {
@@ -99,10 +109,11 @@ struct Consumer {
     wgmma_commit();
   }
 
-  INLINE void start_sums(Softmax<KEYS>& softmax, const u32 (&weights)[KEYS / 4]) {
+  INLINE void start_sums(Softmax& softmax, const u32 (&weights)[KEYS / 4]) {
     softmax.shrink_sums();
     cursors[1].wait_until_full(shared.full[1]);
-    const Operand v = Operand::at<64>(shared.rings[1][cursors[1].slot], GROUP_BYTES, ATOM_BYTES);
+    const u8* values = shared.rings[1][cursors[1].slot] + warp_column() / 32 * ATOM_BYTES;
+    const Operand v = Operand::at<64>(values, GROUP_BYTES, ATOM_BYTES);
     pin(softmax.sums);
     wgmma_begin();
     UNROLLED_FOR (int page = 0; page < TILE_PAGES; page++)
@@ -120,30 +131,32 @@ struct Consumer {
 };
 
 INLINE void attend(Shared& shared, const Layer& layer, const TileEntry* entries, int items) {
-  const int group = warp_index() / 4, row = warp_index() * 16 + lane_index() / 4;
+  const int group = warp_index() / 4, row = lane_row();
   const auto await_turn = [&] { sync_threads(3 + group, 256); };
   const auto pass_turn = [&] { signal_threads(4 - group, 256); };
   Consumer consumer{shared};
-  Tile<KEYS> next(layer, entries, work_index(0));
-  fetch_queries(shared.queries[0][group], layer, next, group);
+  Tile next(layer, entries, work_index(0));
+  const Queries buffers{shared, group / COLUMN_PARTS};
+  buffers.fetch(0, layer, next);
   if (group == 1) pass_turn();
 
   for (int round = 0; work_index(round) < items; round++) {
-    const Tile<KEYS> tile = next;
-    const u8* queries = shared.queries[round % 2][group];
+    const Tile tile = next;
+    const u8* queries = buffers.of_round(round);
+    const bool more = work_index(round + 1) < items;
     wait_for_async_copies();
     publish_to_tensor_cores();
-    sync_threads(1 + group, 128);
+    buffers.sync_readers();
 
-    Softmax<KEYS> softmax;
+    Softmax softmax;
     float scores[KEYS / 2];
     u32 weights[KEYS / 4];
     consumer.start_scores(scores, queries);
-    next = Tile<KEYS>(layer, entries, min(work_index(round + 1), items - 1));
+    next = Tile(layer, entries, min(work_index(round + 1), items - 1));
     consumer.finish<0>(scores, 0);
     softmax.weigh(scores, layer, tile, row, 0);
     to_fragments(scores, weights);
-    if (work_index(round + 1) < items) fetch_queries(shared.queries[(round + 1) % 2][group], layer, next, group);
+    if (QUERY_BUFFERS == 2 && more) buffers.fetch(round + 1, layer, next);
 #pragma unroll 1
     for (int key_tile = 1; key_tile < tile.key_tiles; key_tile++) {
       await_turn();
@@ -155,6 +168,10 @@ INLINE void attend(Shared& shared, const Layer& layer, const TileEntry* entries,
       consumer.finish<0>(softmax.sums, 1);
       to_fragments(scores, weights);
     }
+    if (QUERY_BUFFERS == 1 && more) {
+      buffers.sync_readers();  // every warp has its last scores
+      buffers.fetch(round + 1, layer, next);
+    }
     consumer.start_sums(softmax, weights);
     consumer.finish<0>(softmax.sums, 1);
     softmax.write(layer, tile, row);
@@ -163,7 +180,8 @@ INLINE void attend(Shared& shared, const Layer& layer, const TileEntry* entries,
 }
 
 // The grid has at most `items` blocks.
-KERNEL(THREADS, 1) attention_wgmma(Layer layer, const TileEntry* entries, int items) {
+KERNEL(THREADS, 1) attention_wgmma(PrefillArguments arguments) {
+  const auto& [layer, entries, items] = arguments;
   extern __shared__ __align__(1024) u8 dynamic_shared[];
   Shared& shared = *(Shared*)dynamic_shared;
   if (threadIdx.x < 2 * STAGES) {

@@ -1,6 +1,7 @@
 // Types, number formats and one small function per PTX instruction. No toolkit header is needed.
 //
 // Every kernel is compiled with its shapes as macros in capitals, listed under "Given" at the top of its file.
+// It takes one struct of arguments, whose twin in src/cuda/arguments.rs is checked against it at each compilation.
 // In tensor-core fragments, lane 4g + t holds rows g and g + 8, and columns 2t and 2t + 1 of every eight.
 #pragma once
 
@@ -25,6 +26,9 @@ constexpr int larger(int a, int b) { return a > b ? a : b; }
 // Through a shuffle, so that the compiler knows it is the same in every lane.
 INLINE int warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
 INLINE int lane_index() { return threadIdx.x % 32; }
+
+// Hardware barrier `id` (0 is __syncthreads) among `threads` threads.
+INLINE void sync_threads(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 
 // ---- Dependent launch. A kernel may start while the one before it runs. Until it has waited, it may read only
 // what no kernel of this step writes (weights, the step's tables, earlier steps' KV), and may write nothing.
@@ -111,7 +115,13 @@ INLINE float fast_exp2(float x) {
   return x;
 }
 
-INLINE float swiglu(float gate, float up) { return __fdividef(gate, 1.0f + __expf(-gate)) * up; }
+enum Activation { Silu, GeluTanh };
+
+// activation(gate) * up. Both activations are x times a sigmoid.
+template <int KIND> INLINE float gated(float gate, float up) {
+  const float opening = KIND == Silu ? gate : gate * fmaf(gate * gate, 0.071354816f, 1.5957691f);
+  return __fdividef(gate, 1.0f + __expf(-opening)) * up;
+}
 
 INLINE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
 INLINE float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }

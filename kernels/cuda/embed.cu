@@ -5,11 +5,20 @@
 #include "matrix.cuh"
 #include "step.cuh"
 
-KERNEL(512)
-embed(const int* tables, const int* picked, Matrix table, int first_token, int table_tokens, int* history, float* out,
-      int out_stride) {
+struct EmbedArguments {
+  const TokenRow* rows;
+  const int* picked;
+  Matrix table;
+  int first_token, table_tokens;
+  int* history;
+  float* out;
+  int out_stride;
+};
+
+KERNEL(512) embed(EmbedArguments arguments) {
+  const auto& [rows, picked, table, first_token, table_tokens, history, out, out_stride] = arguments;
   let_next_kernel_start();
-  const TokenRow row = token_row(tables, blockIdx.x);
+  const TokenRow row = rows[blockIdx.x];
   wait_for_previous_kernel();
   const int token = row.token < 0 ? picked[~row.token] : row.token, index = token - first_token;
   if (threadIdx.x == 0 && row.position >= 0) history[row.page * PAGE_TOKENS + row.position % PAGE_TOKENS] = token;

@@ -1,7 +1,7 @@
 // Y = X W' for many tokens on Hopper: bulk copies fill a ring in shared memory, and wgmma empties it.
 //
-// Given:  the matrix's format; OUTPUT; PANELS and TOKENS of the tile; STAGES and STAGE_COLUMNS of the ring;
-//         CLUSTER; FP8_INPUT, whether X is e4m3 with a scale per token.
+// Given:  the matrix's format; OUTPUT and ACTIVATION; PANELS and TOKENS of the tile; STAGES and STAGE_COLUMNS of
+//         the ring; CLUSTER; FP8_INPUT, whether X is e4m3 with a scale per token.
 // Work:   resident blocks walk over tiles of PANELS panels by TOKENS tokens by one split of K. Weights are on
 //         wgmma's M side, a panel to a warpgroup: straight from shared memory if they have the inputs' type, else
 //         unpacked in registers. One warp loads weights, starting while the previous kernel still runs, and another
@@ -167,7 +167,7 @@ INLINE void write_f32(const Sums& sums, const Product& y, const Tile& tile, int 
 
 // Turns 32 tokens at a time through shared memory, so that each token's part of the panel goes out in one piece.
 INLINE void write_bf16(const Sums& sums, Shared& shared, const Product& y, const Tile& tile, int panel) {
-  constexpr int HALVES = OUTPUT == ToSwiGlu ? 1 : 2, RUNS = 4 * HALVES;
+  constexpr int HALVES = OUTPUT == ToGated ? 1 : 2, RUNS = 4 * HALVES;
   const int lane = lane_index(), warp = warp_index() % 4;
   bf16* corner =
       (bf16*)y.values + u64(tile.first_token) * y.stride + (tile.first_row + panel * PANEL_ROWS) * HALVES / 2;
@@ -176,7 +176,8 @@ INLINE void write_bf16(const Sums& sums, Shared& shared, const Product& y, const
       u32 pairs[4];
       UNROLLED_FOR (int n = 0; n < 4; n++) {
         const float* c = &sums[first / 2 + 4 * n + 2 * half];
-        pairs[n] = OUTPUT == ToSwiGlu ? to_bf16x2(swiglu(c[0], c[2]), swiglu(c[1], c[3])) : to_bf16x2(c[0], c[1]);
+        pairs[n] = OUTPUT == ToGated ? to_bf16x2(gated<ACTIVATION>(c[0], c[2]), gated<ACTIVATION>(c[1], c[3]))
+                                     : to_bf16x2(c[0], c[1]);
       }
       store_matrices_transposed(&shared.outgoing[panel][lane][(warp * HALVES + half) ^ lane % 8], pairs);
     }
@@ -223,8 +224,15 @@ INLINE void consume(Shared& shared, const Matrix& w, const float* token_scales, 
   });
 }
 
-// `token_scales` is padded to whole tiles.
-KERNEL(THREADS, 1) gemm_wgmma(const __grid_constant__ TensorMap x, const float* token_scales, Matrix w, Product y) {
+struct WgmmaArguments {
+  TensorMap x;
+  const float* token_scales;  // padded to whole tiles
+  Matrix w;
+  Product y;
+};
+
+KERNEL(THREADS, 1) gemm_wgmma(const __grid_constant__ WgmmaArguments arguments) {
+  const auto& [x, token_scales, w, y] = arguments;
   extern __shared__ __align__(1024) u8 dynamic_shared[];
   Shared& shared = *(Shared*)dynamic_shared;
   if (threadIdx.x < STAGES) {

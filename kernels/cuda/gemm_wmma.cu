@@ -1,6 +1,6 @@
 // Y = X W' for many tokens, on the tensor cores of any supported card, through wmma.
 //
-// Given:  the matrix's format; OUTPUT; TOKENS, the tile's width (64 or 128).
+// Given:  the matrix's format; OUTPUT and ACTIVATION; TOKENS, the tile's width (64 or 128).
 // Work:   a block takes 128 rows by TOKENS tokens over one split of K, 64 columns at a time. While its eight warps
 //         multiply one slab in shared memory, the next slab's codes are on their way to registers, to be unpacked
 //         into the other buffer, and its inputs on their way straight there.
@@ -84,9 +84,10 @@ INLINE void write_tile(const Shared& shared, const Matrix& w, const Product& y, 
   for (int token = threadIdx.x / TILE_ROWS; token < min(TOKENS, y.tokens - first_token); token += THREADS / TILE_ROWS) {
     const float value = fmaf(shared.sums[token][row], scale, bias);
     const u64 start = u64(split * y.tokens + first_token + token) * y.stride;
-    if constexpr (OUTPUT == ToSwiGlu) {
+    if constexpr (OUTPUT == ToGated) {
       const float up = __shfl_xor_sync(ALL_LANES, value, 8);
-      if (row % 16 < 8) ((bf16*)y.values)[start + (first_row + row) / 16 * 8 + row % 8] = to_bf16(swiglu(value, up));
+      if (row % 16 < 8)
+        ((bf16*)y.values)[start + (first_row + row) / 16 * 8 + row % 8] = to_bf16(gated<ACTIVATION>(value, up));
     } else if constexpr (OUTPUT == ToF32) {
       ((float*)y.values)[start + first_row + row] = value;
     } else {
@@ -95,7 +96,16 @@ INLINE void write_tile(const Shared& shared, const Matrix& w, const Product& y, 
   }
 }
 
-KERNEL(THREADS, 2) gemm_wmma(Matrix w, const bf16* x, int x_stride, Product y) {
+struct WmmaArguments {
+  Matrix w;
+  const bf16* x;
+  int x_stride;
+  Product y;
+};
+
+KERNEL(THREADS, 2) gemm_wmma(WmmaArguments arguments) {
+  const Matrix& w = arguments.w;
+  const Product& y = arguments.y;
   extern __shared__ __align__(128) u8 dynamic_shared[];
   Shared& shared = *(Shared*)dynamic_shared;
   const int first_token = blockIdx.x * TOKENS, first_row = blockIdx.y * TILE_ROWS, split = blockIdx.z;
@@ -104,7 +114,7 @@ KERNEL(THREADS, 2) gemm_wmma(Matrix w, const bf16* x, int x_stride, Product y) {
   const auto fetch_inputs = [&](Slab& slab, int column) {
     UNROLLED_FOR (int token = threadIdx.x / 8, round = 0; round < TOKENS / 32; token += 32, round++) {
       if (first_token + token >= y.tokens) break;  // whatever the slab holds there reaches no result that is written
-      const bf16* from = x + u64(first_token + token) * x_stride + column;
+      const bf16* from = arguments.x + u64(first_token + token) * arguments.x_stride + column;
       copy_16_async(&slab.inputs[token][threadIdx.x % 8 * 8], from + threadIdx.x % 8 * 8);
     }
   };

@@ -1,6 +1,7 @@
 // y = W x for one token or a few, at the speed of W's bytes, with the norm before it and what follows it fused.
 //
-// Given:  the matrix's format; COLUMNS; OUTPUT; TOKENS, a power of two up to 16; TILES, SPLIT, DEPTH, WINDOW_STEPS.
+// Given:  the matrix's format; COLUMNS; OUTPUT and ACTIVATION; TOKENS, a power of two up to 16; TILES, SPLIT, DEPTH,
+//         WINDOW_STEPS.
 // Work:   a block takes TILES tiles of 16 rows, and SPLIT warps share each tile's steps in turn. Each warp streams its
 //         weights through a ring of DEPTH kilobytes, first filled while the previous kernel is still finishing. (A
 //         ring of registers is slower: its loads share one scoreboard, so a wait for the oldest waits for all.)
@@ -35,6 +36,12 @@ struct Destination {
   float* squares;
   const float* norm_weights;
   int stride;
+};
+
+struct GemvArguments {
+  Matrix w;
+  Input x;
+  Destination y;
 };
 
 // One step of one tile: two atoms, then 64 bytes of scales for each group.
@@ -169,11 +176,12 @@ struct Writer {
 
   INLINE void store(const Destination& y, int token, float value) const {
     const int at = token * y.stride + row;
-    const float up = OUTPUT == ToSwiGlu ? __shfl_xor_sync(ALL_LANES, value, 8) : 0.0f;
+    const float up = OUTPUT == ToGated ? __shfl_xor_sync(ALL_LANES, value, 8) : 0.0f;
     const float squares = OUTPUT == ToStream ? warp_sum<1, 16>(value * value) : 0.0f;
     if (token >= tokens) return;
     if (OUTPUT == ToBf16) ((bf16*)y.values)[at] = to_bf16(value);
-    if (OUTPUT == ToSwiGlu && row % 16 < 8) ((bf16*)y.values)[at - row / 16 * 8] = to_bf16(swiglu(value, up));
+    if (OUTPUT == ToGated && row % 16 < 8)
+      ((bf16*)y.values)[at - row / 16 * 8] = to_bf16(gated<ACTIVATION>(value, up));
     if (OUTPUT == ToF32 || OUTPUT == ToStream) ((float*)y.values)[at] = value;
     if (OUTPUT == ToStream) y.weighted[at] = to_bf16(value * norm_weight);
     if (OUTPUT == ToStream && row % 16 == 0) y.squares[at / 16] = squares;
@@ -181,7 +189,8 @@ struct Writer {
 };
 
 // For one token, half the registers are left for attention to start beside this kernel.
-KERNEL(larger(THREADS, 512), TOKENS == 1 && THREADS <= 512 ? 2 : 1) gemv(Matrix w, Input x, Destination y) {
+KERNEL(larger(THREADS, 512), TOKENS == 1 && THREADS <= 512 ? 2 : 1) gemv(GemvArguments arguments) {
+  auto& [w, x, y] = arguments;
   extern __shared__ uint4 dynamic_shared[];
   Shared& shared = *(Shared*)dynamic_shared;
   const int warp = warp_index(), tile = warp % TILES, part = warp / TILES;

@@ -47,8 +47,7 @@ INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.clust
 
 INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
-// Hardware barrier `id` (0 is __syncthreads) among `threads` threads.
-INLINE void sync_threads(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+// Arrives at the barrier of sync_threads without waiting.
 INLINE void signal_threads(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }

@@ -8,7 +8,15 @@
 constexpr int CHUNKS = COLUMNS / 16;
 constexpr int ROUNDS = ceil_div(CHUNKS, THREADS);
 
-KERNEL(THREADS) inputs_to_fp8(const bf16* from, int from_stride, uint4* to, float* token_scales) {
+struct ToFp8Arguments {
+  const bf16* from;
+  int from_stride;
+  uint4* to;
+  float* token_scales;
+};
+
+KERNEL(THREADS) inputs_to_fp8(ToFp8Arguments arguments) {
+  const auto& [from, from_stride, to, token_scales] = arguments;
   let_next_kernel_start();
   wait_for_previous_kernel();
   const uint4* row = (const uint4*)(from + u64(blockIdx.x) * from_stride);

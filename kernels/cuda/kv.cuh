@@ -1,23 +1,29 @@
 // The paged KV cache, and the way into it: QK-norm, RoPE and the store.
 //
-// Given:  QUERY_HEADS, KV_HEADS, HEAD_SIZE (64 or 128), FP8_KV.
+// Given:  QUERY_HEADS, KV_HEADS, HEAD_SIZE, FP8_KV; INVERSE_ROOT, 1e8 / sqrt(HEAD_SIZE); ROTATED, the channels of a
+//         head that RoPE turns; PROJECTED, what follows the queries in a token's row.
 // Layout: a layer is [page][KV head][keys, values][two groups of 8 tokens][atoms along the head]. A page's keys
-//         for one head are one piece that a bulk copy can hand to wgmma as it is.
+//         for one head are one piece that a bulk copy can hand to wgmma as it is. A head is padded with zeros to
+//         whole atoms.
 #pragma once
 #include "step.cuh"
 
+enum Projected { KeysAndValues, KeysAsValues, QueriesOnly };
+
 constexpr int GROUP_HEADS = QUERY_HEADS / KV_HEADS;
 constexpr int RUN_BYTES = FP8_KV ? 8 : 16;  // of eight values
-constexpr int ROW_ATOMS = HEAD_SIZE / 8 * RUN_BYTES / 64;
+constexpr int ROW_ATOMS = ceil_div(HEAD_SIZE / 8 * RUN_BYTES, 64);
+constexpr int CACHED_SIZE = ROW_ATOMS * 64 / RUN_BYTES * 8;
 constexpr int PAGE_BYTES = 2 * ROW_ATOMS * ATOM_BYTES;  // of one head's keys, or values
 // Scores are kept in units in which the softmax is a power of two.
-constexpr float SCORE_SCALE = 1.44269504f * (HEAD_SIZE == 64 ? 0.125f : 0.08838835f);
+constexpr float SCORE_SCALE = 1.44269504f * float(INVERSE_ROOT / 1e8);
 // Stands for the largest of no scores. Finite, so that subtracting it from a masked score gives no NaN.
 constexpr float NO_SCORE = -1e30f;
-static_assert((HEAD_SIZE == 64 || HEAD_SIZE == 128) && QUERY_HEADS % KV_HEADS == 0);
+static_assert(HEAD_SIZE % 32 == 0 && ROTATED % 16 == 0 && QUERY_HEADS % KV_HEADS == 0);
 
 struct Layer {
   const int* tables;
+  const TokenRow* rows;  // of this layer's cache group
   u8* cache;
   bf16* qkv;
   bf16* out;
@@ -25,8 +31,10 @@ struct Layer {
   const float* query_norm;  // or null
   const float* key_norm;
   int qkv_stride, out_stride;
-  int window;
+  int window, norms_values;
   float rope_magnitude, norm_epsilon;
+  float query_gain, query_growth;  // a query is scaled by gain (1 + growth ln(1 + position div growth_tokens))
+  int growth_tokens;
 
   INLINE u8* keys(int page, int kv_head) const { return cache + (u64(page) * KV_HEADS + kv_head) * 2 * PAGE_BYTES; }
   INLINE bf16* head(int row, int head) const { return qkv + u64(row) * qkv_stride + head * HEAD_SIZE; }
@@ -45,55 +53,68 @@ INLINE uint4 cached_run(uint4 chunk, int i) {
   return {widen_fp8_pair(first, 0), widen_fp8_pair(first, 1), widen_fp8_pair(second, 0), widen_fp8_pair(second, 1)};
 }
 
-constexpr int HEAD_LANES = HEAD_SIZE / 16;
+constexpr int HEAD_LANES = HEAD_SIZE == 96 ? 8 : HEAD_SIZE / 16;  // a power of two
 
-// A thread's part in preparing one head of one token: a run of eight values from each half of the head. Heads are
-// numbered through queries, keys and values. Whole warps must take part.
+// A thread's part in preparing heads of one token: two runs of eight values, which RoPE pairs if it turns them. Heads
+// are numbered through queries, keys and values. Whole warps must take part.
 struct HeadSlice {
   int head, run;
   float cosines[8], sines[8];
+  float query_gain;
   float values[2][8];
 
   // Reads only constants, so it can come before the wait.
-  INLINE HeadSlice(const Layer& layer, int head, int position) : head(head), run(threadIdx.x % HEAD_LANES) {
+  INLINE HeadSlice(const Layer& layer, int position) : run(threadIdx.x % HEAD_LANES) {
     UNROLLED_FOR (int i = 0; i < 8; i++) {
       // The angle is rounded to f32, as in training; 2 pi in two parts then reduces it without loss.
-      const float angle = __fmul_rn(position, layer.frequencies[8 * run + i]), turns = rintf(angle * 0.15915494f);
-      __sincosf(fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, angle)), &sines[i], &cosines[i]);
+      const float angle = __fmul_rn(position, turns() ? layer.frequencies[8 * run + i] : 0.0f);
+      const float laps = rintf(angle * 0.15915494f);
+      __sincosf(fmaf(laps, 1.7484555e-7f, fmaf(laps, -6.2831855f, angle)), &sines[i], &cosines[i]);
     }
+    query_gain = layer.query_gain;
+    if (layer.query_growth != 0) query_gain *= fmaf(layer.query_growth, __logf(1 + position / layer.growth_tokens), 1);
   }
 
+  INLINE bool turns() const { return 16 * HEAD_LANES == ROTATED || 16 * run < ROTATED; }
+  INLINE bool within(int size) const { return 16 * HEAD_LANES == size || 16 * run < size; }
   INLINE bool is_query() const { return head < QUERY_HEADS; }
   INLINE bool is_value() const { return head >= QUERY_HEADS + KV_HEADS; }
-  INLINE int column(int half) const { return half * (HEAD_SIZE / 2) + 8 * run; }
+  INLINE int column(int half) const { return turns() ? half * (ROTATED / 2) + 8 * run : 16 * run + 8 * half; }
 
-  INLINE void load_and_rotate(const Layer& layer, int row) {
+  INLINE void load_and_rotate(const Layer& layer, int row, int wanted_head) {
+    head = wanted_head;
+    const bf16* from = layer.head(row, PROJECTED == KeysAsValues && is_value() ? head - KV_HEADS : head);
     UNROLLED_FOR (int half = 0; half < 2; half++)
-      widen(*(const uint4*)(layer.head(row, head) + column(half)), values[half]);
+      widen(within(HEAD_SIZE) ? *(const uint4*)(from + column(half)) : uint4{}, values[half]);
     if (layer.query_norm) {
       float squares = 0;
       UNROLLED_FOR (int i = 0; i < 16; i++) squares = fmaf(values[i / 8][i % 8], values[i / 8][i % 8], squares);
       const float scale = rsqrtf(warp_sum<1, HEAD_LANES>(squares) / HEAD_SIZE + layer.norm_epsilon);
       const float* weights = is_query() ? layer.query_norm : layer.key_norm;
+      const float value_scale = layer.norms_values ? scale : 1.0f;
       UNROLLED_FOR (int i = 0; i < 16; i++)
-        values[i / 8][i % 8] *= is_value() ? 1.0f : scale * weights[column(i / 8) + i % 8];
+        values[i / 8][i % 8] *= is_value() ? value_scale : scale * weights[column(i / 8) + i % 8];
     }
+    const float gain = (turns() ? layer.rope_magnitude : 1.0f) * (is_query() ? query_gain : 1.0f);
     UNROLLED_FOR (int i = 0; i < 8; i++) {
       const float a = values[0][i], b = values[1][i];
       // Masked positions are multiplied by zero, not skipped, and a page keeps what its last owner left: so a
       // cached value must be finite. A NaN in the input still shows, through the query.
-      values[0][i] = is_value() ? finite(a) : fmaf(a, cosines[i], -b * sines[i]) * layer.rope_magnitude;
-      values[1][i] = is_value() ? finite(b) : fmaf(b, cosines[i], a * sines[i]) * layer.rope_magnitude;
+      values[0][i] = is_value() ? finite(a) : fmaf(a, cosines[i], -b * sines[i]) * gain;
+      values[1][i] = is_value() ? finite(b) : fmaf(b, cosines[i], a * sines[i]) * gain;
     }
   }
 
   static INLINE float finite(float value) { return fminf(fmaxf(value, -1e38f), 1e38f); }
 
-  INLINE void store_query(bf16* to) const {
+  // Writes `size` values: the head, and perhaps its padding.
+  INLINE void store_query(bf16* to, int size) const {
+    if (!within(size)) return;
     UNROLLED_FOR (int half = 0; half < 2; half++) *(uint4*)(to + column(half)) = to_bf16x8(values[half]);
   }
 
   INLINE void store_in_cache(const Layer& layer, const TokenRow& token) const {
+    if (!within(HEAD_SIZE)) return;
     u8* page = layer.keys(token.page, (head - QUERY_HEADS) % KV_HEADS) + (is_value() ? PAGE_BYTES : 0);
     UNROLLED_FOR (int half = 0; half < 2; half++) {
       const int byte = column(half) / 8 * RUN_BYTES;

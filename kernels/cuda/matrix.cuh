@@ -11,7 +11,7 @@
 //         columns with a shift and a mask.
 // Scales: [panel][group][tile of 16 rows][g][rows g and g + 8], as f32. An int4 scale's low five bits are its
 //         zero point.
-// SwiGLU: in every 16 rows, the first eight are gate rows and the others their up rows, so a lane holds both.
+// Gated:  in every 16 rows, the first eight are gate rows and the others their up rows, so a lane holds both.
 #pragma once
 #include "common.cuh"
 
@@ -29,7 +29,7 @@ constexpr u32 ZERO_POINT_BITS = FORMAT == Int4 ? 31 : 0;
 constexpr float CODE_UNIT = FORMAT == Int4 || FORMAT == Int8 ? 64.0f : 1.0f;
 
 // What a linear layer writes.
-enum Output { ToBf16, ToSwiGlu, ToF32, ToStream };
+enum Output { ToBf16, ToGated, ToF32, ToStream };
 
 struct Matrix {
   u8* codes;

@@ -61,7 +61,14 @@ INLINE u32 encode(float value, float scale, float zero) {
 }
 
 // Source row r becomes row `first_row + r`; or with `gate_half` 0 or 1, that row of the gate or of the up matrix.
-KERNEL(256) pack(Source source, Matrix w, int first_row, int gate_half) {
+struct PackArguments {
+  Source source;
+  Matrix w;
+  int first_row, gate_half;
+};
+
+KERNEL(256) pack(PackArguments arguments) {
+  const auto& [source, w, first_row, gate_half] = arguments;
   const int row = blockIdx.x * 8 + warp_index(), part_row = first_row + row;
   if (row >= source.rows) return;
   const int stored_row = gate_half < 0 ? part_row : part_row / 8 * 16 + gate_half * 8 + part_row % 8;

@@ -1,12 +1,14 @@
 // What the two prefill attention kernels share: the tile of queries, and the online softmax over its scores.
 //
-// A tile's 128 rows are consecutive tokens of one sequence, each with all the query heads of one KV head. So keys
-// are read once per group, and the causal edge wastes little.
+// A tile's rows are consecutive tokens of one sequence, each with all the query heads of one KV head. So keys
+// are read once per group, and the causal edge wastes little. A warp has 16 rows, and registers for the sums of
+// 256 columns: a wider head is dealt out to two sets of four warps, and its tile is half as high.
 #pragma once
 #include "kv.cuh"
 
-constexpr int TILE_ROWS = 128;
-constexpr int BF16_ATOMS = HEAD_SIZE / 32;
+constexpr int COLUMN_PARTS = ceil_div(HEAD_SIZE, 256), PART_COLUMNS = HEAD_SIZE / COLUMN_PARTS;
+constexpr int TILE_ROWS = 128 / COLUMN_PARTS;
+constexpr int BF16_ATOMS = CACHED_SIZE / 32;
 constexpr int WIDE_PAGE_BYTES = 2 * BF16_ATOMS * ATOM_BYTES;  // in shared memory, where keys and values are bf16
 static_assert(GROUP_HEADS <= TILE_ROWS);
 
@@ -14,15 +16,25 @@ struct TileEntry {
   int first_row, tokens;
 };
 
+struct PrefillArguments {
+  Layer layer;
+  const TileEntry* entries;
+  int items;  // entries times KV heads
+};
+
+// A lane's first row, and its warp's first column.
+INLINE int lane_row() { return warp_index() * 16 % TILE_ROWS + lane_index() / 4; }
+INLINE int warp_column() { return COLUMN_PARTS == 1 ? 0 : warp_index() / 4 * PART_COLUMNS; }
+
 // Work item `index`: the host lists tiles longest first, and KV heads vary fastest.
-template <int KEYS> struct Tile {
+struct Tile {
   int first_row, tokens, first_position, kv_head;
   int first_key, key_tiles;
   const int* pages;
 
   INLINE Tile(const Layer& layer, const TileEntry* entries, int index) {
     const TileEntry entry = entries[index / KV_HEADS];
-    const TokenRow token = token_row(layer.tables, entry.first_row);
+    const TokenRow token = layer.rows[entry.first_row];
     first_row = entry.first_row, tokens = entry.tokens, first_position = token.position, kv_head = index % KV_HEADS;
     first_key = layer.first_visible(first_position) / PAGE_TOKENS * PAGE_TOKENS;
     key_tiles = ceil_div(first_position + tokens - first_key, KEYS);
@@ -42,12 +54,12 @@ template <int KEYS> struct Tile {
 };
 
 // The running attention of a lane's two rows, `row` and `row + 8`.
-template <int KEYS> struct Softmax {
-  float sums[HEAD_SIZE / 2] = {};
+struct Softmax {
+  float sums[PART_COLUMNS / 2] = {};
   float largest[2] = {NO_SCORE, NO_SCORE}, total[2] = {}, shrink[2];
 
   // Masks a key tile's scores and turns them into weights. `shrink_sums` must come before they are used.
-  INLINE void weigh(float (&scores)[KEYS / 2], const Layer& layer, const Tile<KEYS>& tile, int row, int key_tile) {
+  INLINE void weigh(float (&scores)[KEYS / 2], const Layer& layer, const Tile& tile, int row, int key_tile) {
     const int first_key = tile.first_key + key_tile * KEYS;
     if (first_key + KEYS - 1 > tile.first_position ||
         first_key < layer.first_visible(tile.first_position + tile.tokens - 1)) {
@@ -75,15 +87,16 @@ template <int KEYS> struct Softmax {
   }
 
   INLINE void shrink_sums() {
-    UNROLLED_FOR (int i = 0; i < HEAD_SIZE / 2; i++) sums[i] *= shrink[i / 2 % 2];
+    UNROLLED_FOR (int i = 0; i < PART_COLUMNS / 2; i++) sums[i] *= shrink[i / 2 % 2];
   }
 
-  INLINE void write(const Layer& layer, const Tile<KEYS>& tile, int row) const {
+  INLINE void write(const Layer& layer, const Tile& tile, int row) const {
     const int t = lane_index() % 4;
     UNROLLED_FOR (int r = 0; r < 2; r++, row += 8) {
       const float scale = 1 / warp_sum<1, 4>(total[r]);
       bf16* out = layer.out + u64(tile.first_row + tile.token(row)) * layer.out_stride + tile.head(row) * HEAD_SIZE;
-      UNROLLED_FOR (int i = 2 * r; i < HEAD_SIZE / 2; i += 8) {
+      out += warp_column();
+      UNROLLED_FOR (int i = 2 * r; i < PART_COLUMNS / 2; i += 8) {
         // Neighbours trade pairs, so that a quad writes a whole sector.
         const bf16x2 first = to_bf16x2(sums[i] * scale, sums[i + 1] * scale);
         const bf16x2 second = to_bf16x2(sums[i + 4] * scale, sums[i + 5] * scale);

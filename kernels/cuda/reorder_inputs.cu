@@ -2,7 +2,15 @@
 // A negative entry of `order` stands for a column of padding.
 #include "common.cuh"
 
-KERNEL(128) reorder_inputs(const bf16* from, int from_stride, const int* order, bf16* to) {
+struct ReorderArguments {
+  const bf16* from;
+  int from_stride;
+  const int* order;
+  bf16* to;
+};
+
+KERNEL(128) reorder_inputs(ReorderArguments arguments) {
+  const auto& [from, from_stride, order, to] = arguments;
   let_next_kernel_start();
   const int column = blockIdx.y * 128 + threadIdx.x, source = order[column];
   wait_for_previous_kernel();

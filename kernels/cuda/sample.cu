@@ -83,7 +83,7 @@ INLINE void adjust(const Row& row, const Pick& pick, bool penalized, const int* 
   if (penalized) {
     for (int token = threadIdx.x; token < row.width; token += THREADS) counts[token] = 0;
     __syncthreads();
-    const TokenRow last = token_row(tables, pick.row);
+    const TokenRow last = ((const TokenRow*)tables)[pick.row];
     for (int position = threadIdx.x; position <= last.position; position += THREADS) {
       u32* count = counts + history[tables[last.pages + position / PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS];
       if (position < pick.prompt_tokens) atomicOr(count, IN_PROMPT);
@@ -197,11 +197,20 @@ INLINE void report_logprobs(const Row& row, int token, int alternatives, Picked&
   }
 }
 
-// `extras`, unless null, holds the offset in it of each pick's mask or zero, then biases, then masks.
-// `results` is in host memory.
-KERNEL(THREADS)
-sample(const int* tables, const Pick* picks, const float* logits, int stride, int width, const int* history,
-       const u32* extras, float* scratch, int* picked, Picked* results) {
+struct SampleArguments {
+  const int* tables;
+  const Pick* picks;
+  const float* logits;
+  int stride, width;
+  const int* history;
+  const u32* extras;  // unless null: the offset in it of each pick's mask or zero, then biases, then masks
+  float* scratch;
+  int* picked;
+  Picked* results;  // in host memory
+};
+
+KERNEL(THREADS) sample(SampleArguments arguments) {
+  auto [tables, picks, logits, stride, width, history, extras, scratch, picked, results] = arguments;
   wait_for_previous_kernel();
   const Pick pick = picks[blockIdx.x];
   const Row raw = {logits + u64(blockIdx.x) * stride, width};

@@ -1,12 +1,18 @@
-// Finishes a linear layer whose sums lie in f32 pieces: adds the splits of K in order, then applies SwiGLU.
+// Finishes a linear layer whose sums lie in f32 pieces: adds the splits of K in order, then applies the gate.
 //
 // Given:  GATE: 0 for none, 1 for gate and up interleaved by eight, 2 for up `up_offset` columns after gate;
-//         TO_F32.
+//         ACTIVATION; TO_F32.
 // Work:   a thread takes four columns of one token. It also copies between f32 matrices of any alignment.
 #include "common.cuh"
 
-KERNEL(256)
-sum_splits(const float* from, int from_stride, int splits, int up_offset, void* to, int to_stride, int width) {
+struct SumArguments {
+  const float* from;
+  void* to;
+  int from_stride, to_stride, splits, up_offset, width;
+};
+
+KERNEL(256) sum_splits(SumArguments arguments) {
+  auto [from, to, from_stride, to_stride, splits, up_offset, width] = arguments;
   let_next_kernel_start();
   wait_for_previous_kernel();
   const int column = (blockIdx.y * 256 + threadIdx.x) * 4, token = blockIdx.x;
@@ -19,7 +25,10 @@ sum_splits(const float* from, int from_stride, int splits, int up_offset, void* 
     sum = sum + *(const float4*)from;
     if (GATE) up = up + *(const float4*)(from + (GATE == 1 ? 8 : up_offset));
   }
-  if (GATE) sum = {swiglu(sum.x, up.x), swiglu(sum.y, up.y), swiglu(sum.z, up.z), swiglu(sum.w, up.w)};
+  if (GATE) {
+    sum = {gated<ACTIVATION>(sum.x, up.x), gated<ACTIVATION>(sum.y, up.y), gated<ACTIVATION>(sum.z, up.z),
+           gated<ACTIVATION>(sum.w, up.w)};
+  }
 
   const u64 at = u64(token) * to_stride + column;
   if (!TO_F32 && column + 4 <= width && u64(to) % 8 == 0) {

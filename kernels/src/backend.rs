@@ -2,7 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Batch, Mask, PAGE_TOKENS, Part, Picked, Result, Stacking};
+use crate::{
+    Activation, Addend, AttentionForm, Batch, CacheGroup, Error, LayerInput, Mask, PAGE_TOKENS, Part, Picked, Result,
+    Stacking, Update, Work,
+};
 
 /// A device that runs a decoder.
 ///
@@ -13,6 +16,9 @@ use crate::{Batch, Mask, PAGE_TOKENS, Part, Picked, Result, Stacking};
 ///
 /// Buffers have a row for each token and remember how many rows were last written, so an operation's output has
 /// as many rows as its input. A shape that does not match is a bug in the caller, and panics.
+///
+/// The required methods are enough for a Llama. The provided ones at the end are what models call: each falls back on
+/// a required one where that computes the same, and otherwise refuses.
 pub trait Backend: Sized {
     /// The weights and bias of a linear layer, or an embedding table.
     type Matrix;
@@ -28,7 +34,7 @@ pub trait Backend: Sized {
     type Stream;
     /// The paged keys and values of every layer, and the token id at each position.
     type Kv;
-    /// A [`Batch`] as the device sees it.
+    /// A [`Batch`] as the device sees it, and the recordings of the one pass that runs on it.
     type Step;
 
     /// What this backend runs on.
@@ -53,7 +59,7 @@ pub trait Backend: Sized {
     fn new_stream(&mut self, rows: usize, width: usize) -> Result<Self::Stream>;
     /// Room for any batch within `limits`. Call it before the cache is sized from what memory is left.
     fn new_step(&mut self, limits: &Limits) -> Result<Self::Step>;
-    /// The KV cache.
+    /// The KV cache, in place of any before it: what was recorded is forgotten.
     fn new_kv(&mut self, shape: KvShape) -> Result<Self::Kv>;
 
     /// Compiles the kernels and allocates the scratch that `pass` needs at any batch size, so that no step waits.
@@ -134,6 +140,67 @@ pub trait Backend: Sized {
     ) -> Result<Vec<KernelTime>>;
     /// Measures how fast the device streams memory that no cache holds, in GB/s.
     fn read_ceiling_gb_s(&mut self) -> Result<f64>;
+
+    /// A matrix of two parts, gate and up, whose output is `activation(gate x) * (up x)`.
+    fn load_gated_matrix(&mut self, parts: &[Part], activation: Activation) -> Result<Self::Matrix> {
+        match activation {
+            Activation::Silu => self.load_matrix(parts, Stacking::SwiGlu),
+            Activation::GeluTanh => lacks("GELU"),
+        }
+    }
+    /// [`new_step`](Self::new_step), for layers that fall into `windows` beside the group that keeps everything.
+    fn new_grouped_step(&mut self, limits: &Limits, windows: &[CacheGroup]) -> Result<Self::Step> {
+        if windows.is_empty() { self.new_step(limits) } else { lacks("cache groups") }
+    }
+    /// The memory that a page of such a cache takes.
+    fn page_bytes(&self, shape: KvShape) -> usize {
+        shape.page_bytes()
+    }
+    /// The cache of one group, beside any others.
+    fn new_cache(&mut self, shape: KvShape) -> Result<Self::Kv> {
+        self.new_kv(shape)
+    }
+    /// [`load_step`](Self::load_step), with the pages of every group.
+    fn load_work(&mut self, step: &mut Self::Step, work: &Work) -> Result<()> {
+        if work.windows.is_empty() { self.load_step(step, &work.batch) } else { lacks("cache groups") }
+    }
+    /// Adds to the stream as `update` says.
+    fn update_stream(&mut self, addend: Addend<Self>, update: Update<Self>, stream: &mut Self::Stream) -> Result<()> {
+        let Some(next) = update.plain() else { return lacks("scaled or normed updates of the stream") };
+        match addend {
+            Addend::Sums(x) if update.starts => self.start_stream(x, next, stream),
+            Addend::Sums(x) => self.add_to_stream(x, next, stream),
+            Addend::Product(x, matrix) => self.linear(Input::Plain(x), matrix, Output::Residual(stream, next)),
+        }
+    }
+    /// [`attention`](Self::attention) in any form, on the cache of the form's group. A rope with fewer frequencies
+    /// than half a head turns, and scales, only the head's first values.
+    fn attend(
+        &mut self,
+        step: &Self::Step,
+        qkv: &mut Self::Buffer,
+        layer: Attention<Self>,
+        form: AttentionForm,
+        kv: &mut Self::Kv,
+        out: &mut Self::Buffer,
+    ) -> Result<()> {
+        if form != AttentionForm::default() {
+            return lacks("this form of attention");
+        }
+        self.attention(step, qkv, layer, kv, out)
+    }
+    /// `gate = gelu(gate) * input`.
+    fn gate_by_layer_input(&mut self, _gate: &mut Self::Buffer, _input: LayerInput<Self>) -> Result<()> {
+        lacks("per-layer inputs")
+    }
+    /// `logits = cap * tanh(logits / cap)`.
+    fn cap_logits(&mut self, _logits: &mut Self::Sums, _cap: f32) -> Result<()> {
+        lacks("soft-capped logits")
+    }
+}
+
+fn lacks<T>(what: &str) -> Result<T> {
+    Err(Error::Unsupported(format!("this model needs {what}, which this backend does not have")))
 }
 
 /// What a linear layer reads.

@@ -8,6 +8,7 @@ mod backend;
 mod batch;
 pub mod cuda;
 mod error;
+mod forms;
 mod host;
 mod inspect;
 mod numerics;
@@ -24,6 +25,7 @@ pub use backend::{
 };
 pub use batch::{Batch, MAX_TOP_LOGPROBS, Mask, PAGE_TOKENS, Pick, Picked, Sampling, Sequence, Token};
 pub use error::{Error, Result};
+pub use forms::{Activation, Addend, AttentionForm, CacheGroup, LayerInput, Projected, Update, Work};
 pub use host::{Cpu, Host, Reference};
 pub use pool::Pool;
 pub use weights::{Code, Dense, Dtype, Part, Quant, Quantized, Stacking, Values, Weights};

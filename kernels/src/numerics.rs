@@ -63,11 +63,6 @@ pub fn gumbel(key: u64, token: u32) -> f32 {
     -(-(-uniform.min(1.0 - f32::EPSILON / 2.0)).ln_1p()).ln()
 }
 
-/// `x * sigmoid(x)`.
-pub fn silu(x: f32) -> f32 {
-    x / (1.0 + (-x).exp())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

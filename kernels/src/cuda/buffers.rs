@@ -4,6 +4,7 @@
 //! holds zeros. So no kernel needs to handle a ragged edge.
 
 use std::marker::PhantomData;
+use std::rc::Rc;
 
 use half::bf16;
 
@@ -80,6 +81,29 @@ impl<T> View<T> {
     }
 }
 
+/// Where a product's results go. The view's rows are at least as long as the product's, padding included.
+#[derive(Clone, Copy)]
+pub enum Results {
+    Bf16(View<bf16>),
+    F32(View<f32>),
+}
+
+impl Results {
+    pub fn address_and_stride(self) -> (Address, i32) {
+        match self {
+            Self::Bf16(view) => (view.address, view.stride as i32),
+            Self::F32(view) => (view.address, view.stride as i32),
+        }
+    }
+
+    pub fn starting_at(self, column: usize) -> Self {
+        match self {
+            Self::Bf16(view) => Self::Bf16(view.starting_at(column)),
+            Self::F32(view) => Self::F32(view.starting_at(column)),
+        }
+    }
+}
+
 pub struct Norm {
     /// f32, padded.
     pub(super) weights: Allocation,
@@ -100,15 +124,15 @@ pub struct Stream {
 /// Memory that the backend uses within one operation. `prepare` grows it to the most that any step needs.
 #[derive(Default)]
 pub struct Scratch {
-    /// The last is in use; a graph may still name the others.
-    allocations: Vec<Allocation>,
+    /// The last is in use; work that is being recorded may still name the others.
+    allocations: Vec<Rc<Allocation>>,
 }
 
 impl Scratch {
     /// At least `bytes`, which are zeros when new.
     pub fn reserve(&mut self, queue: &Queue, bytes: usize) -> Result<&Allocation> {
         if self.allocations.last().is_none_or(|held| held.bytes < bytes) {
-            self.allocations.push(queue.allocate(bytes)?);
+            self.allocations.push(Rc::new(queue.allocate(bytes)?));
         }
         Ok(self.allocations.last().expect("one was just made"))
     }
@@ -119,7 +143,12 @@ impl Scratch {
         Ok(View::new(address, stride, count))
     }
 
-    /// Frees what was outgrown. No graph may exist.
+    /// Shares in all that a graph which was just recorded may name.
+    pub fn shares(&self) -> Vec<Rc<Allocation>> {
+        self.allocations.clone()
+    }
+
+    /// Lets go of what was outgrown.
     pub fn trim(&mut self) {
         self.allocations.drain(..self.allocations.len().saturating_sub(1));
     }

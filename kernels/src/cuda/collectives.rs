@@ -1,9 +1,11 @@
 //! Sums and gathers across ranks.
 
+use std::rc::Rc;
+
 use super::Cuda;
-use super::buffers::{Rows, View};
+use super::buffers::{Results, Rows, View};
 use super::driver::Event;
-use super::linear::{Gate, Results};
+use super::linear::Gate;
 use super::nccl::{Communicator, NcclAbort, NcclId};
 use crate::Result;
 use crate::profile::Cost;
@@ -11,7 +13,7 @@ use crate::profile::Cost;
 impl Cuda {
     /// Makes this backend rank `rank` of `ranks`. Blocks until all have joined.
     pub fn join(&mut self, id: &NcclId, rank: usize, ranks: usize) -> Result<NcclAbort> {
-        Ok(self.group.insert(Communicator::join(id, rank, ranks)?).abort.clone())
+        Ok(self.group.insert(Rc::new(Communicator::join(id, rank, ranks)?)).abort.clone())
     }
 
     /// Waits for `event`, unless the other ranks are lost first.

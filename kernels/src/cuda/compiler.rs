@@ -9,7 +9,7 @@ use cudarc::nvrtc::sys::nvrtcProgram;
 use sha2::{Digest, Sha256};
 
 use super::libraries::Found;
-use super::sources::{self, KERNELS};
+use super::sources::{self, KernelSource};
 use crate::parallel::map_in_parallel;
 use crate::{Error, Result};
 
@@ -193,9 +193,9 @@ impl Compiler {
     }
 }
 
-fn program(kernel: &Kernel, target: &str) -> (&'static str, Vec<String>) {
-    let source = KERNELS.iter().find(|source| source.name == kernel.name).expect("a kernel has a source");
+fn program(kernel: &Kernel, target: &str) -> (String, Vec<String>) {
+    let source = KernelSource::of(kernel.name).checked_text();
     let fixed = ["-std=c++17", "-default-device", "--ptxas-options=-v"].map(String::from);
     let macros = kernel.macros.iter().map(|(name, value)| format!("-D{name}={value}"));
-    (source.text, fixed.into_iter().chain([format!("-arch={target}")]).chain(macros).collect())
+    (source, fixed.into_iter().chain([format!("-arch={target}")]).chain(macros).collect())
 }

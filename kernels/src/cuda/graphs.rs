@@ -1,13 +1,15 @@
 //! Whole passes: listing and compiling their kernels, and recording them as graphs.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use super::Cuda;
+use super::buffers::Scratch;
 use super::compiler::Kernel;
 use super::driver::{Event, Graph};
 use super::launcher::Mode;
-use super::sample::Sampler;
-use super::step::{MOST_TASK_TOKENS, Step, StepShape};
+use super::sampler::Sampler;
+use super::step::{Recordings, Step, StepShape};
+use super::tables::MOST_TASK_TOKENS;
 use super::tiles::TOKEN_GRAIN;
 use crate::{Batch, Limits, Result};
 
@@ -67,14 +69,14 @@ impl Cuda {
             tokens,
             picks: tokens.min(limits.picks),
             tasks: tokens.min(most_tasks),
-            tiles: (!deterministic).into(),
+            tiled: !deterministic,
             fused: false,
         });
-        self.graphs.clear();
+        step.recordings = Recordings::default();
         let kernels = self.plan(|cuda| {
             others.chain(buckets(&limits)).try_for_each(|shape| {
-                step.shape = shape;
-                pass(cuda, step).map(|()| cuda.scratch.trim())
+                step.pretend(shape);
+                pass(cuda, step).map(|()| cuda.scratch.each().into_iter().for_each(Scratch::trim))
             })
         })?;
         self.launcher.prepare(kernels.into_iter().chain([Sampler::kernel()]))
@@ -86,25 +88,34 @@ impl Cuda {
         mut pass: impl FnMut(&mut Self, &Step) -> Result<()>,
     ) -> Result<()> {
         let _range = nvtx::range!("record");
+        step.recordings = Recordings::default();
+        let mut graphs = HashMap::new();
         for shape in if self.uses_graphs { buckets(&step.limits) } else { Vec::new() } {
-            step.load_as(&self.launcher.queue, &self.target, &Batch::default(), shape)?;
+            step.load_as(&self.launcher.queue, &self.target, &Batch::default(), |_, _| &[], shape)?;
             if self.group.is_some() {
                 // NCCL connects to its peers on first use of each algorithm, which it cannot do in a capture.
                 self.launcher.break_overlap();
                 pass(self, step)?;
             }
             self.finish()?;
-            let graph = self.capture(|cuda| pass(cuda, step))?;
-            self.graphs.insert(shape, graph);
+            graphs.insert(shape, self.capture(|cuda| pass(cuda, step))?);
         }
+        step.recordings = Recordings {
+            graphs,
+            _held: (self.scratch.each().into_iter().flat_map(|scratch| scratch.shares()).collect(), self.group.clone()),
+            cache_pages: step.groups.iter().map(|tables| tables.cache_pages.get()).collect(),
+            epoch: self.epoch,
+        };
         self.finish()
     }
 
     pub(super) fn run_forward(&mut self, step: &Step, pass: impl FnOnce(&mut Self, &Step) -> Result<()>) -> Result<()> {
         let StepShape { tokens, fused, .. } = step.shape;
         let _range = nvtx::range!("{} {tokens}", if fused { "decode" } else { "prefill" });
-        let Some(graph) = self.graphs.get(&step.shape) else { return pass(self, step) };
-        assert!(step.page_limit <= self.kv_pages, "a step fits its cache");
+        let Recordings { graphs, cache_pages, epoch, .. } = &step.recordings;
+        let Some(graph) = graphs.get(&step.shape).filter(|_| *epoch == self.epoch) else { return pass(self, step) };
+        let fits = step.groups.iter().zip(cache_pages).all(|(tables, &pages)| tables.page_limit <= pages);
+        assert!(fits, "a step fits its cache");
         self.launcher.break_overlap();
         // SAFETY: `pass` makes the calls that were recorded, on the same buffers, so it keeps them alive.
         unsafe { self.launcher.queue.replay(graph) }

@@ -6,9 +6,11 @@ use std::ptr::null_mut;
 
 use cudarc::driver::sys::{self, CUfunction_attribute as FunctionAttribute, CUlaunchAttributeID as AttributeId};
 
+use super::arguments::Twin;
 use super::card::Card;
 use super::compiler::{Compiler, Kernel};
 use super::driver::{Queue, call};
+use super::sources::KernelSource;
 use crate::Result;
 use crate::profile::Cost;
 
@@ -34,12 +36,6 @@ impl Launch {
         Self { kernel: self.kernel.given([("SHARED_BYTES", shared_bytes)]), shared_bytes, ..self }
     }
 }
-
-/// The arguments of a launch: values laid out as the kernel's parameters are.
-macro_rules! arguments {
-    ($($value:expr),* $(,)?) => { &mut [$(std::ptr::from_ref(&$value).cast_mut().cast::<std::ffi::c_void>()),*] };
-}
-pub(crate) use arguments;
 
 /// What becomes of the work that is asked for.
 pub enum Mode {
@@ -128,14 +124,15 @@ impl Launcher {
     }
 
     /// # Safety
-    /// `arguments` must match the kernel's parameters, and the memory that they point to must be as large as the
-    /// kernel's header says. It need not outlive the call, since freeing waits for the device.
-    pub unsafe fn launch(
+    /// The memory that `arguments` point to must be as large as the kernel's header says. It need not outlive the
+    /// call, since freeing waits for the device.
+    pub unsafe fn launch<A: Twin>(
         &mut self,
         launch: Launch,
-        arguments: &mut [*mut c_void],
+        mut arguments: A,
         cost: impl FnOnce() -> Cost,
     ) -> Result<()> {
+        assert_eq!(KernelSource::of(launch.kernel.name).takes, A::NAME, "a kernel is given what it takes");
         if launch.grid.contains(&0) {
             return Ok(());
         }
@@ -179,6 +176,7 @@ impl Launcher {
             attrs: attributes.as_mut_ptr(),
             numAttrs: attributes.len() as u32,
         };
+        let mut arguments = [std::ptr::from_mut(&mut arguments).cast::<c_void>()];
         // SAFETY: the caller's promise; the driver copies the configuration and the arguments before it returns.
         unsafe { call!(cuLaunchKernelEx(&config, self.functions[&launch.kernel], arguments.as_mut_ptr(), null_mut())) }
             .map_err(|error| crate::Error::Fault(format!("{error}, for {}", launch.kernel)))

@@ -4,96 +4,76 @@ use cudarc::driver::sys;
 use half::bf16;
 
 use super::Cuda;
-use super::buffers::{Norm, PADDING, Stream, View};
+use super::arguments::{
+    self, Destination, GemvArguments, Product, ReorderArguments, SumArguments, TensorMap, ToFp8Arguments,
+    WgmmaArguments, WmmaArguments,
+};
+use super::buffers::{PADDING, Results, Rows, Stream, View};
 use super::compiler::Kernel;
 use super::driver::{Address, call};
-use super::launcher::{Launch, arguments};
+use super::launcher::Launch;
 use super::matrix::{Matrix, Segment};
-use super::residual::Update;
 use super::tiles::Gemm;
 use crate::profile::Cost;
-use crate::{Input, Output, Result, Stacking};
+use crate::{Activation, Input, Output, Result, Stacking, Update};
 
 /// A product's inputs.
 #[derive(Clone, Copy)]
 struct Inputs {
     values: View<bf16>,
     /// What finishes their norm, if a GEMV left that to the reader.
-    norm: PendingNorm,
+    norm: arguments::Input,
 }
 
-#[repr(C)]
-#[derive(Clone, Copy, Default)]
-struct PendingNorm {
-    squares: Address,
-    parts: i32,
-    inverse_width: f32,
-    epsilon: f32,
+impl Inputs {
+    fn of(input: Input<Cuda>, matrix: &Matrix) -> Self {
+        let (rows, norm) = match input {
+            Input::Plain(buffer) => (buffer, None),
+            Input::Normed(stream) => {
+                let pending = |epsilon| arguments::Input {
+                    squares: stream.squares.address,
+                    parts: (stream.x.stride() / 16) as i32,
+                    inverse_width: 1.0 / stream.x.width as f32,
+                    epsilon,
+                    ..Default::default()
+                };
+                (&stream.normed, stream.pending_epsilon.map(pending))
+            }
+        };
+        assert_eq!(rows.width, matrix.inputs, "a linear layer's input is as wide as its matrix");
+        Self { values: rows.view(), norm: norm.unwrap_or_default() }
+    }
 }
 
-/// Where a product's results go. The view's rows are at least as long as the product's, padding included.
+/// `Output` in `cuda/matrix.cuh`.
 #[derive(Clone, Copy)]
-pub enum Results {
-    Bf16(View<bf16>),
-    F32(View<f32>),
+enum Written {
+    Bf16,
+    Gated,
+    F32,
+    Stream,
 }
 
-impl Results {
-    fn address_and_stride(self) -> (Address, i32) {
-        match self {
-            Self::Bf16(view) => (view.address, view.stride as i32),
-            Self::F32(view) => (view.address, view.stride as i32),
+impl Written {
+    fn to(results: Results, segment: &Segment) -> Self {
+        match results {
+            Results::F32(_) => Self::F32,
+            Results::Bf16(_) if segment.interleaved => Self::Gated,
+            Results::Bf16(_) => Self::Bf16,
         }
     }
 
-    fn starting_at(self, column: usize) -> Self {
-        match self {
-            Self::Bf16(view) => Self::Bf16(view.starting_at(column)),
-            Self::F32(view) => Self::F32(view.starting_at(column)),
-        }
-    }
-
-    /// `Output` in `cuda/matrix.cuh`.
-    fn output_macro(self, segment: &Segment) -> (&'static str, usize) {
-        ("OUTPUT", if matches!(self, Self::F32(_)) { 2 } else { segment.interleaved.into() })
+    fn macros(self, segment: &Segment) -> [(&'static str, usize); 2] {
+        [("OUTPUT", self as usize), ("ACTIVATION", segment.activation as usize)]
     }
 }
 
-/// Where `sum_splits` finds the up half of a SwiGLU.
+/// Where `sum_splits` finds the up half of a gated matrix.
 #[derive(Clone, Copy)]
 pub enum Gate {
     None,
-    Interleaved,
-    UpAt(usize),
-}
-
-/// `Input` in `cuda/gemv.cu`.
-#[repr(C)]
-struct GemvInput {
-    values: Address,
-    stride: i32,
-    tokens: i32,
-    norm: PendingNorm,
-}
-
-/// `Destination` in `cuda/gemv.cu`.
-#[repr(C)]
-#[derive(Default)]
-struct GemvDestination {
-    values: Address,
-    weighted: Address,
-    squares: Address,
-    norm_weights: Address,
-    stride: i32,
-}
-
-/// `Product` in `cuda/gemm.cuh`.
-#[repr(C)]
-struct ProductArgument {
-    values: Address,
-    stride: i32,
-    tokens: i32,
-    splits: i32,
+    Interleaved(Activation),
+    UpAt(usize, Activation),
 }
 
 fn cost(kernel: &str, segment: &Segment, tokens: usize) -> Cost {
@@ -102,27 +82,18 @@ fn cost(kernel: &str, segment: &Segment, tokens: usize) -> Cost {
 
 impl Cuda {
     pub(super) fn run_linear(&mut self, input: Input<Self>, matrix: &Matrix, output: Output<Self>) -> Result<()> {
-        let (rows, norm) = match input {
-            Input::Plain(buffer) => (buffer, None),
-            Input::Normed(stream) => {
-                let (squares, parts) = (stream.squares.address, (stream.x.stride() / 16) as i32);
-                let inverse_width = 1.0 / stream.x.width as f32;
-                (
-                    &stream.normed,
-                    stream.pending_epsilon.map(|epsilon| PendingNorm { squares, parts, inverse_width, epsilon }),
-                )
-            }
-        };
-        assert_eq!(rows.width, matrix.inputs, "a linear layer's input is as wide as its matrix");
-        let inputs = Inputs { values: rows.view(), norm: norm.unwrap_or_default() };
+        let inputs = Inputs::of(input, matrix);
+        let tokens = inputs.values.count;
         let (results, width) = match output {
-            Output::Store(buffer) => (Results::Bf16(buffer.rewrite(rows.count)), buffer.width),
-            Output::Sums(sums) => (Results::F32(sums.rewrite(rows.count)), sums.width),
-            Output::Residual(stream, norm) => return self.add_product(inputs, matrix, stream, norm),
+            Output::Store(buffer) => (Results::Bf16(buffer.rewrite(tokens)), buffer.width),
+            Output::Sums(sums) => (Results::F32(sums.rewrite(tokens)), sums.width),
+            Output::Residual(stream, norm) => {
+                return self.add_product(inputs, matrix, Update::adding(None, 1.0, Some(norm)), stream);
+            }
         };
         assert!(width >= matrix.outputs, "a linear layer's output has room for every row");
         match (&matrix.segments[..], results) {
-            _ if rows.count == 0 => Ok(()),
+            _ if tokens == 0 => Ok(()),
             ([segment], Results::Bf16(_)) => self.product(inputs, segment, results),
             ([segment], Results::F32(_)) if !segment.interleaved => self.product(inputs, segment, results),
             _ => self.product_in_pieces(inputs, matrix, results),
@@ -143,13 +114,17 @@ impl Cuda {
             (piece_column, column) = (piece_column + segment.shape.rows, column + segment.rows);
         }
         // The padding is written too, as other products write it, so that no NaN of theirs stays there.
-        let rows = matrix.segments[0].shape.rows;
+        let (rows, activation) = (matrix.segments[0].shape.rows, matrix.segments[0].activation);
         match (matrix.stacking, matrix.segments.len()) {
             (Stacking::Rows, _) => Ok(()),
-            (Stacking::SwiGlu, 1) => self.sum_splits(pieces, 1, Gate::Interleaved, results, rows / 2),
-            (Stacking::SwiGlu, _) => {
-                self.sum_splits(pieces, 1, Gate::UpAt(rows), results, matrix.outputs.next_multiple_of(PADDING / 2))
-            }
+            (Stacking::SwiGlu, 1) => self.sum_splits(pieces, 1, Gate::Interleaved(activation), results, rows / 2),
+            (Stacking::SwiGlu, _) => self.sum_splits(
+                pieces,
+                1,
+                Gate::UpAt(rows, activation),
+                results,
+                matrix.outputs.next_multiple_of(PADDING / 2),
+            ),
         }
     }
 
@@ -158,8 +133,8 @@ impl Cuda {
         let tokens = inputs.values.count;
         if self.target.uses_gemv(tokens) {
             let (values, stride) = results.address_and_stride();
-            let destination = GemvDestination { values, stride, ..Default::default() };
-            return self.gemv(inputs, segment, results.output_macro(segment), destination);
+            let destination = Destination { values, stride, ..Default::default() };
+            return self.gemv(inputs, segment, Written::to(results, segment), destination);
         }
         let gemm = self.target.gemm(segment.shape, tokens, false);
         if gemm.splits == 1 {
@@ -168,41 +143,66 @@ impl Cuda {
         let splits = self.scratch.splits.rows(&self.launcher.queue, gemm.splits, tokens, segment.shape.rows)?;
         self.gemm(inputs.values, segment, gemm, Results::F32(splits))?;
         match results {
-            Results::Bf16(_) if segment.interleaved => {
-                self.sum_splits(splits, gemm.splits, Gate::Interleaved, results, segment.shape.rows / 2)
-            }
+            Results::Bf16(_) if segment.interleaved => self.sum_splits(
+                splits,
+                gemm.splits,
+                Gate::Interleaved(segment.activation),
+                results,
+                segment.shape.rows / 2,
+            ),
             _ => self.sum_splits(splits, gemm.splits, Gate::None, results, segment.shape.rows),
         }
     }
 
-    fn add_product(&mut self, inputs: Inputs, matrix: &Matrix, stream: &mut Stream, norm: &Norm) -> Result<()> {
+    pub(super) fn update_by_product(
+        &mut self,
+        input: &Rows<bf16>,
+        matrix: &Matrix,
+        update: Update<Self>,
+        stream: &mut Stream,
+    ) -> Result<()> {
+        self.add_product(Inputs::of(Input::Plain(input), matrix), matrix, update, stream)
+    }
+
+    fn add_product(
+        &mut self,
+        inputs: Inputs,
+        matrix: &Matrix,
+        update: Update<Self>,
+        stream: &mut Stream,
+    ) -> Result<()> {
         let [segment] = &matrix.segments[..] else { panic!("a matrix that updates the stream has one format") };
         let (tokens, stride) = (inputs.values.count, stream.x.stride());
-        assert_eq!(
-            (tokens, segment.rows, segment.rows),
-            (stream.x.count, stream.x.width, norm.width),
-            "an update fits the stream"
-        );
-        assert!(!segment.interleaved && inputs.norm.squares == 0, "an update has neither norm nor SwiGLU");
+        assert_eq!((tokens, segment.rows), (stream.x.count, stream.x.width), "an update fits the stream");
+        assert!(!segment.interleaved && inputs.norm.squares == 0 && !update.starts, "an update is a bare product");
         let inputs = self.reorder(inputs, segment)?;
-        if self.target.uses_gemv(tokens) {
-            stream.pending_epsilon = Some(norm.epsilon);
-            let destination = GemvDestination {
-                values: stream.x.view().address,
-                weighted: stream.normed.rewrite(tokens).address,
-                squares: stream.squares.address,
-                norm_weights: norm.weights.address,
-                stride: stride as i32,
+        let queue = &self.launcher.queue;
+        if !self.target.uses_gemv(tokens) {
+            let gemm = self.target.gemm(segment.shape, tokens, true);
+            let values = match gemm.splits {
+                1 => Results::Bf16(self.scratch.splits.rows(queue, 1, tokens, stride)?),
+                splits => Results::F32(self.scratch.splits.rows(queue, splits, tokens, stride)?),
             };
-            return self.gemv(inputs, segment, ("OUTPUT", 3), destination);
+            self.gemm(inputs.values, segment, gemm, values)?;
+            return self.add_parts(values, gemm.splits, update, stream);
         }
-        let (gemm, queue) = (self.target.gemm(segment.shape, tokens, true), &self.launcher.queue);
-        let values = match gemm.splits {
-            1 => Results::Bf16(self.scratch.splits.rows(queue, 1, tokens, stride)?),
-            splits => Results::F32(self.scratch.splits.rows(queue, splits, tokens, stride)?),
+        let Some(norm) = update.plain() else {
+            // A norm of the product needs all of it, which no block of the GEMV has.
+            let sums = self.scratch.splits.rows(queue, 1, tokens, stride)?;
+            let destination = Destination { values: sums.address, stride: stride as i32, ..Default::default() };
+            self.gemv(inputs, segment, Written::F32, destination)?;
+            return self.add_parts(Results::F32(sums), 1, update, stream);
         };
-        self.gemm(inputs.values, segment, gemm, values)?;
-        self.update_stream(Update { values, parts: gemm.splits, starts: false }, norm, stream)
+        assert_eq!(norm.width, stream.x.width, "a norm is as wide as the stream");
+        stream.pending_epsilon = Some(norm.epsilon);
+        let destination = Destination {
+            values: stream.x.view().address,
+            weighted: stream.normed.rewrite(tokens).address,
+            squares: stream.squares.address,
+            norm_weights: norm.weights.address,
+            stride: stride as i32,
+        };
+        self.gemv(inputs, segment, Written::Stream, destination)
     }
 
     fn reorder(&mut self, inputs: Inputs, segment: &Segment) -> Result<Inputs> {
@@ -211,24 +211,21 @@ impl Cuda {
         let to = self.scratch.reordered.rows(&self.launcher.queue, 1, from.count, stride)?;
         let launch = Launch::new(Kernel::new("reorder_inputs"), [from.count, stride / 128, 1], 128);
         let cost = || Cost::moving("reorder_inputs", 2 * to.bytes());
+        let arguments = ReorderArguments {
+            from: from.address,
+            from_stride: from.stride as i32,
+            order: order.address,
+            to: to.address,
+        };
         // SAFETY: `order` has `stride` entries, each negative or a column of the inputs.
-        unsafe {
-            self.launcher.launch(launch, arguments![from.address, from.stride as i32, order.address, to.address], cost)
-        }?;
+        unsafe { self.launcher.launch(launch, arguments, cost) }?;
         Ok(Inputs { values: to, ..inputs })
     }
 
-    fn gemv(
-        &mut self,
-        inputs: Inputs,
-        segment: &Segment,
-        output: (&'static str, usize),
-        to: GemvDestination,
-    ) -> Result<()> {
+    fn gemv(&mut self, inputs: Inputs, segment: &Segment, written: Written, y: Destination) -> Result<()> {
         let (Inputs { values, norm }, shape) = (inputs, segment.shape);
         let plan = self.target.gemv(shape, values.count);
-        let kernel = shape.format.kernel("gemv").given([
-            output,
+        let kernel = shape.format.kernel("gemv").given(written.macros(segment)).given([
             ("COLUMNS", shape.columns),
             ("TOKENS", plan.tokens),
             ("TILES", plan.tiles),
@@ -238,46 +235,44 @@ impl Cuda {
         ]);
         let grid = [(shape.rows / 16).div_ceil(plan.tiles), 1, 1];
         let launch = Launch::new(kernel, grid, 32 * plan.tiles * plan.split).with_shared(plan.shared_bytes);
-        let input =
-            GemvInput { values: values.address, stride: values.stride as i32, tokens: values.count as i32, norm };
+        let x = arguments::Input {
+            values: values.address,
+            stride: values.stride as i32,
+            tokens: values.count as i32,
+            ..norm
+        };
+        let arguments = GemvArguments { w: segment.argument(), x, y };
         // SAFETY: the callers checked the widths, and buffers are padded at least as much as matrices.
-        unsafe {
-            self.launcher
-                .launch(launch, arguments![segment.argument(), input, to], || cost("gemv", segment, values.count))
-        }
+        unsafe { self.launcher.launch(launch, arguments, || cost("gemv", segment, values.count)) }
     }
 
     /// With several splits, `results` is followed by as many more matrices.
     fn gemm(&mut self, inputs: View<bf16>, segment: &Segment, gemm: Gemm, results: Results) -> Result<()> {
         let (shape, tokens) = (segment.shape, inputs.count);
         let (values, stride) = results.address_and_stride();
-        let product = ProductArgument { values, stride, tokens: tokens as i32, splits: gemm.splits as i32 };
-        let macros = [results.output_macro(segment), ("TOKENS", gemm.tokens)];
+        let y = Product { values, stride, tokens: tokens as i32, splits: gemm.splits as i32 };
+        let written = Written::to(results, segment).macros(segment);
+        let kernel = |name| shape.format.kernel(name).given(written).given([("TOKENS", gemm.tokens)]);
         let tiles = [tokens.div_ceil(gemm.tokens), shape.rows / gemm.rows, gemm.splits];
         if !self.target.hopper {
             let shared_bytes = 2 * (gemm.rows + gemm.tokens) * 144;
-            let launch =
-                Launch::new(shape.format.kernel("gemm_wmma").given(macros), tiles, 256).with_shared(shared_bytes);
+            let launch = Launch::new(kernel("gemm_wmma"), tiles, 256).with_shared(shared_bytes);
+            let arguments =
+                WmmaArguments { w: segment.argument(), x: inputs.address, x_stride: inputs.stride as i32, y };
             let cost = || cost("gemm_wmma", segment, tokens);
             // SAFETY: the callers checked the widths and made room for the splits.
-            return unsafe {
-                self.launcher.launch(
-                    launch,
-                    arguments![segment.argument(), inputs.address, inputs.stride as i32, product],
-                    cost,
-                )
-            };
+            return unsafe { self.launcher.launch(launch, arguments, cost) };
         }
 
         let ring = self.target.ring(shape, gemm);
         let box_tokens = gemm.tokens / ring.cluster;
-        let (map, token_scales) = if gemm.fp8_input {
+        let (x, token_scales) = if gemm.fp8_input {
             let (codes, token_scales) = self.inputs_to_fp8(inputs, shape.columns, tiles[0] * gemm.tokens)?;
             (tensor_map(codes, box_tokens)?, token_scales)
         } else {
             (tensor_map(inputs, box_tokens)?, 0)
         };
-        let kernel = shape.format.kernel("gemm_wgmma").given(macros).given([
+        let kernel = kernel("gemm_wgmma").given([
             ("STAGES", ring.stages),
             ("STAGE_COLUMNS", ring.stage_columns),
             ("CLUSTER", ring.cluster),
@@ -293,7 +288,7 @@ impl Cuda {
             Launch { cluster: ring.cluster, ..Launch::new(kernel, grid, threads).with_shared(ring.shared_bytes) };
         let cost = || cost("gemm_wgmma", segment, tokens);
         // SAFETY: the callers checked the widths and made room for the splits; the map bounds the reads of inputs.
-        unsafe { self.launcher.launch(launch, arguments![map, token_scales, segment.argument(), product], cost) }
+        unsafe { self.launcher.launch(launch, WgmmaArguments { x, token_scales, w: segment.argument(), y }, cost) }
     }
 
     /// Returns the codes and the address of `padded_tokens` scales.
@@ -309,10 +304,14 @@ impl Cuda {
         let kernel = Kernel::new("inputs_to_fp8").given([("COLUMNS", columns), ("THREADS", threads)]);
         let launch = Launch::new(kernel, [inputs.count, 1, 1], threads);
         let cost = || Cost::moving("inputs_to_fp8", 3 * codes.bytes());
+        let arguments = ToFp8Arguments {
+            from: inputs.address,
+            from_stride: inputs.stride as i32,
+            to: codes.address,
+            token_scales: scales,
+        };
         // SAFETY: the inputs are padded to at least `columns`, and the outputs were just sized.
-        unsafe {
-            self.launcher.launch(launch, arguments![inputs.address, inputs.stride as i32, codes.address, scales], cost)
-        }?;
+        unsafe { self.launcher.launch(launch, arguments, cost) }?;
         Ok((codes, scales))
     }
 
@@ -325,29 +324,33 @@ impl Cuda {
         to: Results,
         width: usize,
     ) -> Result<()> {
-        let (gate, up_offset) = match gate {
-            Gate::None => (0, 0),
-            Gate::Interleaved => (1, 0),
-            Gate::UpAt(offset) => (2, offset as i32),
+        let (gate, up_offset, activation) = match gate {
+            Gate::None => (0, 0, Activation::default()),
+            Gate::Interleaved(activation) => (1, 0, activation),
+            Gate::UpAt(offset, activation) => (2, offset as i32, activation),
         };
-        let kernel =
-            Kernel::new("sum_splits").given([("GATE", gate), ("TO_F32", matches!(to, Results::F32(_)).into())]);
+        let macros =
+            [("GATE", gate), ("ACTIVATION", activation as usize), ("TO_F32", matches!(to, Results::F32(_)).into())];
+        let kernel = Kernel::new("sum_splits").given(macros);
         let launch = Launch::new(kernel, [from.count, width.div_ceil(1024), 1], 256);
-        let (address, stride) = to.address_and_stride();
+        let ((to, to_stride), from_stride) = (to.address_and_stride(), from.stride as i32);
+        let arguments = SumArguments {
+            from: from.address,
+            to,
+            from_stride,
+            to_stride,
+            splits: splits as i32,
+            up_offset,
+            width: width as i32,
+        };
         let cost = || Cost::moving("sum_splits", splits * from.bytes());
         // SAFETY: `from` is padded, so whole quads can be read, and only `width` columns are written.
-        unsafe {
-            self.launcher.launch(
-                launch,
-                arguments![from.address, from.stride as i32, splits as i32, up_offset, address, stride, width as i32],
-                cost,
-            )
-        }
+        unsafe { self.launcher.launch(launch, arguments, cost) }
     }
 }
 
 /// Describes `rows` to the copy engine, which takes boxes of 128 bytes by `box_rows` and reads zeros past the end.
-fn tensor_map<T>(rows: View<T>, box_rows: usize) -> Result<sys::CUtensorMap> {
+fn tensor_map<T>(rows: View<T>, box_rows: usize) -> Result<TensorMap> {
     let mut map = sys::CUtensorMap { opaque: [0; 16] };
     let data_type = match size_of::<T>() {
         1 => sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
@@ -370,5 +373,5 @@ fn tensor_map<T>(rows: View<T>, box_rows: usize) -> Result<sys::CUtensorMap> {
             sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         ))
     }
-    .map(|()| map)
+    .map(|()| TensorMap { opaque: map.opaque })
 }

@@ -1,8 +1,9 @@
 //! Matrices on the device, in the layout of `cuda/matrix.cuh`.
 
+use super::arguments;
 use super::compiler::Kernel;
-use super::driver::{Address, Allocation, address_of};
-use crate::{Code, Stacking};
+use super::driver::{Allocation, address_of};
+use crate::{Activation, Code, Stacking};
 
 /// How a matrix's values are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,6 +87,8 @@ pub struct Segment {
     pub rows: usize,
     /// Whether gate and up rows alternate.
     pub interleaved: bool,
+    /// Of the matrix's gate, if it has one.
+    pub activation: Activation,
     /// The input that each column meets, if the columns were reordered.
     pub order: Option<Allocation>,
     pub codes: Allocation,
@@ -94,20 +97,9 @@ pub struct Segment {
     pub bias: Option<Allocation>,
 }
 
-/// `Matrix` in `cuda/matrix.cuh`.
-#[repr(C)]
-pub struct MatrixArgument {
-    codes: Address,
-    group_scales: Address,
-    row_scales: Address,
-    bias: Address,
-    rows: i32,
-    columns: i32,
-}
-
 impl Segment {
-    pub fn argument(&self) -> MatrixArgument {
-        MatrixArgument {
+    pub fn argument(&self) -> arguments::Matrix {
+        arguments::Matrix {
             codes: self.codes.address,
             group_scales: address_of(&self.group_scales),
             row_scales: address_of(&self.row_scales),

@@ -1,8 +1,10 @@
 //! The CUDA backend.
 //!
 //! The kernels are in `kernels/cuda`. `tiles` chooses among them, `linear`, `residual`, `attention` and `sample`
-//! launch them, and `graphs` records whole passes. The driver, NVRTC and NCCL are loaded at run time.
+//! launch them with the structs of `arguments`, and `graphs` records whole passes. The driver, NVRTC and NCCL are
+//! loaded at run time.
 
+mod arguments;
 mod attention;
 mod buffers;
 mod card;
@@ -11,6 +13,7 @@ mod compiler;
 mod driver;
 mod graphs;
 mod inspect;
+mod kv;
 mod launcher;
 mod libcuda;
 mod libraries;
@@ -21,46 +24,45 @@ mod nccl;
 mod nvrtc;
 mod residual;
 mod sample;
+mod sampler;
 mod sources;
 mod step;
+mod tables;
 #[cfg(test)]
 mod tests;
 mod tiles;
 mod timer;
 mod upload;
 
-use std::collections::HashMap;
+use std::rc::Rc;
 
-use attention::{Kv, Rope};
-use buffers::{Norm, PADDING, Rows, Scratch, Stream};
+use attention::Rope;
+use buffers::{Norm, PADDING, Results, Rows, Scratch, Stream};
 use card::Card;
 pub use card::device_count;
 use compiler::Compiler;
-use driver::{Graph, Queue};
+use driver::Queue;
 use half::bf16;
+use kv::Kv;
 use launcher::Launcher;
-use linear::Results;
 use matrix::Matrix;
 use nccl::{Communicator, Nccl};
 pub use nccl::{NcclAbort, NcclId};
-use residual::Update;
-use step::{Step, StepShape};
+use step::Step;
 use tiles::{GEMV_MOST_TOKENS, Target};
 use upload::Staging;
 
 use crate::{
-    Attention, Backend, Batch, Device, Input, KernelTime, KvShape, Limits, Mask, Memory, Options, Output, Part, Picked,
-    Result, Stacking,
+    Activation, Addend, Attention, AttentionForm, Backend, Batch, CacheGroup, Device, Input, KernelTime, KvShape,
+    LayerInput, Limits, Mask, Memory, Options, Output, Part, Picked, Result, Stacking, Update, Work,
 };
 
 /// One GPU. It stays on the thread that opened it.
 pub struct Cuda {
-    /// Before `group`: graphs must be destroyed before the communicator that they use.
-    graphs: HashMap<StepShape, Graph>,
-    group: Option<Communicator>,
+    group: Option<Rc<Communicator>>,
     uses_graphs: bool,
-    /// The pages of the cache that the graphs name.
-    kv_pages: usize,
+    /// Counts the calls of `new_kv`, each of which outdates what was recorded.
+    epoch: u64,
     target: Target,
     scratch: Scratches,
     staging: Option<Staging>,
@@ -81,9 +83,9 @@ struct Scratches {
 }
 
 impl Scratches {
-    fn trim(&mut self) {
+    fn each(&mut self) -> [&mut Scratch; 6] {
         let Self { splits, pieces, reordered, fp8_inputs, token_scales, counters } = self;
-        [splits, pieces, reordered, fp8_inputs, token_scales, counters].into_iter().for_each(Scratch::trim);
+        [splits, pieces, reordered, fp8_inputs, token_scales, counters]
     }
 }
 
@@ -118,20 +120,14 @@ impl Cuda {
         let target = Target::new(&card, options);
         let dependent_launch = target.dependent_launch && !switched_off;
         Self {
-            graphs: HashMap::new(),
             group: None,
             uses_graphs: !options.no_graphs,
-            kv_pages: 0,
+            epoch: 0,
             target,
             scratch: Scratches::default(),
             staging: None,
             launcher: Launcher::new(card, queue, compiler, dependent_launch),
         }
-    }
-
-    fn stream_update(&mut self, x: &Rows<f32>, starts: bool, norm: &Norm, stream: &mut Stream) -> Result<()> {
-        assert_eq!((x.count, x.width), (stream.x.count, stream.x.width), "an update has the stream's shape");
-        self.update_stream(Update { values: Results::F32(x.view()), parts: 1, starts }, norm, stream)
     }
 }
 
@@ -158,6 +154,12 @@ impl Backend for Cuda {
         self.build_matrix(parts, stacking)
     }
 
+    fn load_gated_matrix(&mut self, parts: &[Part], activation: Activation) -> Result<Matrix> {
+        let mut matrix = self.build_matrix(parts, Stacking::SwiGlu)?;
+        matrix.segments.iter_mut().for_each(|segment| segment.activation = activation);
+        Ok(matrix)
+    }
+
     fn matrix_bytes(matrix: &Matrix) -> usize {
         matrix.segments.iter().map(|segment| segment.shape.bytes()).sum()
     }
@@ -169,7 +171,7 @@ impl Backend for Cuda {
     }
 
     fn load_rope(&mut self, frequencies: &[f32], magnitude: f32) -> Result<Rope> {
-        Ok(Rope { frequencies: self.launcher.queue.upload(frequencies)?, head_size: 2 * frequencies.len(), magnitude })
+        Ok(Rope { frequencies: self.launcher.queue.upload(frequencies)?, rotated: 2 * frequencies.len(), magnitude })
     }
 
     fn new_buffer(&mut self, rows: usize, width: usize) -> Result<Rows<bf16>> {
@@ -187,14 +189,24 @@ impl Backend for Cuda {
     }
 
     fn new_step(&mut self, limits: &Limits) -> Result<Step> {
+        self.new_grouped_step(limits, &[])
+    }
+
+    fn new_grouped_step(&mut self, limits: &Limits, windows: &[CacheGroup]) -> Result<Step> {
         self.staging = None;
-        self.graphs.clear();
-        Step::new(&self.launcher.queue, &self.target, limits)
+        Step::new(&self.launcher.queue, &self.target, limits, windows)
+    }
+
+    fn page_bytes(&self, shape: KvShape) -> usize {
+        kv::page_bytes(shape)
     }
 
     fn new_kv(&mut self, shape: KvShape) -> Result<Kv> {
-        self.graphs.clear();
-        self.kv_pages = shape.pages;
+        self.epoch += 1;
+        self.new_cache(shape)
+    }
+
+    fn new_cache(&mut self, shape: KvShape) -> Result<Kv> {
         Kv::new(&self.launcher.queue, shape)
     }
 
@@ -207,8 +219,14 @@ impl Backend for Cuda {
     }
 
     fn load_step(&mut self, step: &mut Step, batch: &Batch) -> Result<()> {
+        assert_eq!(step.groups.len(), 1, "a bare batch has the pages of one group");
         self.launcher.break_overlap();
-        step.load(&self.launcher.queue, &self.target, batch)
+        step.load(&self.launcher.queue, &self.target, batch, |_, sequence| &batch.sequences[sequence].pages)
+    }
+
+    fn load_work(&mut self, step: &mut Step, work: &Work) -> Result<()> {
+        self.launcher.break_overlap();
+        step.load(&self.launcher.queue, &self.target, &work.batch, |group, sequence| work.pages(group, sequence))
     }
 
     fn forward(&mut self, step: &Step, pass: impl FnOnce(&mut Self, &Step) -> Result<()>) -> Result<()> {
@@ -227,12 +245,23 @@ impl Backend for Cuda {
     }
 
     fn start_stream(&mut self, x: &Rows<f32>, norm: &Norm, stream: &mut Stream) -> Result<()> {
-        stream.x.rewrite(x.count);
-        self.stream_update(x, true, norm, stream)
+        self.update_stream(Addend::Sums(x), Update::starting(1.0, Some(norm)), stream)
     }
 
     fn add_to_stream(&mut self, x: &Rows<f32>, norm: &Norm, stream: &mut Stream) -> Result<()> {
-        self.stream_update(x, false, norm, stream)
+        self.update_stream(Addend::Sums(x), Update::adding(None, 1.0, Some(norm)), stream)
+    }
+
+    fn update_stream(&mut self, addend: Addend<Self>, update: Update<Self>, stream: &mut Stream) -> Result<()> {
+        let x = match addend {
+            Addend::Sums(x) => x,
+            Addend::Product(input, matrix) => return self.update_by_product(input, matrix, update, stream),
+        };
+        if update.starts {
+            stream.x.rewrite(x.count);
+        }
+        assert_eq!((x.count, x.width), (stream.x.count, stream.x.width), "an update has the stream's shape");
+        self.add_parts(Results::F32(x.view()), 1, update, stream)
     }
 
     fn linear(&mut self, input: Input<Self>, matrix: &Matrix, output: Output<Self>) -> Result<()> {
@@ -247,7 +276,27 @@ impl Backend for Cuda {
         kv: &mut Kv,
         out: &mut Rows<bf16>,
     ) -> Result<()> {
-        self.run_attention(step, qkv, layer, kv, out)
+        self.run_attention(step, qkv, layer, AttentionForm::default(), kv, out)
+    }
+
+    fn attend(
+        &mut self,
+        step: &Step,
+        qkv: &mut Rows<bf16>,
+        layer: Attention<Self>,
+        form: AttentionForm,
+        kv: &mut Kv,
+        out: &mut Rows<bf16>,
+    ) -> Result<()> {
+        self.run_attention(step, qkv, layer, form, kv, out)
+    }
+
+    fn gate_by_layer_input(&mut self, gate: &mut Rows<bf16>, input: LayerInput<Self>) -> Result<()> {
+        self.run_layer_input(gate, input)
+    }
+
+    fn cap_logits(&mut self, logits: &mut Rows<f32>, cap: f32) -> Result<()> {
+        self.run_cap(logits.view(), cap)
     }
 
     fn select_picks(&mut self, step: &Step, stream: &Stream, norm: &Norm, out: &mut Rows<bf16>) -> Result<()> {
@@ -267,7 +316,7 @@ impl Backend for Cuda {
     }
 
     fn collect(&mut self, step: &mut Step) -> Result<Vec<Picked>> {
-        self.collect_picks(&mut step.sampler)
+        step.sampler.collect(|done| self.wait_for(done))
     }
 
     fn profile(

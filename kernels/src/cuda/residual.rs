@@ -3,30 +3,21 @@
 use half::bf16;
 
 use super::Cuda;
-use super::attention::Kv;
-use super::buffers::{Norm, Rows, Stream, View};
+use super::arguments::{self, EmbedArguments, LayerInputArguments, ResidualArguments};
+use super::buffers::{Norm, Results, Rows, Stream, View};
 use super::compiler::Kernel;
-use super::driver::Address;
-use super::launcher::{Launch, arguments};
-use super::linear::Results;
+use super::kv::Kv;
+use super::launcher::Launch;
 use super::matrix::Matrix;
 use super::step::Step;
 use crate::profile::Cost;
-use crate::{Error, Result};
+use crate::{Error, LayerInput, Result, Update};
 
-/// What is added to the stream: the sum of `parts` matrices of its shape, the first of which is `values`.
-pub struct Update {
-    pub values: Results,
-    pub parts: usize,
-    /// Whether the stream's old contents are dropped.
-    pub starts: bool,
-}
-
-/// `Mode` in `cuda/residual_norm.cu`, with its inputs.
-enum Source {
-    Update(Update),
-    /// The address of a list of the stream's rows.
-    Rows(Address),
+/// `Mode` in `cuda/residual_norm.cu`.
+enum Mode {
+    Add,
+    Start,
+    Select,
 }
 
 impl Cuda {
@@ -48,72 +39,103 @@ impl Cuda {
         let out = out.rewrite(step.shape.tokens);
         let threads = (out.stride / 8).next_multiple_of(32).min(512);
         let launch = Launch::new(segment.shape.format.kernel("embed"), [out.count, 1, 1], threads);
-        let (first_token, table_tokens, stride) = (first_token as i32, segment.rows as i32, out.stride as i32);
-        // SAFETY: the step has a row for each token, `Kv::check` vouched for its pages, and the kernel reads the
-        // table only for tokens within it.
-        unsafe {
-            self.launcher.launch(
-                launch,
-                arguments![
-                    step.tables.address,
-                    step.picked.address,
-                    segment.argument(),
-                    first_token,
-                    table_tokens,
-                    kv.check(step).history.address,
-                    out.address,
-                    stride
-                ],
-                || Cost::moving("embed", out.bytes()),
-            )
-        }
+        let arguments = EmbedArguments {
+            rows: step.address(step.group_on(0, kv).rows_at),
+            picked: step.picked.address,
+            table: segment.argument(),
+            first_token: first_token as i32,
+            table_tokens: segment.rows as i32,
+            history: kv.history.address,
+            out: out.address,
+            out_stride: out.stride as i32,
+        };
+        // SAFETY: the step has a row for each token, `group_on` vouched for its pages, and the kernel reads the table
+        // only for tokens within it.
+        unsafe { self.launcher.launch(launch, arguments, || Cost::moving("embed", out.bytes())) }
     }
 
-    pub(super) fn update_stream(&mut self, update: Update, norm: &Norm, stream: &mut Stream) -> Result<()> {
+    /// Updates the stream by the sum of `parts` matrices of its shape, the first of which is `values`.
+    pub(super) fn add_parts(
+        &mut self,
+        values: Results,
+        parts: usize,
+        update: Update<Self>,
+        stream: &mut Stream,
+    ) -> Result<()> {
         stream.pending_epsilon = None;
         let out = stream.normed.rewrite(stream.x.count);
-        self.residual_norm(&stream.x, Source::Update(update), norm, out)
+        let (address, is_bf16, bytes) = match values {
+            Results::Bf16(view) => (view.address, true, view.bytes()),
+            Results::F32(view) => (view.address, false, parts * view.bytes()),
+        };
+        let mode = if update.starts { Mode::Start } else { Mode::Add };
+        let (launch, arguments) = residual_norm(&stream.x, mode, is_bf16, &update, out);
+        let arguments = ResidualArguments { update: address, parts: parts as i32, ..arguments };
+        // SAFETY: stream, update, weights and output share one padded width; the callers checked their rows.
+        unsafe { self.launcher.launch(launch, arguments, || Cost::moving("residual_norm", 5 * out.bytes() + bytes)) }
     }
 
     pub(super) fn run_select(&mut self, step: &Step, stream: &Stream, norm: &Norm, out: &mut Rows<bf16>) -> Result<()> {
         assert_eq!((stream.x.count, stream.x.width), (step.shape.tokens, out.width), "the stream is this step's");
-        self.residual_norm(&stream.x, Source::Rows(step.pick_rows()), norm, out.rewrite(step.shape.picks))
+        let out = out.rewrite(step.shape.picks);
+        let (launch, arguments) =
+            residual_norm(&stream.x, Mode::Select, false, &Update::adding(None, 1.0, Some(norm)), out);
+        let arguments = ResidualArguments { rows: step.address(step.pick_rows_at), ..arguments };
+        // SAFETY: stream, weights and output share one padded width, and the step lists a row for each pick.
+        unsafe { self.launcher.launch(launch, arguments, || Cost::moving("residual_norm", 5 * out.bytes())) }
     }
 
-    fn residual_norm(&mut self, x: &Rows<f32>, source: Source, norm: &Norm, out: View<bf16>) -> Result<()> {
-        assert_eq!(x.width, norm.width, "a norm is as wide as the stream");
-        let (mode, update, parts, rows) = match source {
-            Source::Update(Update { values, parts, starts }) => (usize::from(starts), Some(values), parts, 0),
-            Source::Rows(rows) => (2, None, 0, rows),
+    pub(super) fn run_layer_input(&mut self, gate: &Rows<bf16>, input: LayerInput<Self>) -> Result<()> {
+        let LayerInput { looked_up, scale, projected, norm, slice } = input;
+        let fits = |all: &Rows<f32>| (all.count, all.width) == (gate.count, looked_up.width);
+        let within = norm.width == gate.width && (slice + 1) * gate.width <= looked_up.width;
+        assert!(fits(looked_up) && fits(projected) && within, "a layer's input fits its gate");
+        let arguments = LayerInputArguments {
+            gate: gate.memory.address,
+            looked_up: looked_up.view().starting_at(slice * gate.width).address,
+            projected: projected.view().starting_at(slice * gate.width).address,
+            weights: norm.weights.address,
+            gate_stride: gate.stride() as i32,
+            stride: looked_up.stride() as i32,
+            width: gate.width as i32,
+            scale,
+            epsilon: norm.epsilon,
         };
-        let (update, update_bytes, is_bf16) = match update {
-            Some(Results::Bf16(view)) => (view.address, view.bytes(), true),
-            Some(Results::F32(view)) => (view.address, parts * view.bytes(), false),
-            None => (0, 0, false),
-        };
-        let threads = (out.stride / 4).min(512);
-        let kernel = Kernel::new("residual_norm").given([
-            ("WIDTH", x.width),
-            ("STRIDE", out.stride),
-            ("THREADS", threads),
-            ("MODE", mode),
-            ("BF16_UPDATE", is_bf16.into()),
-        ]);
-        // SAFETY: stream, update, weights and output share one padded width; the callers checked their rows.
-        unsafe {
-            self.launcher.launch(
-                Launch::new(kernel, [out.count, 1, 1], threads),
-                arguments![
-                    x.memory.address,
-                    update,
-                    parts as i32,
-                    rows,
-                    norm.weights.address,
-                    norm.epsilon,
-                    out.address
-                ],
-                || Cost::moving("residual_norm", 5 * out.bytes() + update_bytes),
-            )
-        }
+        let launch = Launch::new(Kernel::new("gate_layer_input"), [gate.count, 1, 1], 256);
+        // SAFETY: the assertion above.
+        unsafe { self.launcher.launch(launch, arguments, || Cost::moving("gate_layer_input", 6 * gate.view().bytes())) }
     }
+}
+
+/// A launch of `residual_norm`, and its arguments but for those that say what it reads.
+fn residual_norm(
+    x: &Rows<f32>,
+    mode: Mode,
+    bf16_update: bool,
+    update: &Update<Cuda>,
+    out: View<bf16>,
+) -> (Launch, ResidualArguments) {
+    let argument = |norm: &Norm| {
+        assert_eq!(x.width, norm.width, "a norm is as wide as the stream");
+        arguments::Norm { weights: norm.weights.address, epsilon: norm.epsilon }
+    };
+    let threads = (out.stride / 4).min(512);
+    let kernel = Kernel::new("residual_norm").given([
+        ("WIDTH", x.width),
+        ("STRIDE", out.stride),
+        ("THREADS", threads),
+        ("MODE", mode as usize),
+        ("BF16_UPDATE", bf16_update.into()),
+        ("NORMS_UPDATE", update.norm.is_some().into()),
+        ("NORMS_OUT", update.next.is_some().into()),
+    ]);
+    let arguments = ResidualArguments {
+        stream: x.memory.address,
+        out: out.address,
+        update_norm: update.norm.map(argument).unwrap_or_default(),
+        out_norm: update.next.map(argument).unwrap_or_default(),
+        scale: update.scale,
+        ..Default::default()
+    };
+    (Launch::new(kernel, [out.count, 1, 1], threads), arguments)
 }

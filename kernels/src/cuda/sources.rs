@@ -2,32 +2,75 @@
 
 use std::fmt::Write;
 
-/// A file of `kernels/cuda`. A `.cu` file holds one kernel, of the same name.
-pub struct Source {
+use super::arguments::*;
+
+/// A `.cu` file of `kernels/cuda`. It holds one kernel, of the same name.
+pub struct KernelSource {
     pub name: &'static str,
-    pub text: &'static str,
+    text: &'static str,
+    /// The name of the struct that the kernel takes.
+    pub takes: &'static str,
+    /// For that struct, and for those that the kernel finds in tables.
+    assertions: &'static [fn() -> String],
 }
 
-macro_rules! embed {
-    ($extension:literal: $($name:literal),*) => {
-        &[$(Source { name: $name, text: include_str!(concat!("../../cuda/", $name, $extension)) }),*]
+macro_rules! kernels {
+    ($($name:ident($takes:ty $(, $reads:ty)*)),* $(,)?) => {
+        &[$(KernelSource {
+            name: stringify!($name),
+            text: include_str!(concat!("../../cuda/", stringify!($name), ".cu")),
+            takes: <$takes>::NAME,
+            assertions: &[<$takes>::assertions $(, <$reads>::assertions)*],
+        }),*]
     };
 }
 
-pub const KERNELS: &[Source] = embed!(".cu":
-    "attention_split_kv", "attention_tiled", "attention_wgmma", "embed", "gemm_wgmma", "gemm_wmma", "gemv",
-    "inputs_to_fp8", "pack", "read_memory", "reorder_inputs", "residual_norm", "rope_store", "sample", "sum_splits"
-);
+pub const KERNELS: &[KernelSource] = kernels![
+    attention_split_kv(SplitArguments, Split),
+    attention_tiled(PrefillArguments, TileEntry),
+    attention_wgmma(PrefillArguments, TileEntry),
+    embed(EmbedArguments, TokenRow),
+    gate_layer_input(LayerInputArguments),
+    gemm_wgmma(WgmmaArguments),
+    gemm_wmma(WmmaArguments),
+    gemv(GemvArguments),
+    inputs_to_fp8(ToFp8Arguments),
+    pack(PackArguments),
+    read_memory(ReadArguments),
+    reorder_inputs(ReorderArguments),
+    residual_norm(ResidualArguments),
+    rope_store(Layer),
+    sample(SampleArguments, Pick, Picked),
+    soft_cap(CapArguments),
+    sum_splits(SumArguments),
+];
 
-const HEADERS: &[Source] =
-    embed!("": "common.cuh", "gemm.cuh", "hopper.cuh", "kv.cuh", "matrix.cuh", "prefill.cuh", "step.cuh");
+impl KernelSource {
+    pub fn of(name: &str) -> &'static Self {
+        KERNELS.iter().find(|source| source.name == name).expect("a kernel has a source")
+    }
+
+    /// The file, and then the proof that it takes what the host gives it.
+    pub fn checked_text(&self) -> String {
+        let Self { name, text, takes, assertions } = self;
+        let layouts: String = assertions.iter().map(|of_type| of_type()).collect();
+        format!("{text}{layouts}char takes(void (*)({takes}));\nstatic_assert(sizeof(takes({name})));\n")
+    }
+}
+
+macro_rules! headers {
+    ($($name:literal),*) => { &[$(($name, include_str!(concat!("../../cuda/", $name)))),*] };
+}
+
+const HEADERS: &[(&str, &str)] =
+    headers!["common.cuh", "gemm.cuh", "hopper.cuh", "kv.cuh", "matrix.cuh", "prefill.cuh", "step.cuh"];
 
 /// The widths of wgmma that `hopper.cuh` defines.
 pub const WGMMA_WIDTHS: [usize; 6] = [32, 64, 96, 128, 192, 256];
 
 /// Every header's name and text.
 pub fn headers() -> Vec<(&'static str, String)> {
-    let written = HEADERS.iter().map(|header| (header.name, header.text.to_owned()));
+    let written = HEADERS.iter().map(|&(name, text)| (name, text.to_owned()));
     written.chain([("wgmma_shapes.cuh", wgmma_shapes())]).collect()
 }
 

@@ -40,7 +40,7 @@ fn planned(card: (usize, usize, usize)) -> Vec<Kernel> {
     kernels
 }
 
-/// Every kernel, in every weight format and for both cache types. The other macros vary from one to the next.
+/// Every kernel, in every weight format, for both cache types and for the widest heads. The other macros vary from one to the next.
 #[test]
 fn every_kernel_compiles_for_every_card() {
     let compiler = match Compiler::find(13_000, None) {
@@ -54,7 +54,8 @@ fn every_kernel_compiles_for_every_card() {
         let mut seen = BTreeSet::new();
         kernels.retain(|kernel| {
             let text = kernel.to_string();
-            let essence = |word: &&str| ["FORMAT=", "FP8_", "FUSED="].iter().any(|name| word.starts_with(name));
+            let essence =
+                |word: &&str| ["FORMAT=", "FP8_", "FUSED=", "HEAD_SIZE=512"].iter().any(|name| word.starts_with(name));
             seen.insert((kernel.name, text.split(' ').filter(essence).collect::<String>()))
         });
         let names: BTreeSet<_> = kernels.iter().map(|kernel| kernel.name).collect();

@@ -66,6 +66,19 @@ pub struct Ring {
     pub shared_bytes: usize,
 }
 
+/// The macros of the two prefill attention kernels.
+pub struct Prefill {
+    pub keys: usize,
+    pub stages: usize,
+    pub query_buffers: usize,
+    pub shared_bytes: usize,
+}
+
+/// The query rows of a prefill tile, each a head of a token.
+pub fn query_tile_rows(heads: Heads) -> usize {
+    128 / heads.size.div_ceil(256)
+}
+
 /// How decode attention is spread over the card.
 pub struct KvSplit {
     pub warps: usize,
@@ -73,6 +86,8 @@ pub struct KvSplit {
     pub capacity: usize,
     /// The splits to aim for over all tasks; `None` if a task's splits may not depend on the others.
     wanted: Option<usize>,
+    /// The warps that take a page together.
+    team: usize,
 }
 
 impl Target {
@@ -211,22 +226,38 @@ impl Target {
         Ring { stages, stage_columns, cluster: 1 + usize::from(paired), shared_bytes }
     }
 
+    /// For heads that are padded to `cached_size`. The wider a head, the fewer keys fit at a time.
+    pub fn prefill(&self, heads: Heads, cached_size: usize) -> Prefill {
+        let (row_bytes, width) = (2 * cached_size, heads.size.max(128));
+        if !self.hopper {
+            let keys = 8192 / width;
+            let score_bytes = 1024 * if width > 256 { keys / 2 } else { 1 };
+            return Prefill { keys, stages: 2, query_buffers: 0, shared_bytes: 4 * keys * row_bytes + score_bytes };
+        }
+        let (keys, stages, query_buffers) =
+            (16_384 / width, if heads.size == 64 { 4 } else { 2 }, if width > 128 { 1 } else { 2 });
+        let shared_bytes = (query_buffers * query_tile_rows(heads) + 2 * stages * keys) * row_bytes + 32 * stages;
+        Prefill { keys, stages, query_buffers, shared_bytes }
+    }
+
     /// For a step with `tasks` tokens to attend one by one.
     pub fn kv_split(&self, heads: Heads, tasks: usize) -> KvSplit {
+        let team = heads.size.div_ceil(128);
         if self.deterministic {
-            return KvSplit { warps: 4, capacity: tasks * MOST_FIXED_SPLITS, wanted: None };
+            return KvSplit { warps: 4, capacity: tasks * MOST_FIXED_SPLITS, wanted: None, team };
         }
         let warps = if tasks * heads.kv <= self.sms { 8 } else { 4 };
         // An SM holds sixteen warps of this kernel.
         let wanted = (self.sms * 16 / warps).div_ceil(heads.kv);
-        KvSplit { warps, capacity: if tasks == 0 { 0 } else { tasks + wanted }, wanted: Some(wanted) }
+        KvSplit { warps, capacity: if tasks == 0 { 0 } else { tasks + wanted }, wanted: Some(wanted), team }
     }
 }
 
 impl KvSplit {
     /// The splits for a token that sees `pages` pages, in a step whose tasks see `all_pages`.
     pub fn splits(&self, pages: usize, all_pages: usize) -> usize {
-        // A merge takes about as long as a block needs for sixteen pages, and longer with every split.
+        let (pages, all_pages) = (pages * self.team, all_pages * self.team);
+        // A merge takes about as long as a block needs for sixteen pages of narrow heads, and longer with every split.
         match self.wanted {
             _ if pages <= 16 => 1,
             None => pages.div_ceil(16).min(MOST_FIXED_SPLITS),
@@ -292,8 +323,9 @@ mod tests {
 
     #[test]
     fn splits_fit_their_launch_and_go_to_the_long_sequences() {
-        let heads = Heads { query: 32, kv: 8, size: 128 };
-        for target in targets() {
+        let heads = [Heads { query: 32, kv: 8, size: 128 }, Heads { query: 16, kv: 1, size: 512 }];
+        for (target, heads) in targets().flat_map(|target| heads.map(|heads| (target.clone(), heads))) {
+            assert!(target.prefill(heads, heads.size).shared_bytes <= target.shared_bytes);
             for lengths in [vec![1], vec![8192], vec![17; 256], vec![130; 64], [vec![4096], vec![10; 63]].concat()] {
                 let split = target.kv_split(heads, lengths.len());
                 let splits: Vec<usize> =

@@ -1,9 +1,10 @@
 //! Timing passes and single kernels under graph replay, and the ceiling that they are held against.
 
 use super::Cuda;
+use super::arguments::ReadArguments;
 use super::compiler::Kernel;
 use super::driver::Event;
-use super::launcher::{Launch, Mode, arguments};
+use super::launcher::{Launch, Mode};
 use crate::profile::{Cost, Profile};
 use crate::{KernelTime, Result};
 
@@ -55,7 +56,7 @@ impl Cuda {
             // SAFETY: each block reads its own `BLOCK_BYTES` of the allocation.
             unsafe {
                 cuda.launcher
-                    .launch(launch, arguments![memory.address, memory.address], || Cost::moving("read_memory", bytes))
+                    .launch(launch, ReadArguments { memory: memory.address }, || Cost::moving("read_memory", bytes))
             }
         });
         Ok(bytes as f64 / 1e3 / microseconds?)

@@ -3,15 +3,16 @@
 use std::borrow::Cow;
 
 use super::Cuda;
+use super::arguments::{PackArguments, Source};
 use super::buffers::PADDING;
 use super::driver::{Address, Allocation, Event, Pinned, Queue};
-use super::launcher::{Launch, arguments};
+use super::launcher::Launch;
 use super::matrix::{Format, Matrix, Segment, Shape};
 use crate::numerics::round_to_bf16;
 use crate::parallel::cores;
 use crate::profile::Cost;
 use crate::quantize::{GROUP_SIZES, Grouping, NO_COLUMN, Settled};
-use crate::{Code, Dense, Dtype, Part, Quant, Quantized, Result, Stacking, Values, Weights};
+use crate::{Activation, Code, Dense, Dtype, Part, Quant, Quantized, Result, Stacking, Values, Weights};
 
 /// Weights pass through two pinned slabs of this size: one is filled while the other is copied.
 const SLAB_BYTES: usize = 32 << 20;
@@ -86,22 +87,6 @@ impl<'a> Incoming<'a> {
     fn stacks_with(&self, other: &Self) -> bool {
         (self.format.code, self.format.group, self.order()) == (other.format.code, other.format.group, other.order())
     }
-}
-
-/// `Source` in `cuda/pack.cu`.
-#[repr(C)]
-#[derive(Clone, Copy, Default)]
-struct SourceArgument {
-    values: Address,
-    seed: u64,
-    first_random_row: u64,
-    kind: i32,
-    rows: i32,
-    width: i32,
-    first_column: i32,
-    columns: i32,
-    int4_group: i32,
-    deviation: f32,
 }
 
 /// `Kind` in `cuda/pack.cu`.
@@ -222,6 +207,7 @@ impl Cuda {
             shape,
             rows,
             interleaved,
+            activation: Activation::Silu,
             order: order.transpose()?,
             codes: queue.allocate(shape.code_bytes())?,
             group_scales: format.group.map(|_| filled(shape.group_scale_bytes(), &group_scales)).transpose()?,
@@ -239,7 +225,7 @@ impl Cuda {
             IncomingValues::Dense(dense) => dense,
             IncomingValues::Codes(codes, grouping) => {
                 let columns = grouping.order.as_ref().map_or(codes.group_of_column.len(), Vec::len);
-                let source = SourceArgument {
+                let source = Source {
                     kind: Kind::Codes as i32,
                     width: columns as i32,
                     columns: columns as i32,
@@ -250,7 +236,7 @@ impl Cuda {
                 });
             }
         };
-        let source = SourceArgument {
+        let source = Source {
             rows: dense.rows as i32,
             width: dense.width as i32,
             first_column: dense.columns.start as i32,
@@ -260,13 +246,8 @@ impl Cuda {
         };
         match dense.values {
             Values::Random { seed, deviation, first_row } => {
-                let source = SourceArgument {
-                    kind: Kind::Random as i32,
-                    seed,
-                    deviation,
-                    first_random_row: first_row as u64,
-                    ..source
-                };
+                let source =
+                    Source { kind: Kind::Random as i32, seed, deviation, first_random_row: first_row as u64, ..source };
                 self.pack(source, segment, part.place)
             }
             Values::Stored { dtype, bytes } => {
@@ -278,7 +259,7 @@ impl Cuda {
                     Dtype::F32 => Kind::StoredF32,
                 };
                 let first_column = (dense.columns.start - sent.start) as i32;
-                let source = SourceArgument { kind: kind as i32, width: sent.len() as i32, first_column, ..source };
+                let source = Source { kind: kind as i32, width: sent.len() as i32, first_column, ..source };
                 self.stream_rows(source, part, segment, sent.len() * dtype.size(), |row, to| {
                     to.copy_from_slice(&bytes[(row * dense.width + sent.start) * dtype.size()..][..to.len()]);
                 })
@@ -289,7 +270,7 @@ impl Cuda {
     /// Uploads and packs a part, a slab at a time.
     fn stream_rows(
         &mut self,
-        source: SourceArgument,
+        source: Source,
         part: &Incoming,
         segment: &Segment,
         row_bytes: usize,
@@ -304,19 +285,19 @@ impl Cuda {
             };
             let values = staging.send(queue, rows, row_bytes, |row, to| fill(first + row, to))?;
             let place = Place { first_row: part.place.first_row + first, ..part.place };
-            self.pack(SourceArgument { values, rows: rows as i32, ..source }, segment, place)?;
+            self.pack(Source { values, rows: rows as i32, ..source }, segment, place)?;
         }
         Ok(())
     }
 
-    fn pack(&mut self, source: SourceArgument, segment: &Segment, place: Place) -> Result<()> {
+    fn pack(&mut self, source: Source, segment: &Segment, place: Place) -> Result<()> {
         let kernel = Format { fine_scales: false, ..segment.shape.format }.kernel("pack");
         let launch = Launch { waits: false, ..Launch::new(kernel, [(source.rows as usize).div_ceil(8), 1, 1], 256) };
         let (first_row, gate_half) = (place.first_row as i32, place.gate_half.map_or(-1, |half| half as i32));
         // SAFETY: the source's rows were just sent to the staging buffer, or are made on the spot, and the segment
         // was sized for all the rows and columns of its parts.
         unsafe {
-            self.launcher.launch(launch, arguments![source, segment.argument(), first_row, gate_half], || {
+            self.launcher.launch(launch, PackArguments { source, w: segment.argument(), first_row, gate_half }, || {
                 Cost::moving("pack", 0)
             })
         }

@@ -16,7 +16,9 @@ pub struct Cache {
 /// One layer of one sequence in a [`Cache`].
 #[derive(Clone, Copy)]
 pub struct Place<'a> {
+    /// The sequence's pages from `first_page` on.
     pub pages: &'a [u32],
+    pub first_page: usize,
     pub layer: usize,
 }
 
@@ -50,7 +52,7 @@ impl Cache {
     #[inline(always)]
     fn span(&self, place: Place, position: usize, head: usize) -> std::ops::Range<usize> {
         let KvShape { layers, heads, dtype, .. } = self.shape;
-        let page = place.pages[position / PAGE_TOKENS] as usize;
+        let page = place.pages[position / PAGE_TOKENS - place.first_page] as usize;
         let row = ((page * layers + place.layer) * 2 * heads.kv + head) * PAGE_TOKENS + position % PAGE_TOKENS;
         row * heads.size * dtype.size()..(row + 1) * heads.size * dtype.size()
     }

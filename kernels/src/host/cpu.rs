@@ -1,10 +1,10 @@
 //! The arithmetic of the CPU backend: threads and SIMD, summing in an order that no batch changes.
 
+use super::arithmetic::{Arithmetic, Draw, Query};
 use super::packed::{Packed, Product, TILE_ROWS};
+use super::rows::{Rope, Rows};
 use super::simd::{Isa, Kernel, LANES, dispatch, dots};
-use super::{Arithmetic, Query, Rows};
-use crate::Pool;
-use crate::Weights;
+use crate::{Activation, Picked, Pool, Weights};
 
 /// The inputs that one pass over a matrix multiplies; they should stay in the L2 cache.
 const INPUT_BYTES_PER_PASS: usize = 256 << 10;
@@ -66,6 +66,41 @@ impl Arithmetic for Threaded {
             }
         }
         out
+    }
+
+    fn gate(activation: Activation, gate: &mut [f32], up: &[f32]) {
+        for (x, up) in gate.iter_mut().zip(up) {
+            // Both activations are x times a sigmoid.
+            let opening = match activation {
+                Activation::Silu => *x,
+                Activation::GeluTanh => *x * (1.595_769 + 0.071_354_82 * *x * *x),
+            };
+            *x = *x / (1.0 + (-opening).exp()) * up;
+        }
+    }
+
+    fn normalize(row: &mut [f32], weights: Option<&[f32]>, epsilon: f32) {
+        let mean_square = row.iter().map(|value| value * value).sum::<f32>() / row.len() as f32;
+        let scale = 1.0 / (mean_square + epsilon).sqrt();
+        match weights {
+            Some(weights) => row.iter_mut().zip(weights).for_each(|(value, weight)| *value *= scale * weight),
+            None => row.iter_mut().for_each(|value| *value *= scale),
+        }
+    }
+
+    fn rotate(rope: &Rope, heads: &mut [f32], size: usize, position: usize) {
+        let half = rope.frequencies.len();
+        for (i, frequency) in rope.frequencies.iter().enumerate() {
+            let (sin, cos) = (position as f32 * frequency).sin_cos();
+            for head in heads.chunks_mut(size) {
+                let (a, b) = (head[i] * rope.magnitude, head[i + half] * rope.magnitude);
+                (head[i], head[i + half]) = (a * cos - b * sin, b * cos + a * sin);
+            }
+        }
+    }
+
+    fn pick(draw: Draw) -> Picked {
+        super::sample::pick(draw)
     }
 
     fn attend(&mut self, queries: &mut (dyn Iterator<Item = Query> + Send)) {

@@ -1,6 +1,8 @@
-//! The backends that run on the host. They share everything but their [`Arithmetic`], the two operations in
-//! which the time goes; activations are f32 throughout.
+//! The backends that run on the host. They share everything but their [`Arithmetic`]; activations are f32
+//! throughout.
 
+mod arithmetic;
+mod attention;
 mod cache;
 mod cpu;
 pub(crate) mod machine;
@@ -9,20 +11,21 @@ mod reference;
 mod rows;
 mod sample;
 mod simd;
+mod step;
 
-use std::collections::VecDeque;
-use std::ops::Range;
 use std::time::Instant;
 
-use cache::{Cache, Place};
+pub(crate) use arithmetic::Arithmetic;
+use arithmetic::Draw;
+use cache::Cache;
 pub(crate) use rows::Rows;
 use rows::{Norm, Rope};
+use step::Step;
 
-use crate::numerics::silu;
 use crate::profile::{Cost, Profile};
 use crate::{
-    Attention, Backend, Batch, Device, Exchange, Input, KernelTime, KvShape, Limits, Mask, Memory, Output, Part,
-    Picked, Result, Sequence, Stacking, Token, Weights,
+    Activation, Addend, Attention, AttentionForm, Backend, Batch, CacheGroup, Device, Exchange, Input, KernelTime,
+    KvShape, LayerInput, Limits, Mask, Memory, Output, Part, Picked, Result, Stacking, Token, Update, Work,
 };
 
 /// The CPU backend. A token's result does not depend on its batch, nor on the number of threads.
@@ -46,34 +49,10 @@ impl Cpu {
     }
 }
 
-/// Matrix products and attention.
-pub trait Arithmetic {
-    type Weights;
-    fn load(weights: &Weights) -> Self::Weights;
-    fn bytes(weights: &Self::Weights) -> usize;
-    fn row(weights: &Self::Weights, row: usize, out: &mut [f32]);
-    /// The products of each input with the matrix's `rows` rows.
-    fn multiply(&mut self, weights: &Self::Weights, rows: usize, input: &Rows) -> Rows;
-    /// Not generic, so that it is compiled here, with this crate's optimization, and not in the caller's crate.
-    fn attend(&mut self, queries: &mut (dyn Iterator<Item = Query> + Send));
-    /// Reads memory as fast as possible.
-    fn read_all(&mut self, values: &[u64]);
-}
-
-/// The query heads of one token that share a KV head.
-pub struct Query<'a> {
-    cache: &'a Cache,
-    place: Place<'a>,
-    kv_head: usize,
-    visible: Range<usize>,
-    heads: &'a [f32],
-    /// Starts as zeros.
-    out: &'a mut [f32],
-}
-
 pub struct Matrix<W> {
     parts: Vec<LoadedPart<W>>,
-    stacking: Stacking,
+    /// If the parts are gate and up.
+    gate: Option<Activation>,
     columns: usize,
 }
 
@@ -86,22 +65,6 @@ struct LoadedPart<W> {
 pub struct Stream {
     pub(crate) x: Rows,
     normed: Rows,
-}
-
-#[derive(Default)]
-pub struct Step {
-    batch: Batch,
-    /// The tokens of the last step's picks.
-    picked: Vec<u32>,
-    results: VecDeque<Vec<Picked>>,
-}
-
-impl Step {
-    /// Each token's sequence and position.
-    fn tokens(&self) -> impl Iterator<Item = (&Sequence, usize)> {
-        let sequences = self.batch.sequences.iter();
-        sequences.flat_map(|sequence| (sequence.start..sequence.end()).map(move |position| (sequence, position)))
-    }
 }
 
 impl<A: Arithmetic> Host<A> {
@@ -137,10 +100,10 @@ impl<A: Arithmetic> Host<A> {
             outputs.push(output);
         }
         let rows = matrix.parts.iter().map(|part| part.rows).sum();
-        let result = match (matrix.stacking, &outputs[..]) {
-            (Stacking::SwiGlu, [gate, up]) => {
-                let values = gate.values.iter().zip(&up.values).map(|(&gate, up)| silu(gate) * up).collect();
-                Rows { width: gate.width, values }
+        let result = match (matrix.gate, &mut outputs[..]) {
+            (Some(activation), [gate, up]) => {
+                A::gate(activation, &mut gate.values, &up.values);
+                outputs.swap_remove(0)
             }
             _ => {
                 let mut result = Rows::new(rows);
@@ -152,6 +115,11 @@ impl<A: Arithmetic> Host<A> {
         };
         self.note(started, || Cost::linear("linear", rows, matrix.columns, input.count(), Self::matrix_bytes(matrix)));
         result
+    }
+
+    fn normalize(rows: &mut Rows, norm: &Norm) {
+        assert_eq!(rows.width, norm.weights.len(), "a norm is as wide as its input");
+        rows.iter_mut().for_each(|row| A::normalize(row, Some(&norm.weights), norm.epsilon));
     }
 }
 
@@ -180,7 +148,12 @@ impl<A: Arithmetic> Backend for Host<A> {
             rows: part.weights.rows(),
             bias: part.bias.clone(),
         };
-        Ok(Matrix { parts: parts.iter().map(load).collect(), stacking, columns })
+        let gate = (stacking == Stacking::SwiGlu).then_some(Activation::Silu);
+        Ok(Matrix { parts: parts.iter().map(load).collect(), gate, columns })
+    }
+
+    fn load_gated_matrix(&mut self, parts: &[Part], activation: Activation) -> Result<Self::Matrix> {
+        Ok(Matrix { gate: Some(activation), ..self.load_matrix(parts, Stacking::SwiGlu)? })
     }
 
     fn matrix_bytes(matrix: &Self::Matrix) -> usize {
@@ -211,12 +184,21 @@ impl<A: Arithmetic> Backend for Host<A> {
         Ok(Step::default())
     }
 
+    fn new_grouped_step(&mut self, _limits: &Limits, windows: &[CacheGroup]) -> Result<Step> {
+        Ok(Step { windows: windows.to_vec(), ..Step::default() })
+    }
+
     fn new_kv(&mut self, shape: KvShape) -> Result<Cache> {
         Ok(Cache::new(shape))
     }
 
     fn load_step(&mut self, step: &mut Step, batch: &Batch) -> Result<()> {
-        step.batch.clone_from(batch);
+        step.work.batch.clone_from(batch);
+        Ok(())
+    }
+
+    fn load_work(&mut self, step: &mut Step, work: &Work) -> Result<()> {
+        step.work.clone_from(work);
         Ok(())
     }
 
@@ -229,7 +211,7 @@ impl<A: Arithmetic> Backend for Host<A> {
         out: &mut Rows,
     ) -> Result<()> {
         let table = &table.parts[0];
-        out.reset(step.batch.token_count());
+        out.reset(step.work.batch.token_count());
         for ((sequence, position), out) in step.tokens().zip(out.iter_mut()) {
             let token = match sequence.tokens[position - sequence.start] {
                 Token::Known(token) => token,
@@ -244,15 +226,26 @@ impl<A: Arithmetic> Backend for Host<A> {
     }
 
     fn start_stream(&mut self, x: &Rows, norm: &Norm, stream: &mut Stream) -> Result<()> {
-        stream.x.reset(x.count());
-        self.add_to_stream(x, norm, stream)
+        self.update_stream(Addend::Sums(x), Update::starting(1.0, Some(norm)), stream)
     }
 
     fn add_to_stream(&mut self, x: &Rows, norm: &Norm, stream: &mut Stream) -> Result<()> {
+        self.update_stream(Addend::Sums(x), Update::adding(None, 1.0, Some(norm)), stream)
+    }
+
+    fn update_stream(&mut self, addend: Addend<Self>, update: Update<Self>, stream: &mut Stream) -> Result<()> {
+        let mut x = match addend {
+            Addend::Sums(x) => x.clone(),
+            Addend::Product(input, matrix) => self.product(matrix, input),
+        };
+        if update.starts {
+            stream.x.reset(x.count());
+        }
         assert_eq!((x.count(), x.width), (stream.x.count(), stream.x.width), "an update has the stream's shape");
-        stream.x.values.iter_mut().zip(&x.values).for_each(|(sum, value)| *sum += value);
+        update.norm.inspect(|norm| Self::normalize(&mut x, norm));
+        stream.x.values.iter_mut().zip(&x.values).for_each(|(sum, value)| *sum = (*sum + value) * update.scale);
         stream.normed.values.clone_from(&stream.x.values);
-        stream.normed.iter_mut().for_each(|row| norm.apply(row));
+        update.next.inspect(|norm| Self::normalize(&mut stream.normed, norm));
         Ok(())
     }
 
@@ -282,32 +275,38 @@ impl<A: Arithmetic> Backend for Host<A> {
         kv: &mut Cache,
         out: &mut Rows,
     ) -> Result<()> {
-        let (started, heads) = (Instant::now(), kv.heads());
-        assert_eq!((qkv.width, out.width), (heads.qkv_width(), heads.query * heads.size), "buffers fit the heads");
-        for ((sequence, position), row) in step.tokens().zip(qkv.iter_mut()) {
-            let rotated = &mut row[..(heads.query + heads.kv) * heads.size];
-            if let Some((query_norm, key_norm)) = layer.qk_norm {
-                for (index, head) in rotated.chunks_mut(heads.size).enumerate() {
-                    if index < heads.query { query_norm } else { key_norm }.apply(head);
-                }
-            }
-            layer.rope.apply(rotated, position);
-            kv.store(Place { pages: &sequence.pages, layer: layer.layer }, position, &row[out.width..]);
-        }
+        self.attend(step, qkv, layer, AttentionForm::default(), kv, out)
+    }
 
-        out.reset(qkv.count());
-        let (cache, group_width) = (&*kv, out.width / heads.kv);
-        let Attention { layer, window, .. } = layer;
-        let rows = step.tokens().zip(qkv.iter().zip(out.iter_mut()));
-        self.arithmetic.attend(&mut rows.flat_map(|((sequence, position), (row, out))| {
-            let groups = row.chunks(group_width).zip(out.chunks_mut(group_width)).enumerate();
-            groups.map(move |(kv_head, (heads, out))| {
-                let visible = window.map_or(0, |window| (position + 1).saturating_sub(window))..position + 1;
-                Query { cache, place: Place { pages: &sequence.pages, layer }, kv_head, visible, heads, out }
-            })
-        }));
-        let spans = step.batch.sequences.iter().map(|sequence| sequence.start..sequence.end());
-        self.note(started, || Cost::attention("attention", spans, window, heads, cache.dtype()));
+    fn attend(
+        &mut self,
+        step: &Step,
+        qkv: &mut Rows,
+        Attention { layer: index, rope, qk_norm, window }: Attention<Self>,
+        form: AttentionForm,
+        kv: &mut Cache,
+        out: &mut Rows,
+    ) -> Result<()> {
+        let started = Instant::now();
+        attention::Layer { index, rope, qk_norm, window, form }.attend(&mut self.arithmetic, step, qkv, kv, out);
+        let spans = step.work.batch.sequences.iter().map(|sequence| sequence.start..sequence.end());
+        self.note(started, || Cost::attention("attention", spans, window, kv.heads(), kv.dtype()));
+        Ok(())
+    }
+
+    fn gate_by_layer_input(&mut self, gate: &mut Rows, input: LayerInput<Self>) -> Result<()> {
+        let columns = input.slice * gate.width..(input.slice + 1) * gate.width;
+        for (gate, (looked_up, projected)) in gate.iter_mut().zip(input.looked_up.iter().zip(input.projected.iter())) {
+            let mut own = projected[columns.clone()].to_vec();
+            A::normalize(&mut own, Some(&input.norm.weights), input.norm.epsilon);
+            own.iter_mut().zip(&looked_up[columns.clone()]).for_each(|(sum, value)| *sum += input.scale * value);
+            A::gate(Activation::GeluTanh, gate, &own);
+        }
+        Ok(())
+    }
+
+    fn cap_logits(&mut self, logits: &mut Rows, cap: f32) -> Result<()> {
+        logits.values.iter_mut().for_each(|logit| *logit = cap * (*logit / cap).tanh());
         Ok(())
     }
 
@@ -318,7 +317,7 @@ impl<A: Arithmetic> Backend for Host<A> {
                 out.values.extend_from_slice(row);
             }
         }
-        out.iter_mut().for_each(|row| norm.apply(row));
+        Self::normalize(out, norm);
         Ok(())
     }
 
@@ -341,11 +340,11 @@ impl<A: Arithmetic> Backend for Host<A> {
 
     fn sample(&mut self, step: &mut Step, logits: &Rows, kv: &Cache, masks: &[Mask]) -> Result<()> {
         let mut results = Vec::new();
-        for sequence in &step.batch.sequences {
+        for sequence in &step.work.batch.sequences {
             for (position, pick) in (sequence.first_picked()..).zip(&sequence.picks) {
                 let mask = masks.iter().find(|mask| mask.pick == results.len()).map(|mask| &mask.allowed[..]);
-                let history = kv.history(&sequence.pages, position + 1);
-                results.push(sample::pick(logits.row(results.len()), pick, history, position, mask));
+                let history = &mut kv.history(&sequence.pages, position + 1);
+                results.push(A::pick(Draw { logits: logits.row(results.len()), pick, history, position, mask }));
             }
         }
         step.picked = results.iter().map(|picked| picked.token.unwrap_or(0)).collect();

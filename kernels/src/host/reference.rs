@@ -1,8 +1,13 @@
-//! The arithmetic that kernels are checked against: one thread, dequantized weights, sums in f64.
+//! The arithmetic that kernels are checked against: one thread, dequantized weights, and each definition as it is
+//! written, in f64. It shares no formula with the CPU backend.
 
-use super::{Arithmetic, Query, Rows};
-use crate::Weights;
+use std::f64::consts::PI;
+
+use super::arithmetic::{Arithmetic, Draw, Query};
+use super::rows::{Rope, Rows};
+use crate::numerics::{gumbel, noise_key};
 use crate::quantize::Settled;
+use crate::{Activation, Picked, Sampling, Weights};
 
 #[derive(Default)]
 pub struct Obvious;
@@ -38,6 +43,57 @@ impl Arithmetic for Obvious {
         Rows { width: rows, values }
     }
 
+    fn gate(activation: Activation, gate: &mut [f32], up: &[f32]) {
+        for (gate, &up) in gate.iter_mut().zip(up) {
+            let x = f64::from(*gate);
+            let activated = match activation {
+                Activation::Silu => x / (1.0 + (-x).exp()),
+                Activation::GeluTanh => 0.5 * x * (1.0 + ((2.0 / PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh()),
+            };
+            *gate = (activated * f64::from(up)) as f32;
+        }
+    }
+
+    fn normalize(row: &mut [f32], weights: Option<&[f32]>, epsilon: f32) {
+        let rms = (dot(row, row) / row.len() as f64 + f64::from(epsilon)).sqrt();
+        for (i, value) in row.iter_mut().enumerate() {
+            *value = (f64::from(*value) / rms * weights.map_or(1.0, |weights| weights[i].into())) as f32;
+        }
+    }
+
+    fn rotate(rope: &Rope, heads: &mut [f32], size: usize, position: usize) {
+        let pairs = rope.frequencies.len();
+        for head in heads.chunks_mut(size) {
+            for (i, frequency) in rope.frequencies.iter().enumerate() {
+                // A pair is a point of the plane.
+                let (x, y) = (f64::from(head[i]), f64::from(head[i + pairs]));
+                let length = x.hypot(y) * f64::from(rope.magnitude);
+                let angle = y.atan2(x) + f64::from(position as f32 * frequency);
+                (head[i], head[i + pairs]) = ((length * angle.cos()) as f32, (length * angle.sin()) as f32);
+            }
+        }
+    }
+
+    fn pick(Draw { logits, pick, history, position, mask }: Draw) -> Picked {
+        let (sampling, history) = (&*pick.sampling, history.collect::<Vec<u32>>());
+        let allowed = |token: usize| {
+            mask.is_none_or(|mask| mask.get(token / 32).is_some_and(|word| word & (1 << (token % 32)) != 0))
+        };
+        let mut scores: Vec<f64> =
+            (0..).zip(logits).map(|(token, &logit)| penalized(logit, token, &history, sampling)).collect();
+        sampling.bias.iter().for_each(|&(token, bias)| scores[token as usize] += f64::from(bias));
+        let mut candidates = ranked(scores);
+        candidates.retain(|&(token, score)| allowed(token as usize) && score > f64::NEG_INFINITY);
+        let token = drawn(&candidates, sampling, position);
+        let Some(alternatives) = sampling.logprobs else { return Picked { token, logprob: None, top: Vec::new() } };
+
+        let log_total = logits.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln();
+        let logprob = |token: u32| (f64::from(logits[token as usize]) - log_total) as f32;
+        let best = ranked(logits.iter().map(|&logit| logit.into()).collect()).into_iter().take(alternatives);
+        let top = best.map(|(token, _)| (token, logprob(token))).collect();
+        Picked { token, logprob: pick.target.or(token).map(logprob), top }
+    }
+
     fn attend(&mut self, queries: &mut (dyn Iterator<Item = Query> + Send)) {
         for Query { cache, place, kv_head, visible, heads, out } in queries {
             let size = cache.heads().size;
@@ -64,4 +120,40 @@ impl Arithmetic for Obvious {
     fn read_all(&mut self, values: &[u64]) {
         std::hint::black_box(values.iter().fold(0, |all, value| all ^ value));
     }
+}
+
+fn penalized(logit: f32, token: u32, history: &[u32], sampling: &Sampling) -> f64 {
+    let mut score = f64::from(logit);
+    if !history.contains(&token) {
+        return score;
+    }
+    score *= f64::from(sampling.repetition_penalty).powi(if score > 0.0 { -1 } else { 1 });
+    match history.iter().skip(sampling.prompt_tokens).filter(|&&earlier| earlier == token).count() {
+        0 => score,
+        times => score - f64::from(sampling.presence_penalty) - times as f64 * f64::from(sampling.frequency_penalty),
+    }
+}
+
+/// Tokens with their scores, best first, and among equals lowest first.
+fn ranked(scores: Vec<f64>) -> Vec<(u32, f64)> {
+    let mut tokens: Vec<(u32, f64)> = (0..).zip(scores).filter(|(_, score)| !score.is_nan()).collect();
+    tokens.sort_by(|a, b| b.1.total_cmp(&a.1));
+    tokens
+}
+
+fn drawn(ranked: &[(u32, f64)], sampling: &Sampling, position: usize) -> Option<u32> {
+    let &(best, largest) = ranked.first()?;
+    if sampling.temperature == 0.0 || largest.is_infinite() {
+        return Some(best);
+    }
+    let weight = |&(_, score): &(u32, f64)| ((score - largest) / f64::from(sampling.temperature)).exp();
+    let with_ties = |count: usize| &ranked[..ranked.partition_point(|token| token.1 >= ranked[count.max(1) - 1].1)];
+    let kept = with_ties(ranked.iter().filter(|token| weight(token) >= sampling.min_p.into()).count());
+    let kept = with_ties(sampling.top_k.map_or(kept.len(), |top_k| kept.len().min(top_k as usize)));
+    let wanted = f64::from(sampling.top_p) * kept.iter().map(weight).sum::<f64>();
+    let mass_above = kept.iter().scan(0.0, |mass, token| Some(std::mem::replace(mass, *mass + weight(token))));
+    let kept = with_ties(mass_above.filter(|&mass| mass < wanted).count());
+    let noisy =
+        |token: &(u32, f64)| weight(token).ln() + f64::from(gumbel(noise_key(sampling.seed, position), token.0));
+    kept.iter().max_by(|a, b| noisy(a).total_cmp(&noisy(b))).map(|token| token.0)
 }

@@ -1,4 +1,4 @@
-//! A matrix of f32 in host memory, and the operations that work a row at a time.
+//! A matrix of f32 in host memory, and the constants that its rows meet.
 
 /// Rows of equal width.
 #[derive(Clone)]
@@ -47,30 +47,7 @@ pub struct Norm {
     pub(crate) epsilon: f32,
 }
 
-impl Norm {
-    pub(crate) fn apply(&self, row: &mut [f32]) {
-        assert_eq!(row.len(), self.weights.len(), "a norm is as wide as its input");
-        let mean_square = row.iter().map(|value| value * value).sum::<f32>() / row.len() as f32;
-        let scale = 1.0 / (mean_square + self.epsilon).sqrt();
-        row.iter_mut().zip(&self.weights).for_each(|(value, weight)| *value *= scale * weight);
-    }
-}
-
 pub struct Rope {
     pub(crate) frequencies: Vec<f32>,
     pub(crate) magnitude: f32,
-}
-
-impl Rope {
-    /// Rotates consecutive heads. The angle is rounded to f32, as it is in the models' training.
-    pub(crate) fn apply(&self, heads: &mut [f32], position: usize) {
-        let half = self.frequencies.len();
-        for (i, frequency) in self.frequencies.iter().enumerate() {
-            let (sin, cos) = (position as f32 * frequency).sin_cos();
-            for head in heads.chunks_mut(2 * half) {
-                let (a, b) = (head[i] * self.magnitude, head[i + half] * self.magnitude);
-                (head[i], head[i + half]) = (a * cos - b * sin, b * cos + a * sin);
-            }
-        }
-    }
 }

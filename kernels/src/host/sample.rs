@@ -3,20 +3,14 @@
 use std::borrow::Cow;
 use std::collections::HashMap;
 
+use super::arithmetic::Draw;
 use crate::numerics::{gumbel, noise_key};
-use crate::{Pick, Picked, Sampling};
+use crate::{Picked, Sampling};
 
 /// No noise lifts a token this far below the best one above it, and all such tokens together weigh nothing.
 const HOPELESS: f32 = -30.0;
 
-/// Makes `pick` for the token that follows `history`.
-pub fn pick(
-    logits: &[f32],
-    pick: &Pick,
-    history: impl Iterator<Item = u32>,
-    position: usize,
-    mask: Option<&[u32]>,
-) -> Picked {
+pub fn pick(Draw { logits, pick, history, position, mask }: Draw) -> Picked {
     let sampling = &*pick.sampling;
     let token = choose(&adjust(logits, sampling, history, mask), sampling, position);
     let Some(alternatives) = sampling.logprobs else {

@@ -6,7 +6,10 @@ use std::fmt;
 use super::{Block, noise, norm_weights};
 use crate::inspect::Inspect;
 use crate::numerics::hash;
-use crate::{Attention, Batch, Heads, KvDtype, KvShape, Limits, PAGE_TOKENS, Result, Sequence, Token};
+use crate::{
+    Attention, AttentionForm, CacheGroup, Heads, KvDtype, KvShape, Limits, PAGE_TOKENS, Projected, Result, Sequence,
+    Token, Work,
+};
 
 const SEQUENCES: usize = 40;
 
@@ -17,6 +20,10 @@ pub struct Case {
     qk_norm: bool,
     /// The length of the longest prompt.
     prompt: usize,
+    /// The values of a head that turn.
+    rotated: usize,
+    /// In the second group, a step names only the pages that it sees.
+    form: AttentionForm,
 }
 
 impl fmt::Display for Case {
@@ -24,7 +31,12 @@ impl fmt::Display for Case {
         let Self { heads: Heads { query, kv, size }, dtype, prompt, .. } = self;
         let window = self.window.map_or(String::new(), |window| format!(", window {window}"));
         let norm = if self.qk_norm { ", QK-norm" } else { "" };
-        write!(formatter, "attention {query}/{kv}x{size} {dtype:?} over {prompt} tokens{window}{norm}")
+        write!(formatter, "attention {query}/{kv}x{size} {dtype:?} over {prompt} tokens{window}{norm}")?;
+        match self.form.projected {
+            Projected::KeysAndValues => Ok(()),
+            Projected::KeysAsValues => write!(formatter, ", keys as values"),
+            Projected::QueriesOnly => write!(formatter, ", shared keys"),
+        }
     }
 }
 
@@ -35,7 +47,12 @@ pub fn cases() -> Vec<Case> {
         window,
         qk_norm,
         prompt,
+        rotated: size,
+        form: AttentionForm::default(),
     };
+    let windowed = AttentionForm { group: 1, ..AttentionForm::default() };
+    let normed = |form, projected| AttentionForm { projected, norms_values: true, query_gain: 0.8, ..form };
+    let growing = AttentionForm { query_growth: Some((0.1, 50)), ..AttentionForm::default() };
     vec![
         case((32, 8, 128), KvDtype::Bf16, None, false, 607),
         case((2, 2, 64), KvDtype::Bf16, None, true, 2559),
@@ -43,6 +60,20 @@ pub fn cases() -> Vec<Case> {
         case((12, 1, 128), KvDtype::Bf16, Some(500), true, 800),
         case((7, 1, 128), KvDtype::Fp8, None, false, 700),
         case((4, 2, 64), KvDtype::Fp8, Some(200), true, 400),
+        // The heads of Phi-3-mini, Phi-4-mini, and Gemma 4's two kinds of layer.
+        Case { form: windowed, ..case((4, 4, 96), KvDtype::Bf16, Some(300), false, 500) },
+        case((2, 2, 96), KvDtype::Fp8, None, false, 400),
+        Case { rotated: 96, form: growing, ..case((6, 2, 128), KvDtype::Bf16, None, false, 400) },
+        Case {
+            form: normed(windowed, Projected::KeysAndValues),
+            ..case((4, 2, 256), KvDtype::Bf16, Some(200), true, 500)
+        },
+        Case {
+            form: normed(windowed, Projected::QueriesOnly),
+            ..case((4, 1, 256), KvDtype::Fp8, Some(150), true, 400)
+        },
+        Case { form: normed(growing, Projected::KeysAsValues), ..case((16, 1, 512), KvDtype::Bf16, None, true, 300) },
+        Case { form: normed(growing, Projected::QueriesOnly), ..case((4, 2, 512), KvDtype::Fp8, None, true, 300) },
     ]
 }
 
@@ -74,49 +105,57 @@ impl Case {
             heads,
             drafts: false,
         };
-        let mut step = backend.new_step(&limits)?;
-        let mut kv = backend.new_kv(KvShape { layers: 2, heads, dtype: self.dtype, pages })?;
-        let half = heads.size / 2;
+        let windows = vec![CacheGroup::new(heads, self.window); self.form.group];
+        let mut step = backend.new_grouped_step(&limits, &windows)?;
+        let mut kv = backend.new_cache(KvShape { layers: 2, heads, dtype: self.dtype, pages })?;
+        let half = self.rotated / 2;
         let frequencies: Vec<f32> = (0..half).map(|i| 1e4_f32.powf(-(i as f32) / half as f32)).collect();
         let rope = backend.load_rope(&frequencies, 1.1)?;
         let norms = [
             backend.load_norm(&norm_weights(1, heads.size), 1e-6)?,
             backend.load_norm(&norm_weights(2, heads.size), 1e-6)?,
         ];
-        let (mut qkv, mut out) = (backend.new_buffer(tokens, heads.qkv_width())?, backend.new_buffer(tokens, width)?);
+        // A layer with only queries follows one that stores.
+        let storing = AttentionForm { projected: Projected::KeysAndValues, ..self.form };
+        let forms = [storing, self.form].into_iter().skip((self.form.projected != Projected::QueriesOnly).into());
+        let layers = forms.map(|form| Ok((form, backend.new_buffer(tokens, form.projected.width(heads))?)));
+        let mut layers = layers.collect::<Result<Vec<_>>>()?;
+        let mut out = backend.new_buffer(tokens, width)?;
 
         // Steps of two through an odd number of pages visit each once, out of order.
         let mut free_pages = (0..pages).map(|index| (2 * index % pages) as u32).rev();
         let mut sequences = vec![(0, Vec::new()); SEQUENCES];
         let mut blocks = Vec::new();
         for entries in self.steps() {
-            let (mut batch, mut inputs, mut labels) = (Batch::default(), Vec::new(), Vec::new());
+            let (mut work, mut seeds, mut labels) = (Work::default(), Vec::new(), Vec::new());
+            work.windows.resize(windows.len(), Vec::new());
             for (sequence, count) in entries {
                 let (length, pages) = &mut sequences[sequence];
                 let start = std::mem::replace(length, *length + count);
                 pages.extend(free_pages.by_ref().take(length.div_ceil(PAGE_TOKENS) - pages.len()));
-                batch.sequences.push(Sequence {
+                for (group, seen) in windows.iter().zip(&mut work.windows) {
+                    seen.push(pages[group.first_page(start)..].to_vec());
+                }
+                work.batch.sequences.push(Sequence {
                     start,
                     tokens: vec![Token::Known(0); count],
                     pages: pages.clone(),
                     picks: Vec::new(),
                 });
                 for position in start..*length {
-                    inputs.extend(noise(hash(sequence.max(1) as u64, position as u64), heads.qkv_width(), 1.1));
+                    seeds.push(hash(sequence.max(1) as u64, position as u64));
                     labels.push(format!("input {} at position {position}", sequence.max(1)));
                 }
             }
-            backend.write_buffer(&mut qkv, &inputs)?;
-            backend.write_buffer(&mut out, &vec![f32::NAN; labels.len() * width])?;
-            backend.load_step(&mut step, &batch)?;
-            let qk_norm = self.qk_norm.then_some((&norms[0], &norms[1]));
-            backend.attention(
-                &step,
-                &mut qkv,
-                Attention { layer: 1, rope: &rope, qk_norm, window: self.window },
-                &mut kv,
-                &mut out,
-            )?;
+            backend.load_work(&mut step, &work)?;
+            for (salt, (form, qkv)) in (0..).zip(&mut layers) {
+                let row = |seed: &u64| noise(seed ^ salt, form.projected.width(heads), 1.1);
+                backend.write_buffer(qkv, &seeds.iter().flat_map(row).collect::<Vec<_>>())?;
+                backend.write_buffer(&mut out, &vec![f32::NAN; labels.len() * width])?;
+                let qk_norm = self.qk_norm.then_some((&norms[0], &norms[1]));
+                let layer = Attention { layer: 1, rope: &rope, qk_norm, window: self.window };
+                backend.attend(&step, qkv, layer, *form, &mut kv, &mut out)?;
+            }
             let values = backend.read_buffer(&out)?;
             blocks.extend(labels.into_iter().zip(values.chunks(width)).map(|(label, row)| Block {
                 label,

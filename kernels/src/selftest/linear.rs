@@ -7,7 +7,10 @@ use half::{bf16, f16};
 use super::{Block, noise, norm_weights};
 use crate::inspect::Inspect;
 use crate::numerics::{FP8_MAX, hash, narrow_to_fp8, random_weight, widen_fp8};
-use crate::{Code, Dense, Dtype, Input, Output, Part, Quant, Quantized, Result, Stacking, Values, Weights};
+use crate::{
+    Activation, Addend, Code, Dense, Dtype, Input, LayerInput, Output, Part, Quant, Quantized, Result, Stacking,
+    Update, Values, Weights,
+};
 
 /// Tokens are drawn from this many different rows, so that the reference stays quick at any batch.
 const DISTINCT: usize = 11;
@@ -35,9 +38,15 @@ enum Role {
     /// Three parts with biases, stored.
     Qkv,
     SwiGlu,
+    GeGlu,
     Logits,
+    CappedLogits,
+    /// Stored, and then gates a layer's own input.
+    LayerGate,
     /// Updates the stream, which a second layer then reads through its norm.
     Residual,
+    /// The same, but the product passes a norm of its own and the stream is scaled; then once more with no norm after.
+    NormedResidual,
 }
 
 pub struct Case {
@@ -69,14 +78,32 @@ pub fn cases(real_shapes: bool) -> Vec<Case> {
         case(Kind::Shuffled, Role::Residual, 128, 320, FEW_TOKENS),
         case(Kind::Mixed, Role::Qkv, 330, 256, &[2, 33]),
         case(Kind::Mixed, Role::SwiGlu, 100, 256, &[2, 33]),
+        case(Kind::Random(None), Role::GeGlu, 704, 1152, FEW_TOKENS),
+        case(Kind::Mixed, Role::GeGlu, 100, 256, &[2, 33]),
+        case(Kind::Random(None), Role::NormedResidual, 1100, 640, FEW_TOKENS),
+        case(Kind::Random(None), Role::CappedLogits, 1001, 128, &[2, 33]),
+        case(Kind::Random(None), Role::LayerGate, 300, 128, &[2, 33]),
     ];
     if real_shapes {
-        for quant in [None, Some(Quant::Int8), Some(Quant::Fp8), int4(128)] {
-            let layer = [(Role::SwiGlu, 14336, 4096), (Role::Residual, 4096, 14336), (Role::Qkv, 6144, 4096)];
-            cases.splice(
-                ..0,
-                layer.map(|(role, outputs, inputs)| case(Kind::Random(quant), role, outputs, inputs, REAL_TOKENS)),
-            );
+        let llama_8b = [(Role::SwiGlu, 14336, 4096), (Role::Residual, 4096, 14336), (Role::Qkv, 6144, 4096)];
+        let gemma_12b = [(Role::GeGlu, 15360, 3840), (Role::NormedResidual, 3840, 15360), (Role::Qkv, 8704, 3840)];
+        let gemma_31b = [(Role::NormedResidual, 5376, 16384)];
+        let qwen_7b = [(Role::Residual, 3584, 18944), (Role::Qkv, 4608, 3584)];
+        let phi_mini = [(Role::SwiGlu, 8192, 3072)];
+        let (int8, fp8) = (Some(Quant::Int8), Some(Quant::Fp8));
+        let models: [(&[_], &[_]); 5] = [
+            (&llama_8b, &[None, int8, fp8, int4(128)]),
+            (&gemma_12b, &[None, int4(128)]),
+            (&gemma_31b, &[fp8]),
+            (&qwen_7b, &[int4(64)]),
+            (&phi_mini, &[int8]),
+        ];
+        for (layer, quants) in models {
+            for (&(role, outputs, inputs), &quant) in
+                layer.iter().flat_map(|shape| quants.iter().map(move |quant| (shape, quant)))
+            {
+                cases.insert(0, case(Kind::Random(quant), role, outputs, inputs, REAL_TOKENS));
+            }
         }
     }
     cases
@@ -133,8 +160,8 @@ impl Case {
             Role::Qkv => {
                 (vec![self.outputs - self.outputs / 6 * 2, self.outputs / 6, self.outputs / 6], Stacking::Rows)
             }
-            Role::SwiGlu => (vec![self.outputs; 2], Stacking::SwiGlu),
-            Role::Logits | Role::Residual => (vec![self.outputs], Stacking::Rows),
+            Role::SwiGlu | Role::GeGlu => (vec![self.outputs; 2], Stacking::SwiGlu),
+            _ => (vec![self.outputs], Stacking::Rows),
         };
         let (columns, deviation) = (self.inputs, (self.inputs as f32).sqrt().recip());
         let cut_width = (CUT_FROM + columns).next_multiple_of(64);
@@ -181,7 +208,11 @@ impl Case {
                 bias: (self.role != Role::Logits && self.tokens != REAL_TOKENS).then(|| noise(seed, rows, 0.5)),
             }
         };
-        backend.load_matrix(&heights.iter().enumerate().map(part).collect::<Vec<_>>(), stacking)
+        let parts: Vec<_> = heights.iter().enumerate().map(part).collect();
+        match self.role {
+            Role::GeGlu => backend.load_gated_matrix(&parts, Activation::GeluTanh),
+            _ => backend.load_matrix(&parts, stacking),
+        }
     }
 
     pub fn run<B: Inspect>(&self, backend: &mut B, is_reference: bool) -> Result<Vec<Block>> {
@@ -193,6 +224,7 @@ impl Case {
             [backend.load_norm(&norm_weights(4, width), 1e-5)?, backend.load_norm(&norm_weights(5, width), 0.5)?];
         let (mut x, mut stored) = (backend.new_buffer(most, self.inputs)?, backend.new_buffer(most, width)?);
         let (mut sums, mut read) = (backend.new_sums(most, width)?, backend.new_sums(most, 128)?);
+        let mut all_inputs = [backend.new_sums(most, 2 * width)?, backend.new_sums(most, 2 * width)?];
         let mut stream = backend.new_stream(most, width)?;
         let (distinct_x, distinct_start) = (inputs(self.inputs), noise(6, DISTINCT * width, 2.0));
 
@@ -200,14 +232,33 @@ impl Case {
             backend.write_buffer(&mut x, x_values)?;
             let poison = vec![f32::NAN; start.len()];
             Ok(match self.role {
-                Role::Qkv | Role::SwiGlu => {
+                Role::Qkv | Role::SwiGlu | Role::GeGlu | Role::LayerGate => {
                     backend.write_buffer(&mut stored, &poison)?;
                     backend.linear(Input::Plain(&x), &matrix, Output::Store(&mut stored))?;
+                    if self.role == Role::LayerGate {
+                        for (all, shift) in all_inputs.iter_mut().zip([1, 2]) {
+                            let rows = start
+                                .chunks(width)
+                                .flat_map(|row| row.iter().cycle().skip(shift).step_by(7).take(2 * width));
+                            backend.write_sums(
+                                all,
+                                &rows
+                                    .enumerate()
+                                    .map(|(at, value)| value + (at / width % 2) as f32)
+                                    .collect::<Vec<_>>(),
+                            )?;
+                        }
+                        let input = LayerInput::new(&all_inputs[0], 0.6, &all_inputs[1], &norms[1], 1);
+                        backend.gate_by_layer_input(&mut stored, input)?;
+                    }
                     vec![(width, backend.read_buffer(&stored)?)]
                 }
-                Role::Logits => {
+                Role::Logits | Role::CappedLogits => {
                     backend.write_sums(&mut sums, &poison)?;
                     backend.linear(Input::Plain(&x), &matrix, Output::Sums(&mut sums))?;
+                    if self.role == Role::CappedLogits {
+                        backend.cap_logits(&mut sums, 1.5)?;
+                    }
                     vec![(width, backend.read_sums(&sums)?)]
                 }
                 Role::Residual => {
@@ -217,6 +268,18 @@ impl Case {
                     backend.linear(Input::Plain(&x), &matrix, Output::Residual(&mut stream, &norms[1]))?;
                     backend.linear(Input::Normed(&stream), &reader, Output::Sums(&mut read))?;
                     vec![(width, backend.read_stream(&stream)?), (128, backend.read_sums(&read)?)]
+                }
+                Role::NormedResidual => {
+                    backend.write_sums(&mut sums, start)?;
+                    backend.update_stream(Addend::Sums(&sums), Update::starting(0.7, None), &mut stream)?;
+                    let mut results = Vec::new();
+                    for next in [Some(&norms[0]), None] {
+                        let update = Update::adding(Some(&norms[1]), 1.3, next);
+                        backend.update_stream(Addend::Product(&x, &matrix), update, &mut stream)?;
+                        backend.linear(Input::Normed(&stream), &reader, Output::Sums(&mut read))?;
+                        results.extend([(width, backend.read_stream(&stream)?), (128, backend.read_sums(&read)?)]);
+                    }
+                    results
                 }
             })
         };

@@ -43,7 +43,7 @@ pub(crate) enum Case {
 }
 
 impl Case {
-    /// With `real_shapes`, also the matrices of an 8B model.
+    /// With `real_shapes`, also the matrices of several published models.
     pub(crate) fn all(real_shapes: bool) -> Vec<Self> {
         let linear = linear::cases(real_shapes).into_iter().map(Self::Linear);
         let attention = attention::cases().into_iter().map(Self::Attention);

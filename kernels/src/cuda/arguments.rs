@@ -1,0 +1,130 @@
+//! What the kernels are given. Each struct has a twin of the same name in `kernels/cuda`, where its fields are
+//! explained, and a kernel does not compile unless the two agree in every field's name, place and size.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::driver::Address;
+use crate::MAX_TOP_LOGPROBS;
+
+/// A type that CUDA code has too.
+pub trait Twin {
+    const NAME: &str = "";
+
+    /// C++ that compiles only if the twin is laid out as this type is.
+    fn assertions() -> String {
+        String::new()
+    }
+}
+
+impl Twin for i32 {}
+impl Twin for u32 {}
+impl Twin for u64 {}
+impl Twin for f32 {}
+impl<T: Twin, const COUNT: usize> Twin for [T; COUNT] {}
+
+/// NVRTC has no `offsetof` that is constant.
+fn assert_field(owner: &str, field: &str, offset: usize, size: usize) -> String {
+    format!("static_assert(__INTADDR__(&(({owner}*)0)->{field}) == {offset} && sizeof({owner}::{field}) == {size});\n")
+}
+
+macro_rules! twins {
+    ($($(#[$meta:meta])* struct $name:ident { $($field:ident: $type:ty),* $(,)? })*) => {$(
+        #[repr(C)]
+        #[derive(Clone, Copy, Default)]
+        $(#[$meta])*
+        pub struct $name {
+            $(pub $field: $type),*
+        }
+
+        impl Twin for $name {
+            const NAME: &str = stringify!($name);
+
+            fn assertions() -> String {
+                let whole = format!("static_assert(sizeof({}) == {});\n", Self::NAME, size_of::<Self>());
+                [whole, $(
+                    assert_field(Self::NAME, stringify!($field), std::mem::offset_of!(Self, $field), size_of::<$type>()),
+                    <$type>::assertions(),
+                )*].concat()
+            }
+        }
+    )*};
+}
+
+// The entries of a step's tables, and the sampler's results.
+twins! {
+    #[derive(Pod, Zeroable)]
+    struct TokenRow { token: i32, position: i32, pages: i32, page: i32 }
+    #[derive(Pod, Zeroable)]
+    struct Split { row: i32, index: i32, count: i32 }
+    #[derive(Pod, Zeroable)]
+    struct TileEntry { first_row: i32, tokens: i32 }
+    #[derive(Pod, Zeroable)]
+    struct Pick {
+        noise_key: [u32; 2], row: i32, target: i32, inverse_temperature: f32, top_k: i32, top_p: f32, log_min_p: f32,
+        repetition_penalty: f32, frequency_penalty: f32, presence_penalty: f32, prompt_tokens: i32, bias: i32,
+        bias_count: i32, top_logprobs: i32,
+    }
+    #[derive(Pod, Zeroable)]
+    struct Picked {
+        token: u32, logprob: f32, top_tokens: [u32; MAX_TOP_LOGPROBS], top_logprobs: [f32; MAX_TOP_LOGPROBS],
+    }
+}
+
+// Matrices.
+twins! {
+    struct Matrix { codes: Address, group_scales: Address, row_scales: Address, bias: Address, rows: i32, columns: i32 }
+    struct Source {
+        values: Address, seed: u64, first_random_row: u64, kind: i32, rows: i32, width: i32, first_column: i32,
+        columns: i32, int4_group: i32, deviation: f32,
+    }
+    struct PackArguments { source: Source, w: Matrix, first_row: i32, gate_half: i32 }
+    struct EmbedArguments {
+        rows: Address, picked: Address, table: Matrix, first_token: i32, table_tokens: i32, history: Address,
+        out: Address, out_stride: i32,
+    }
+    struct Input {
+        values: Address, stride: i32, tokens: i32, squares: Address, parts: i32, inverse_width: f32, epsilon: f32,
+    }
+    struct Destination { values: Address, weighted: Address, squares: Address, norm_weights: Address, stride: i32 }
+    struct GemvArguments { w: Matrix, x: Input, y: Destination }
+    struct Product { values: Address, stride: i32, tokens: i32, splits: i32 }
+    struct WmmaArguments { w: Matrix, x: Address, x_stride: i32, y: Product }
+    #[repr(align(64))]
+    struct TensorMap { opaque: [u64; 16] }
+    struct WgmmaArguments { x: TensorMap, token_scales: Address, w: Matrix, y: Product }
+    struct ReorderArguments { from: Address, from_stride: i32, order: Address, to: Address }
+    struct ToFp8Arguments { from: Address, from_stride: i32, to: Address, token_scales: Address }
+    struct SumArguments {
+        from: Address, to: Address, from_stride: i32, to_stride: i32, splits: i32, up_offset: i32, width: i32,
+    }
+}
+
+// Attention.
+twins! {
+    struct Layer {
+        tables: Address, rows: Address, cache: Address, qkv: Address, out: Address, frequencies: Address,
+        query_norm: Address, key_norm: Address, qkv_stride: i32, out_stride: i32, window: i32, norms_values: i32,
+        rope_magnitude: f32, norm_epsilon: f32, query_gain: f32, query_growth: f32, growth_tokens: i32,
+    }
+    struct SplitArguments { layer: Layer, splits: Address, partials: Address, counters: Address }
+    struct PrefillArguments { layer: Layer, entries: Address, items: i32 }
+}
+
+// The stream and the logits.
+twins! {
+    struct Norm { weights: Address, epsilon: f32 }
+    struct ResidualArguments {
+        stream: Address, update: Address, rows: Address, out: Address, update_norm: Norm, out_norm: Norm, parts: i32,
+        scale: f32,
+    }
+    struct LayerInputArguments {
+        gate: Address, looked_up: Address, projected: Address, weights: Address, gate_stride: i32, stride: i32,
+        width: i32, scale: f32, epsilon: f32,
+    }
+    struct CapArguments { values: Address, quads: u64, cap: f32 }
+    struct SampleArguments {
+        tables: Address, picks: Address, logits: Address, stride: i32, width: i32, history: Address, extras: Address,
+        scratch: Address, picked: Address, results: Address,
+    }
+    struct ReadArguments { memory: Address }
+}

@@ -1,0 +1,67 @@
+//! A layer's attention on the host: the way of its heads into the cache, and what each query sees.
+
+use super::arithmetic::{Arithmetic, Query};
+use super::cache::Cache;
+use super::rows::{Norm, Rope, Rows};
+use super::step::Step;
+use crate::{AttentionForm, Heads, Projected};
+
+pub struct Layer<'a> {
+    pub index: usize,
+    pub rope: &'a Rope,
+    pub qk_norm: Option<(&'a Norm, &'a Norm)>,
+    pub window: Option<usize>,
+    pub form: AttentionForm,
+}
+
+impl Layer<'_> {
+    pub fn attend<A: Arithmetic>(
+        &self,
+        arithmetic: &mut A,
+        step: &Step,
+        qkv: &mut Rows,
+        kv: &mut Cache,
+        out: &mut Rows,
+    ) {
+        let heads = kv.heads();
+        let widths = (self.form.projected.width(heads), heads.query * heads.size);
+        assert_eq!((qkv.width, out.width), widths, "buffers fit the heads");
+        let places = || step.places(self.form.group, self.index);
+        for ((place, position), row) in places().zip(qkv.iter_mut()) {
+            let keys_and_values = self.prepare::<A>(heads, row, position);
+            kv.store(place, position, &keys_and_values);
+        }
+
+        out.reset(qkv.count());
+        let (cache, group_width, window) = (&*kv, out.width / heads.kv, self.window);
+        let rows = places().zip(qkv.iter().zip(out.iter_mut()));
+        arithmetic.attend(&mut rows.flat_map(|((place, position), (row, out))| {
+            let groups = row.chunks(group_width).zip(out.chunks_mut(group_width)).enumerate();
+            groups.map(move |(kv_head, (heads, out))| {
+                let visible = window.map_or(0, |window| (position + 1).saturating_sub(window))..position + 1;
+                Query { cache, place, kv_head, visible, heads, out }
+            })
+        }));
+    }
+
+    /// Makes a token's queries ready in place, and returns the keys and values that it adds to the cache, if any.
+    fn prepare<A: Arithmetic>(&self, heads: Heads, row: &mut [f32], position: usize) -> Vec<f32> {
+        let (queries, rest) = row.split_at_mut(heads.query * heads.size);
+        let mut stored = rest.repeat(if self.form.projected == Projected::KeysAsValues { 2 } else { 1 });
+        let half = stored.len() / 2;
+        let (keys, values) = stored.split_at_mut(half);
+        if let Some((query_norm, key_norm)) = self.qk_norm {
+            for (all, norm) in [(&mut *queries, query_norm), (&mut *keys, key_norm)] {
+                all.chunks_mut(heads.size).for_each(|head| A::normalize(head, Some(&norm.weights), norm.epsilon));
+            }
+            if self.form.norms_values {
+                values.chunks_mut(heads.size).for_each(|head| A::normalize(head, None, key_norm.epsilon));
+            }
+        }
+        A::rotate(self.rope, queries, heads.size, position);
+        A::rotate(self.rope, keys, heads.size, position);
+        let growth = self.form.query_growth.map_or(0.0, |(rate, tokens)| rate * ((position / tokens) as f32).ln_1p());
+        queries.iter_mut().for_each(|value| *value *= self.form.query_gain * (1.0 + growth));
+        stored
+    }
+}
