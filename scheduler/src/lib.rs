@@ -6,11 +6,13 @@
 //!
 //! This crate knows nothing of devices, threads, text or clocks.
 
+mod cache;
 mod pages;
 mod plan;
 mod scheduler;
 mod sequence;
 
+pub use cache::Window;
 pub use pages::{PAGE_TOKENS, PageId};
 pub use plan::{Entry, Inputs, Pick, StepPlan, Verdict};
 pub use scheduler::{Limits, Scheduler};

@@ -23,7 +23,7 @@ pub(crate) enum Prefix {
 }
 
 /// What a full page holds. Lookups compare the tokens themselves, so a hash collision cannot cause a hit.
-type Key = (Prefix, [u32; PAGE_TOKENS]);
+pub(crate) type Key = (Prefix, [u32; PAGE_TOKENS]);
 
 #[derive(Clone, Default)]
 struct Page {
@@ -54,6 +54,10 @@ impl Pages {
         }
     }
 
+    pub fn count(&self) -> usize {
+        self.pages.len()
+    }
+
     pub fn available(&self) -> usize {
         self.free.len() + self.cached.len()
     }
@@ -77,15 +81,9 @@ impl Pages {
         id
     }
 
-    /// The pages that hold the longest cached prefix of `tokens` under `salt`, and that prefix.
-    pub fn find(&self, salt: u128, tokens: &[u32]) -> (Vec<PageId>, Prefix) {
-        let (mut hits, mut prefix) = (Vec::new(), Prefix::Empty(salt));
-        for &page_tokens in tokens.as_chunks().0 {
-            let Some(&(id, longer)) = self.index.get(&(prefix, page_tokens)) else { break };
-            hits.push(id);
-            prefix = longer;
-        }
-        (hits, prefix)
+    /// The page that holds `key`, and the prefix that ends with it.
+    pub fn find(&self, key: &Key) -> Option<(PageId, Prefix)> {
+        self.index.get(key).copied()
     }
 
     /// Adds a user to a page that [`find`](Self::find) gave.
@@ -97,11 +95,10 @@ impl Pages {
         page.users += 1;
     }
 
-    /// Lets others find page `id`, which holds `tokens` after `prefix`, and returns the prefix that ends with it.
+    /// Lets others find page `id`, which holds `key`, and returns the prefix that ends with it.
     ///
     /// It replaces a page with the same content, so that a chain is as recent as its latest user.
-    pub fn publish(&mut self, id: PageId, prefix: Prefix, tokens: [u32; PAGE_TOKENS]) -> Prefix {
-        let key = (prefix, tokens);
+    pub fn publish(&mut self, id: PageId, key: Key) -> Prefix {
         self.clock += 1;
         self.pages[id.0 as usize].key = Some(key);
         let (holder, longer) = self.index.entry(key).or_insert((id, Prefix::Named(self.clock)));

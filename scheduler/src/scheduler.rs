@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use crate::pages::Pages;
+use crate::cache::{Cache, Held};
 use crate::sequence::{Sequence, Table};
-use crate::{Entry, Inputs, PAGE_TOKENS, PageId, Pick, Prompt, SequenceId, StepPlan, Verdict};
+use crate::{Entry, Inputs, PAGE_TOKENS, PageId, Pick, Prompt, SequenceId, StepPlan, Verdict, Window};
 
 /// What the device can hold.
 #[derive(Clone, Copy, Debug)]
@@ -28,6 +28,9 @@ pub struct Limits {
 /// preempted: it waits at the head of the queue, then recomputes what the prefix cache has lost. So the oldest
 /// sequence always advances, and nobody starves. A step's cost does not depend on how many wait.
 ///
+/// In a [`Window`] a sequence claims only a window's worth of pages. A chunk borrows more for its step, as far as
+/// they are available, and pages are given back only behind tokens that a completed step has accepted.
+///
 /// A page can be shared as soon as the chunk that fills it is planned, so prompts that arrive together pay for a
 /// common prefix once. The device must therefore store a step's keys and values before it attends to them, unless
 /// every entry of the step has a single token.
@@ -37,7 +40,7 @@ pub struct Scheduler<T> {
     /// Oldest first, and all older than any that wait.
     running: Vec<SequenceId>,
     waiting: BTreeSet<SequenceId>,
-    pages: Pages,
+    cache: Cache,
     in_flight: VecDeque<Flight>,
     preemptions: u64,
 }
@@ -46,7 +49,7 @@ pub struct Scheduler<T> {
 struct Flight {
     entries: Vec<Entry>,
     /// The pages of sequences that have ended, which this step may still touch.
-    orphans: Vec<Vec<PageId>>,
+    orphans: Vec<Vec<Held>>,
 }
 
 /// What a step can still take.
@@ -59,6 +62,11 @@ struct Budget {
 impl<T> Scheduler<T> {
     /// A scheduler with every page free.
     pub fn new(limits: Limits) -> Self {
+        Self::with_windows(limits, &[])
+    }
+
+    /// The same for a cache with further groups of pages, beside the one of `limits` that keeps every position.
+    pub fn with_windows(limits: Limits, windows: &[Window]) -> Self {
         let sequences = limits.sequences.min(limits.step_tokens).min(limits.step_picks);
         assert!(sequences > 0, "a step holds at least one sequence");
         Self {
@@ -66,7 +74,7 @@ impl<T> Scheduler<T> {
             sequences: Table::new(),
             running: Vec::new(),
             waiting: BTreeSet::new(),
-            pages: Pages::new(limits.pages),
+            cache: Cache::new(limits.pages, windows),
             in_flight: VecDeque::new(),
             preemptions: 0,
         }
@@ -81,7 +89,7 @@ impl<T> Scheduler<T> {
     pub fn add_salted(&mut self, prompt: Prompt, salt: u128, job: T) -> SequenceId {
         assert!(!prompt.tokens.is_empty() && prompt.has_work(), "a sequence has a pick to make");
         let sequence = Sequence::new(prompt, salt, job);
-        assert!(sequence.max_positions <= self.limits.pages * PAGE_TOKENS, "a sequence fits the cache alone");
+        assert!(self.cache.fits(sequence.max_positions), "a sequence fits the cache alone");
         let id = self.sequences.insert(sequence);
         self.waiting.insert(id);
         id
@@ -96,8 +104,8 @@ impl<T> Scheduler<T> {
             self.waiting.remove(&id);
         }
         match self.in_flight.back_mut() {
-            Some(flight) if sequence.steps_in_flight > 0 => flight.orphans.push(sequence.pages),
-            _ => self.pages.release(&sequence.pages),
+            Some(flight) if sequence.steps_in_flight > 0 => flight.orphans.push(sequence.held),
+            _ => self.cache.release(&sequence.held),
         }
         Some(sequence.job)
     }
@@ -129,22 +137,20 @@ impl<T> Scheduler<T> {
     /// Gives `None` if there is nothing to run, or if a step in flight must complete first: because two are in
     /// flight, because it verifies drafts, or because somebody must be preempted.
     pub fn schedule(&mut self) -> Option<StepPlan> {
-        let mut pages_short: usize = self.running.iter().map(|&id| self.sequences[id].pages_short()).sum();
+        let is_short = self.is_short();
         if let Some(flight) = self.in_flight.front()
-            && (self.in_flight.len() > 1
-                || pages_short > self.pages.available()
-                || flight.entries.iter().any(|entry| entry.drafts > 0))
+            && (self.in_flight.len() > 1 || is_short || flight.entries.iter().any(|entry| entry.drafts > 0))
         {
             return None;
         }
         let mut plan = StepPlan { entries: Vec::with_capacity(self.running.len()), ..StepPlan::default() };
-        let is_short = pages_short > self.pages.available();
-        while pages_short > self.pages.available() {
-            pages_short -= self.preempt_youngest();
+        while is_short && self.is_short() {
+            self.preempt_youngest();
         }
         for &id in &self.running {
             let sequence = &mut self.sequences[id];
-            sequence.grow(sequence.ready().end, &mut self.pages);
+            let ready = sequence.ready();
+            self.cache.claim(&mut sequence.held, &ready);
         }
 
         // One token and one pick are held back for each running sequence until its turn.
@@ -176,9 +182,15 @@ impl<T> Scheduler<T> {
             history: &sequence.tokens,
             known: &sequence.tokens[entry.positions.start..end],
             drafts: &sequence.draft,
-            pages: &sequence.pages[..entry.positions.end.div_ceil(PAGE_TOKENS)],
+            pages: self.cache.groups[0].seen(&sequence.held[0], &entry.positions),
         };
         (inputs, &sequence.job)
+    }
+
+    /// The pages of such an entry in each window, from the first that its first token sees.
+    pub fn window_pages(&self, entry: &Entry) -> impl Iterator<Item = &[PageId]> {
+        let groups = self.cache.groups.iter().zip(&self.sequences[entry.id].held).skip(1);
+        groups.map(|(group, held)| group.seen(held, &entry.positions))
     }
 
     /// Records the oldest step in flight, and returns the jobs of the sequences that ended with it.
@@ -192,13 +204,15 @@ impl<T> Scheduler<T> {
             let Some(sequence) = self.sequences.get_mut(entry.id) else { continue };
             let goes_on = sequence.record(entry, &mut judge);
             if self.limits.prefix_cache {
-                sequence.publish(&mut self.pages);
+                sequence.publish(&mut self.cache);
             }
-            if !goes_on {
+            if goes_on {
+                self.cache.release_behind(&mut sequence.held, sequence.computed.min(entry.positions.end));
+            } else {
                 ended.extend(self.cancel(entry.id));
             }
         }
-        flight.orphans.iter().for_each(|pages| self.pages.release(pages));
+        flight.orphans.iter().for_each(|held| self.cache.release(held));
         ended
     }
 
@@ -227,9 +241,14 @@ impl<T> Scheduler<T> {
         self.preemptions
     }
 
-    /// Pages that are neither free nor merely cached.
+    /// Pages of all groups that are neither free nor merely cached.
     pub fn pages_in_use(&self) -> usize {
-        self.pages.in_use()
+        self.pages_in_use_by_group().sum()
+    }
+
+    /// The same for the group that keeps every position, and then for each window.
+    pub fn pages_in_use_by_group(&self) -> impl Iterator<Item = usize> {
+        self.cache.groups.iter().map(|group| group.pages.in_use())
     }
 
     /// Whether there is neither a sequence nor a step in flight.
@@ -240,51 +259,64 @@ impl<T> Scheduler<T> {
     /// Empties the prefix cache of an idle scheduler, whose pages something else has written.
     pub fn forget_pages(&mut self) {
         assert!(self.is_idle(), "no page is in use");
-        self.pages = Pages::new(self.limits.pages);
+        self.cache.clear();
     }
 
     /// Panics unless every page is accounted for. Takes time in proportion to the cache.
     pub fn audit(&self) {
-        let running = self.running.iter().map(|&id| &self.sequences[id].pages);
+        let running = self.running.iter().map(|&id| &self.sequences[id].held);
         let orphans = self.in_flight.iter().flat_map(|flight| &flight.orphans);
-        self.pages.audit(running.chain(orphans).flatten().copied());
+        let holders = running.chain(orphans);
+        for (index, group) in self.cache.groups.iter().enumerate() {
+            group.pages.audit(holders.clone().flat_map(|held| &held[index].pages).copied());
+        }
         assert!(self.running.iter().chain(self.waiting.first()).is_sorted(), "sequences run in order of arrival");
     }
 
-    /// Sends the youngest running sequence back to the queue, and returns the pages that it was short of.
-    fn preempt_youngest(&mut self) -> usize {
+    /// Whether a group lacks the pages that the running sequences need to go on.
+    fn is_short(&self) -> bool {
+        self.cache.groups.iter().enumerate().any(|(index, group)| {
+            let running = self.running.iter().map(|&id| &self.sequences[id]);
+            let short: usize = running.map(|sequence| group.short(&sequence.held[index], &sequence.ready())).sum();
+            short > group.pages.available()
+        })
+    }
+
+    /// Sends the youngest running sequence back to the queue.
+    fn preempt_youngest(&mut self) {
         let id = self.running.pop().expect("a sequence alone fits the cache");
         let sequence = &mut self.sequences[id];
-        let pages_short = sequence.pages_short();
-        self.pages.release(&std::mem::take(&mut sequence.pages));
+        self.cache.release(&std::mem::take(&mut sequence.held));
         sequence.computed = 0;
-        sequence.pages_awaited = 0;
+        sequence.pages_awaited.clear();
         sequence.draft.clear();
         self.waiting.insert(id);
         self.preemptions += 1;
-        pages_short
     }
 
-    /// Gives the head of the queue the pages for all its tokens, if there is room.
+    /// Gives the head of the queue the pages that it claims, if there is room.
     fn admit_oldest(&mut self, plan: &mut StepPlan) -> Option<SequenceId> {
         let id = *self.waiting.first()?;
-        let sequence = &mut self.sequences[id];
+        let (sequence, groups) = (&mut self.sequences[id], &self.cache.groups);
+        let lacks =
+            |awaited: &[usize]| groups.iter().zip(awaited).any(|(group, &pages)| group.pages.available() < pages);
         // A long prompt that cannot get in is not looked up again at every step.
-        if self.running.len() == self.limits.sequences || self.pages.available() < sequence.pages_awaited {
+        if self.running.len() == self.limits.sequences || lacks(&sequence.pages_awaited) {
             return None;
         }
         let skippable = if sequence.by_token { 0 } else { sequence.next_pick };
-        let (hits, prefix) = self.pages.find(sequence.salt, &sequence.tokens[..skippable]);
-        sequence.pages_awaited = sequence.pages_short() - hits.iter().filter(|&&hit| self.pages.is_in_use(hit)).count();
-        if self.pages.available() < sequence.pages_awaited {
+        let hit = self.cache.find(sequence.salt, &sequence.tokens[..skippable]);
+        let ready = hit.tokens..sequence.ready().end;
+        sequence.pages_awaited = groups.iter().zip(&hit.held).map(|(group, held)| group.cost(held, &ready)).collect();
+        if lacks(&sequence.pages_awaited) {
             return None;
         }
 
-        hits.iter().for_each(|&hit| self.pages.share(hit));
-        sequence.computed = hits.len() * PAGE_TOKENS;
-        sequence.published = (hits.len(), prefix);
-        sequence.pages = hits;
-        sequence.grow(sequence.ready().end, &mut self.pages);
+        self.cache.share(&hit.held);
+        sequence.computed = hit.tokens;
+        sequence.published = (hit.tokens / PAGE_TOKENS, hit.prefix);
+        sequence.held = hit.held;
+        self.cache.claim(&mut sequence.held, &ready);
         if !std::mem::replace(&mut sequence.started, true) {
             plan.started.push((id, sequence.computed));
         }
@@ -305,14 +337,14 @@ impl<T> Scheduler<T> {
             .min(sequence.max_positions)
             .min(ready.start + most_tokens)
             .min(sequence.next_pick + budget.picks)
-            .min((sequence.pages.len() + self.pages.available()) * PAGE_TOKENS);
+            .min(self.cache.reach(&sequence.held));
         let (drafts, picks) = (end.saturating_sub(ready.end), end.saturating_sub(sequence.next_pick));
         let first_pick = plan.entries.last().map_or(0, |entry| entry.picks.end);
         let picked = (ready.start == sequence.tokens.len()).then_some(sequence.last_pick);
         let positions = ready.start..end;
         plan.entries.push(Entry { id, positions, picked, drafts, picks: first_pick..first_pick + picks });
 
-        sequence.grow(end, &mut self.pages);
+        self.cache.grow(&mut sequence.held, end);
         sequence.draft.truncate(drafts);
         sequence.computed = end;
         sequence.next_pick += picks;
@@ -320,7 +352,7 @@ impl<T> Scheduler<T> {
         sequence.steps_in_flight += 1;
         // A lone token's page must wait until the step is complete: the step may turn out to be all lone tokens.
         if self.limits.prefix_cache && end - ready.start > 1 {
-            sequence.publish(&mut self.pages);
+            sequence.publish(&mut self.cache);
         }
         budget.tokens -= end - ready.start;
         budget.picks -= picks;

@@ -2,8 +2,9 @@
 
 use std::ops::{Index, IndexMut, Range};
 
-use crate::pages::{Pages, Prefix};
-use crate::{Entry, PAGE_TOKENS, PageId, Pick, Verdict};
+use crate::cache::{Cache, Held};
+use crate::pages::Prefix;
+use crate::{Entry, Pick, Verdict};
 
 /// Names a sequence. Ids are ordered by arrival and never used twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -51,11 +52,12 @@ pub(crate) struct Sequence<T> {
     pub by_token: bool,
     pub started: bool,
     pub paused: bool,
-    pub pages: Vec<PageId>,
-    /// How many of `pages` the prefix cache has been told of, and the prefix that they hold.
+    /// Its pages in each group, while it runs.
+    pub held: Vec<Held>,
+    /// How many of its pages the prefix cache has been told of, and the prefix that they hold.
     pub published: (usize, Prefix),
-    /// The available pages that it needed when it last failed to get in.
-    pub pages_awaited: usize,
+    /// The available pages that it needed in each group when it last failed to get in.
+    pub pages_awaited: Vec<usize>,
 }
 
 impl<T> Sequence<T> {
@@ -72,9 +74,9 @@ impl<T> Sequence<T> {
             by_token: prompt.by_token,
             started: false,
             paused: false,
-            pages: Vec::new(),
+            held: Vec::new(),
             published: (0, Prefix::Empty(salt)),
-            pages_awaited: 0,
+            pages_awaited: Vec::new(),
             tokens: prompt.tokens,
         }
     }
@@ -87,18 +89,6 @@ impl<T> Sequence<T> {
     /// Whether nothing is left to run but its latest token.
     pub fn is_decoding(&self) -> bool {
         self.computed + 1 >= self.tokens.len()
-    }
-
-    /// The pages that it lacks for the positions that are ready.
-    pub fn pages_short(&self) -> usize {
-        self.ready().end.div_ceil(PAGE_TOKENS).saturating_sub(self.pages.len())
-    }
-
-    /// Takes pages until it has those of `positions`.
-    pub fn grow(&mut self, positions: usize, pages: &mut Pages) {
-        while self.pages.len() * PAGE_TOKENS < positions {
-            self.pages.push(pages.allocate());
-        }
     }
 
     /// Takes the results of its entry in a completed step, and says whether it goes on.
@@ -122,11 +112,11 @@ impl<T> Sequence<T> {
     }
 
     /// Tells the prefix cache of each page that is full of known tokens.
-    pub fn publish(&mut self, pages: &mut Pages) {
+    pub fn publish(&mut self, cache: &mut Cache) {
         let (count, prefix) = &mut self.published;
         let full = self.tokens[..self.computed.min(self.tokens.len())].as_chunks().0;
         while let Some(&tokens) = full.get(*count) {
-            *prefix = pages.publish(self.pages[*count], *prefix, tokens);
+            *prefix = cache.publish(&self.held, *count, (*prefix, tokens));
             *count += 1;
         }
     }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use warpline_scheduler::{Limits, Prompt};
+use warpline_scheduler::{Limits, Prompt, Window};
 
 use crate::simulation::Simulation;
 
@@ -130,4 +130,37 @@ fn pages_of_a_cancelled_request_return_after_its_step() {
     assert_eq!(simulation.scheduler.pages_in_use(), 7);
     simulation.collect_until(0);
     assert_eq!(simulation.scheduler.pages_in_use(), 0);
+}
+
+/// A cache whose second group has a window of 33 tokens, which spans three pages.
+fn windowed(window_pages: usize) -> Simulation {
+    Simulation::with_windows(Limits { pages: 64, ..ROOMY }, &[Window::new(33, window_pages)])
+}
+
+#[test]
+fn a_window_holds_only_what_the_next_token_sees() {
+    let mut simulation = windowed(40);
+    simulation.add(prompt(0..200, 100));
+    while simulation.requests[0].next_position < 290 {
+        simulation.step();
+        let in_use: Vec<_> = simulation.scheduler.pages_in_use_by_group().collect();
+        // One more page is held for the step in flight.
+        assert!(simulation.requests[0].next_position == 200 || (in_use[0] >= 13 && in_use[1] <= 4), "{in_use:?}");
+    }
+}
+
+#[test]
+fn pages_behind_the_window_still_serve_prefixes() {
+    let mut simulation = windowed(40);
+    assert_eq!(cached_tokens(&mut simulation, prompt(0..200, 1)), 0);
+    assert_eq!(cached_tokens(&mut simulation, prompt(0..200, 1)), 192);
+    assert_eq!(cached_tokens(&mut simulation, prompt(0..70, 1)), 64);
+}
+
+#[test]
+fn a_hit_needs_the_whole_window_before_it() {
+    let mut simulation = windowed(3);
+    assert_eq!(cached_tokens(&mut simulation, prompt(0..200, 1)), 0);
+    assert_eq!(cached_tokens(&mut simulation, prompt(0..200, 1)), 192);
+    assert_eq!(cached_tokens(&mut simulation, prompt(0..190, 1)), 0);
 }

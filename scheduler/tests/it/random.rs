@@ -2,7 +2,7 @@
 
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
-use warpline_scheduler::{Limits, PAGE_TOKENS, Prompt};
+use warpline_scheduler::{Limits, PAGE_TOKENS, Prompt, Window};
 
 use crate::simulation::Simulation;
 
@@ -39,7 +39,7 @@ fn draft(simulation: &mut Simulation, rng: &mut StdRng) {
     drafts.into_iter().for_each(|(id, draft)| simulation.scheduler.propose(id, draft));
 }
 
-fn run(seed: u64) -> Simulation {
+fn run(seed: u64, windows: usize) -> Simulation {
     let rng = &mut StdRng::seed_from_u64(seed);
     let limits = Limits {
         pages: rng.random_range(1..20),
@@ -48,7 +48,11 @@ fn run(seed: u64) -> Simulation {
         step_picks: rng.random_range(1..20),
         prefix_cache: rng.random_bool(0.8),
     };
-    let mut simulation = Simulation::new(limits);
+    let mut window = |_| {
+        let tokens = rng.random_range(1..50);
+        Window::new(tokens, Window::pages_seen(tokens) + rng.random_range(0..12))
+    };
+    let mut simulation = Simulation::with_windows(limits, &(0..windows).map(&mut window).collect::<Vec<_>>());
     for _ in 0..150 {
         while rng.random_bool(0.1) {
             arrive(&mut simulation, limits.pages * PAGE_TOKENS, rng);
@@ -71,10 +75,20 @@ fn run(seed: u64) -> Simulation {
 
 #[test]
 fn every_request_ends_with_its_own_tokens_and_every_page_is_accounted_for() {
+    check(0);
+}
+
+#[test]
+fn the_same_holds_beside_windows() {
+    check(1);
+    check(2);
+}
+
+fn check(windows: usize) {
     let mut seen = [0; 4];
     for seed in 0..300 {
         println!("seed {seed}");
-        let simulation = run(seed);
+        let simulation = run(seed, windows);
         seen[0] += simulation.scheduler.preemptions() as usize;
         seen[1] += simulation.drafts_accepted;
         seen[2] += simulation.ended_in_flight;

@@ -1,8 +1,8 @@
 //! A step loop and a device, with a toy model whose next token depends on every token before it.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 
-use warpline_scheduler::{Limits, PAGE_TOKENS, PageId, Prompt, Scheduler, SequenceId, StepPlan, Verdict};
+use warpline_scheduler::{Limits, PAGE_TOKENS, PageId, Prompt, Scheduler, SequenceId, StepPlan, Verdict, Window};
 
 /// Stands for the keys and values of a position: a digest of all tokens up to it.
 fn digest(before: u64, token: u32) -> u64 {
@@ -31,7 +31,8 @@ pub struct Request {
 struct Step {
     /// For each pick, the digest that it was made from.
     picks: Vec<u64>,
-    pages: Vec<(SequenceId, PageId)>,
+    /// Each page that it touches, with its group.
+    pages: Vec<(SequenceId, (usize, PageId))>,
 }
 
 pub struct Simulation {
@@ -41,14 +42,21 @@ pub struct Simulation {
     pub drafts_accepted: usize,
     pub ended_in_flight: usize,
     limits: Limits,
-    memory: HashMap<(PageId, usize), u64>,
+    /// How far back each group sees.
+    windows: Vec<usize>,
+    memory: HashMap<((usize, PageId), usize), u64>,
     in_flight: VecDeque<Step>,
 }
 
 impl Simulation {
     pub fn new(limits: Limits) -> Self {
+        Self::with_windows(limits, &[])
+    }
+
+    pub fn with_windows(limits: Limits, windows: &[Window]) -> Self {
         Self {
-            scheduler: Scheduler::new(limits),
+            scheduler: Scheduler::with_windows(limits, windows),
+            windows: [usize::MAX].into_iter().chain(windows.iter().map(|window| window.tokens)).collect(),
             requests: Vec::new(),
             tokens_run: 0,
             drafts_accepted: 0,
@@ -168,7 +176,6 @@ impl Simulation {
         for entry in &plan.entries {
             let (inputs, &index) = self.scheduler.inputs(entry);
             let request = &self.requests[index];
-            let slot = |position: usize| (inputs.pages[position / PAGE_TOKENS], position % PAGE_TOKENS);
             let picked = entry.picked.map(|pick| next_token(self.in_flight.back().unwrap().picks[pick]));
             let run: Vec<u32> = inputs.known.iter().chain(&picked).chain(inputs.drafts).copied().collect();
             assert!(!request.paused);
@@ -178,24 +185,39 @@ impl Simulation {
             assert!(entry.drafts == 0 || entry.picks.len() == run.len());
             assert_eq!(entry.picks.start, step.picks.len());
 
-            let mut state = 0;
-            for position in 0..entry.positions.start {
-                state = self.memory[&slot(position)];
-                assert_eq!(state, request.digests[position], "a page holds the sequence's own prefix");
-                assert!(!lone_writes.contains(&slot(position)), "a step of lone tokens does not read its own writes");
+            let groups = [inputs.pages].into_iter().chain(self.scheduler.window_pages(entry));
+            for (group, pages) in groups.enumerate() {
+                let first_seen = (entry.positions.start + 1).saturating_sub(self.windows[group]);
+                let slot = |position: usize| {
+                    ((group, pages[position / PAGE_TOKENS - first_seen / PAGE_TOKENS]), position % PAGE_TOKENS)
+                };
+                for position in first_seen..entry.positions.start {
+                    assert_eq!(
+                        self.memory[&slot(position)],
+                        request.digests[position],
+                        "a page holds the sequence's own prefix"
+                    );
+                    assert!(
+                        !lone_writes.contains(&slot(position)),
+                        "a step of lone tokens does not read its own writes"
+                    );
+                }
+                let mut state = entry.positions.start.checked_sub(1).map_or(0, |last| request.digests[last]);
+                for (position, &token) in entry.positions.clone().zip(&run) {
+                    let mut touched = self.in_flight.iter().chain(Some(&step)).flat_map(|step| &step.pages);
+                    assert!(
+                        !touched.any(|&(id, page)| page == slot(position).0 && id != entry.id),
+                        "a page has one writer"
+                    );
+                    state = digest(state, token);
+                    self.memory.insert(slot(position), state);
+                    lone_writes.extend((tokens == plan.entries.len()).then(|| slot(position)));
+                    step.picks
+                        .extend((group == 0 && position + entry.picks.len() >= entry.positions.end).then_some(state));
+                }
+                assert_eq!(pages.iter().collect::<HashSet<_>>().len(), pages.len(), "a run's pages differ");
+                step.pages.extend(pages.iter().map(|&page| (entry.id, (group, page))));
             }
-            for (position, token) in entry.positions.clone().zip(run) {
-                let mut touched = self.in_flight.iter().chain(Some(&step)).flat_map(|step| &step.pages);
-                assert!(
-                    !touched.any(|&(id, page)| page == slot(position).0 && id != entry.id),
-                    "a page has one writer"
-                );
-                state = digest(state, token);
-                self.memory.insert(slot(position), state);
-                lone_writes.extend((tokens == plan.entries.len()).then(|| slot(position)));
-                step.picks.extend((position + entry.picks.len() >= entry.positions.end).then_some(state));
-            }
-            step.pages.extend(inputs.pages.iter().map(|&page| (entry.id, page)));
         }
         assert!(step.picks.len() <= self.limits.step_picks);
         self.in_flight.push_back(step);
