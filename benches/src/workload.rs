@@ -98,8 +98,14 @@ impl Workload {
             Some(format!("it needs a context of {length} tokens, and the model has {}{fix}", info.max_model_len))
         } else if batch > info.max_num_seqs {
             Some(format!("{} sequences may run at once; try --max-num-seqs {batch}", info.max_num_seqs))
-        } else if kv_tokens > info.kv_cache_tokens {
-            Some(format!("the KV cache holds {} tokens; try --kv-cache-tokens {kv_tokens}", info.kv_cache_tokens))
+        } else if !info.cache_holds(batch, length) {
+            let (held, short) = (info.kv_cache_tokens, kv_tokens > info.kv_cache_tokens);
+            let holds = if short {
+                format!("the KV cache holds {held} tokens")
+            } else {
+                "the KV cache's windows are too few".into()
+            };
+            Some(format!("{holds}; try --kv-cache-tokens {kv_tokens}"))
         } else {
             None
         }

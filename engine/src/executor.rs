@@ -1,6 +1,6 @@
 //! What the step loop needs from the devices, however many there are.
 
-use warpline_kernels::{Batch, KernelTime, Mask, Picked};
+use warpline_kernels::{KernelTime, Mask, Picked, Work};
 
 use crate::Result;
 
@@ -10,15 +10,15 @@ use crate::Result;
 /// nothing more can run.
 pub(crate) trait Executor {
     /// Queues the forward pass.
-    fn forward(&mut self, batch: &Batch) -> Result<()>;
+    fn forward(&mut self, work: &Work) -> Result<()>;
     /// Queues the picks of the step whose forward pass was queued last.
     fn sample(&mut self, masks: &[Mask]) -> Result<()>;
     /// Waits for the oldest step that was not yet collected.
     fn collect(&mut self) -> Result<Vec<Picked>>;
     /// Called about every 100 ms while there is no work: fails if a rank has been lost.
     fn check_idle(&mut self) -> Result<()>;
-    /// Times the kernels of `batch` on rank 0. No step may be in flight.
-    fn profile(&mut self, batch: &Batch) -> Result<Vec<KernelTime>>;
+    /// Times the kernels of `work` on rank 0. No step may be in flight.
+    fn profile(&mut self, work: &Work) -> Result<Vec<KernelTime>>;
     /// Measures rank 0's read bandwidth. No step may be in flight.
     fn read_ceiling_gb_s(&mut self) -> Result<f64>;
     /// Gives an executor that watches its devices the way to report a failure while one of its calls is stuck.

@@ -8,6 +8,7 @@
 //! ```
 #![warn(missing_docs)]
 
+mod caches;
 mod config;
 mod engine;
 mod error;

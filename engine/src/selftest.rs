@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use serde_json::json;
 use warpline_kernels::selftest::{self as kernel_checks, Check};
-use warpline_kernels::{Backend, Batch, KvDtype, Pick, Picked, Reference, Sampling, Sequence, Token};
-use warpline_models::{Checkpoint, NoProgress, Scheme, Shard};
+use warpline_kernels::{Backend, Batch, KvDtype, Pick, Picked, Reference, Sampling, Sequence, Token, Work};
+use warpline_models::{Model, NoProgress, Scheme, Shard};
 
+use crate::caches::Caches;
 use crate::executor::Executor;
-use crate::ranks::{self, Layout, Opened, Rank, Seat};
+use crate::ranks::{self, Layout, Opened, Rank, Seat, Started};
 use crate::{Config, DeviceChoice, Result};
 
 const VOCABULARY: usize = 1000;
@@ -20,8 +21,8 @@ const SEQUENCES: usize = 3;
 const STEPS: [[usize; SEQUENCES]; 8] =
     [[70, 5, 0], [7, 1, 18], [1, 1, 1], [1, 1, 1], [1, 0, 0], [1, 0, 0], [1, 0, 0], [1, 0, 0]];
 
-/// Most cases share one shape, since each shape costs a round of compiling.
-const CASES: [(&str, &str, Option<Scheme>, KvDtype); 8] = [
+/// Cases share a shape where they can, since each shape costs a round of compiling.
+const CASES: [(&str, &str, Option<Scheme>, KvDtype); 14] = [
     ("llama", "bf16", None, KvDtype::Bf16),
     ("mistral", "bf16", None, KvDtype::Bf16),
     ("qwen2", "bf16", None, KvDtype::Bf16),
@@ -30,6 +31,12 @@ const CASES: [(&str, &str, Option<Scheme>, KvDtype); 8] = [
     ("llama", "fp8", Some(Scheme::Fp8), KvDtype::Bf16),
     ("llama", "int4", Some(Scheme::Int4), KvDtype::Bf16),
     ("llama", "fp8 KV", None, KvDtype::Fp8),
+    ("ministral3", "bf16", None, KvDtype::Bf16),
+    ("smollm3", "bf16", None, KvDtype::Bf16),
+    ("phi3", "bf16", None, KvDtype::Bf16),
+    ("gemma3_text", "bf16", None, KvDtype::Bf16),
+    ("gemma4_text", "bf16", None, KvDtype::Bf16),
+    ("gemma4_unified_text", "bf16", None, KvDtype::Bf16),
 ];
 
 /// The mean and the largest error allowed in a log-probability. A GPU rounds activations to bf16 about ten times on
@@ -80,10 +87,11 @@ pub fn selftest(config: &Config, report: &mut dyn FnMut(Check)) -> Result<()> {
 type Outcome = std::result::Result<String, String>;
 
 fn check_model(config: &Config, family: &str) -> Result<Outcome> {
-    let checkpoint = tiny_model(family)?;
+    let model = tiny_model(family)?;
     let seat = Seat::alone(None, None);
-    let mut reference = Rank::alone(Reference::default(), config, Shard::WHOLE, seat, &checkpoint, &NoProgress)?;
-    let mut executor = ranks::start(config, &checkpoint, &NoProgress)?.executor;
+    let mut reference = Rank::alone(Reference::default(), config, Shard::WHOLE, seat, &model, &NoProgress)?;
+    let Started { mut executor, caches, .. } = ranks::start(config, &model, &NoProgress)?;
+    let run = |executor: &mut dyn Executor, feed_back| run(executor, &caches, feed_back);
     let (expected, scored) = (run(&mut reference, false)?, run(&mut *executor, false)?);
     if config.device == DeviceChoice::Cpu {
         return Ok(compare(&scored, &expected, CPU_TOLERANCE));
@@ -91,7 +99,7 @@ fn check_model(config: &Config, family: &str) -> Result<Outcome> {
     let agreement = compare(&scored, &expected, GPU_TOLERANCE);
     let generated = run(&mut *executor, true)?;
     drop(executor);
-    let mut eager = ranks::start(&Config { no_graphs: true, ..config.clone() }, &checkpoint, &NoProgress)?.executor;
+    let mut eager = ranks::start(&Config { no_graphs: true, ..config.clone() }, &model, &NoProgress)?.executor;
     let tokens = |picks: Vec<Picked>| picks.into_iter().map(|pick| pick.token).collect::<Vec<_>>();
     if tokens(run(&mut *eager, true)?) != tokens(generated) {
         return Ok(Err("the tokens with graphs differ from those without".to_owned()));
@@ -99,19 +107,36 @@ fn check_model(config: &Config, family: &str) -> Result<Outcome> {
     Ok(agreement.map(|errors| format!("{errors}; the same tokens without graphs")))
 }
 
-fn tiny_model(family: &str) -> Result<Checkpoint> {
-    let config = json!({
+fn tiny_model(family: &str) -> Result<Model> {
+    let mut config = json!({
         "model_type": family, "num_hidden_layers": 2, "hidden_size": 256, "intermediate_size": 384,
-        "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": if family == "qwen3" { 128 } else { 64 },
-        "vocab_size": VOCABULARY, "max_position_embeddings": CONTEXT_TOKENS, "tie_word_embeddings": family == "qwen3",
-        "sliding_window": (family == "mistral").then_some(24),
+        "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64, "vocab_size": VOCABULARY,
+        "max_position_embeddings": CONTEXT_TOKENS, "sliding_window": 24,
     });
-    Ok(Checkpoint::random(&config.to_string())?)
+    let sliding_and_full = ["sliding_attention", "full_attention"];
+    let own = match family {
+        "qwen3" => json!({"head_dim": 128, "tie_word_embeddings": true}),
+        "smollm3" => json!({"no_rope_layers": [1, 0]}),
+        "phi3" => json!({"head_dim": 96, "partial_rotary_factor": 0.5}),
+        "gemma3_text" => json!({"head_dim": 256, "layer_types": sliding_and_full, "query_pre_attn_scalar": 200}),
+        "gemma4_text" => json!({
+            "head_dim": 256, "num_hidden_layers": 4, "layer_types": sliding_and_full.repeat(2),
+            "num_kv_shared_layers": 2, "hidden_size_per_layer_input": 64,
+        }),
+        "gemma4_unified_text" => json!({
+            "head_dim": 256, "attention_k_eq_v": true, "num_global_key_value_heads": 1, "final_logit_softcapping": 10,
+        }),
+        _ => json!({}),
+    };
+    for (key, value) in own.as_object().into_iter().flatten() {
+        config[key] = value.clone();
+    }
+    Ok(Model::random(&config.to_string())?)
 }
 
 /// Runs [`STEPS`], each queued before the last is read, and returns a pick for every token. The tokens are fixed,
 /// unless `feed_back` has a sequence that decodes take its last pick from the device.
-fn run(executor: &mut dyn Executor, feed_back: bool) -> Result<Vec<Picked>> {
+fn run(executor: &mut dyn Executor, caches: &Caches, feed_back: bool) -> Result<Vec<Picked>> {
     let sampling = Arc::new(Sampling { logprobs: Some(0), ..Sampling::default() });
     let token_at = |sequence: usize, position: usize| ((position * position + 37 * sequence + 11) % VOCABULARY) as u32;
     let (mut lengths, mut last_picks, mut picked) = ([0; SEQUENCES], [0; SEQUENCES], Vec::new());
@@ -134,7 +159,13 @@ fn run(executor: &mut dyn Executor, feed_back: bool) -> Result<Vec<Picked>> {
             lengths[index] += count;
             last_picks[index] = batch.pick_count() as u32 - 1;
         }
-        executor.forward(&batch)?;
+        let mut work = Work::from(batch);
+        for window in &caches.windows {
+            let first_page = |start: usize| (start + 1).saturating_sub(window.tokens) / warpline_kernels::PAGE_TOKENS;
+            work.windows
+                .push(work.batch.sequences.iter().map(|run| run.pages[first_page(run.start)..].to_vec()).collect());
+        }
+        executor.forward(&work)?;
         executor.sample(&[])?;
         if number > 0 {
             picked.extend(executor.collect()?);
@@ -166,7 +197,8 @@ mod tests {
 
     fn scores(family: &str, quant: Option<Scheme>) -> Vec<Picked> {
         let config = Config { device: DeviceChoice::Cpu, threads: Some(1), quant, ..Config::default() };
-        run(&mut *ranks::start(&config, &tiny_model(family).unwrap(), &NoProgress).unwrap().executor, false).unwrap()
+        let mut started = ranks::start(&config, &tiny_model(family).unwrap(), &NoProgress).unwrap();
+        run(&mut *started.executor, &started.caches, false).unwrap()
     }
 
     #[test]

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use warpline_kernels::Device;
 
+use crate::caches::Caches;
 use crate::queue::{Load, Queue};
 
 /// What was loaded, and the limits that came of it.
@@ -33,22 +34,24 @@ pub struct Info {
     pub vocabulary: usize,
     /// The tokens that end a reply.
     pub eos_token_ids: Vec<u32>,
-    /// The tokens that the KV cache holds.
+    /// The tokens that the KV cache holds. Layers with a window keep only the latest of each sequence.
     pub kv_cache_tokens: usize,
     /// The weights that a step reads, over all ranks.
     pub step_weight_bytes: usize,
     /// The keys and values of one token.
     pub kv_bytes_per_token: usize,
-    /// The sliding window of each layer.
-    pub(crate) windows: Vec<Option<usize>>,
+    pub(crate) caches: Caches,
 }
 
 impl Info {
     /// The keys and values that a step must read for these positions of one sequence.
     pub fn kv_bytes_read(&self, positions: Range<usize>) -> usize {
-        let first_seen = |window: usize| (positions.start + 1).saturating_sub(window);
-        let unseen: usize = self.windows.iter().flatten().copied().map(first_seen).sum();
-        positions.end * self.kv_bytes_per_token - unseen * self.kv_bytes_per_token / self.windows.len()
+        self.caches.bytes_read(positions)
+    }
+
+    /// Whether the KV cache has room for so many sequences of this length at once.
+    pub fn cache_holds(&self, sequences: usize, tokens: usize) -> bool {
+        self.caches.hold(sequences, tokens)
     }
 }
 
@@ -59,7 +62,7 @@ pub struct Stats {
     pub running: usize,
     /// Requests that have not started, or were preempted.
     pub waiting: usize,
-    /// Pages of live requests; cached pages do not count.
+    /// Pages of live requests, in all cache groups; cached pages do not count.
     pub kv_pages_in_use: usize,
     /// Steps run.
     pub steps: u64,

@@ -1,49 +1,39 @@
 //! The forward pass, and the weights and buffers that it runs on.
 
-use warpline_kernels::Input::{Normed, Plain};
-use warpline_kernels::Output::{Residual, Store, Sums};
-use warpline_kernels::{Attention, Backend, Heads, Limits};
+use warpline_kernels::Input::Plain;
+use warpline_kernels::Output::Sums;
+use warpline_kernels::{self as kernels, Addend, Backend, Heads, Limits, Update};
 
-use crate::config::Rope;
-use crate::loader::Loader;
-use crate::shard::Slices;
-use crate::{Checkpoint, Progress, Quantize, Result, Shard};
+use crate::blocks::{Block, LayerInputs, Needs, Pass};
+use crate::layout::{LayerGroup, Layout};
+use crate::loader::{EMBEDDING, HEAD, Loader};
+use crate::{Model, Progress, Quantize, Result, Shard};
 
 /// One rank's share of a model, on a backend.
 pub struct Decoder<B: Backend> {
     embedding: B::Matrix,
-    first_norm: B::Norm,
-    layers: Vec<Layer<B>>,
+    embedding_scale: f32,
+    layer_inputs: Option<LayerInputs<B>>,
+    first_norm: Option<B::Norm>,
+    blocks: Vec<Block<B>>,
     ropes: Vec<B::Rope>,
     /// `None` if the embedding table is the head too.
     head: Option<B::Matrix>,
-    slices: Slices,
-    ranks: usize,
+    logit_cap: Option<f32>,
+    pub(crate) groups: Vec<LayerGroup>,
+    needs: Needs,
+    layer_bytes: usize,
+    shard: Shard,
     hidden: usize,
     vocabulary: usize,
-}
-
-/// A norm goes with the update of the stream that it follows, so a layer ends with the next one's first norm.
-struct Layer<B: Backend> {
-    qkv: B::Matrix,
-    qk_norm: Option<(B::Norm, B::Norm)>,
-    /// An index into [`Decoder::ropes`].
-    rope: usize,
-    window: Option<usize>,
-    out: B::Matrix,
-    mlp_norm: B::Norm,
-    gate_up: B::Matrix,
-    down: B::Matrix,
-    next_norm: B::Norm,
 }
 
 /// The buffers of a forward pass.
 pub struct Scratch<B: Backend> {
     partial: B::Sums,
     stream: B::Stream,
-    qkv: B::Buffer,
-    attended: B::Buffer,
-    inner: B::Buffer,
+    buffers: Vec<B::Buffer>,
+    sums: Vec<B::Sums>,
     picks: B::Buffer,
     /// This rank's columns of the logits, if there are other ranks.
     logit_share: Option<B::Sums>,
@@ -59,137 +49,129 @@ impl<B: Backend> Scratch<B> {
 
 impl<B: Backend> Decoder<B> {
     /// Runs the step's tokens through the model, and leaves the logits of its picks in `s`.
-    pub fn forward(
+    pub(crate) fn run(
         &self,
         b: &mut B,
         step: &B::Step,
-        kv: &mut B::Kv,
+        caches: &mut [B::Kv],
         s: &mut Scratch<B>,
-    ) -> warpline_kernels::Result<()> {
-        b.embed(step, &self.embedding, self.slices.vocabulary.start, kv, &mut s.partial)?;
+    ) -> kernels::Result<()> {
+        let first_token = self.shard.rank * self.logit_share();
+        b.embed(step, &self.embedding, first_token, &mut caches[0], &mut s.partial)?;
         b.all_reduce(&mut s.partial)?;
-        b.start_stream(&s.partial, &self.first_norm, &mut s.stream)?;
 
-        let mut last_norm = &self.first_norm;
-        for (layer, w) in self.layers.iter().enumerate() {
-            let qk_norm = w.qk_norm.as_ref().map(|(query, key)| (query, key));
-            let attention = Attention { layer, rope: &self.ropes[w.rope], qk_norm, window: w.window };
-            b.linear(Normed(&s.stream), &w.qkv, Store(&mut s.qkv))?;
-            b.attention(step, &mut s.qkv, attention, kv, &mut s.attended)?;
-            self.add_product(b, &s.attended, &w.out, &w.mlp_norm, &mut s.partial, &mut s.stream)?;
-            b.linear(Normed(&s.stream), &w.gate_up, Store(&mut s.inner))?;
-            self.add_product(b, &s.inner, &w.down, &w.next_norm, &mut s.partial, &mut s.stream)?;
-            last_norm = &w.next_norm;
-        }
-
-        b.select_picks(step, &s.stream, last_norm, &mut s.picks)?;
-        let Some(share) = &mut s.logit_share else {
-            return b.linear(Plain(&s.picks), self.head(), Sums(&mut s.logits));
+        let Scratch { partial, stream, buffers, sums, .. } = s;
+        let pass =
+            &mut Pass { b, step, caches, ropes: &self.ropes, stream, partial, buffers, sums, ranks: self.shard.ranks };
+        let start = |pass: &mut Pass<B>, norm| {
+            pass.b.update_stream(Addend::Sums(pass.partial), Update::starting(self.embedding_scale, norm), pass.stream)
         };
-        b.linear(Plain(&s.picks), self.head(), Sums(share))?;
-        b.all_gather(share, &mut s.logits)
-    }
-
-    /// `stream += matrix · input`, where each rank holds some columns of the matrix.
-    fn add_product(
-        &self,
-        b: &mut B,
-        input: &B::Buffer,
-        matrix: &B::Matrix,
-        norm: &B::Norm,
-        partial: &mut B::Sums,
-        stream: &mut B::Stream,
-    ) -> warpline_kernels::Result<()> {
-        if self.ranks == 1 {
-            return b.linear(Plain(input), matrix, Residual(stream, norm));
+        if let Some(layer_inputs) = &self.layer_inputs {
+            start(pass, None)?;
+            layer_inputs.forward(pass, first_token)?;
         }
-        b.linear(Plain(input), matrix, Sums(partial))?;
-        b.all_reduce(partial)?;
-        b.add_to_stream(partial, norm, stream)
+        start(pass, self.first_norm.as_ref())?;
+        self.blocks.iter().try_for_each(|block| block.forward(pass))?;
+
+        let final_norm = self.blocks.last().and_then(|block| block.next.as_ref()).expect("a model ends in a norm");
+        b.select_picks(step, &s.stream, final_norm, &mut s.picks)?;
+        b.linear(Plain(&s.picks), self.head(), Sums(s.logit_share.as_mut().unwrap_or(&mut s.logits)))?;
+        if let Some(share) = &s.logit_share {
+            b.all_gather(share, &mut s.logits)?;
+        }
+        self.logit_cap.map_or(Ok(()), |cap| b.cap_logits(&mut s.logits, cap))
     }
 
-    /// Reads one rank's weights, a matrix at a time, and hands them to the backend.
-    pub fn load(
+    /// Reads one rank's weights, a matrix at a time, for sequences of up to `context_tokens`.
+    pub(crate) fn load_for(
         b: &mut B,
-        checkpoint: &Checkpoint,
-        shard: Shard,
-        quantize: Quantize,
+        model: &Model,
+        (shard, quantize): (Shard, Quantize),
+        context_tokens: usize,
         progress: &dyn Progress,
     ) -> Result<Self> {
-        let config = checkpoint.config();
-        let slices = config.slices(shard)?;
-        let loader = Loader::start(checkpoint, shard, quantize, progress)?;
-        // The largest tensors go first: one is both mapped and copied for a moment, while little else is held.
-        let (embedding, head) = loader.embedding_and_head(b)?;
-
-        let mut distinct_ropes: Vec<&Rope> = Vec::new();
-        let mut layers = Vec::new();
-        for (index, attention) in config.attention.iter().enumerate() {
-            if !distinct_ropes.contains(&&attention.rope) {
-                distinct_ropes.push(&attention.rope);
-            }
-            let norm = |b: &mut B, name, width| loader.norm(b, &format!("model.layers.{index}.{name}"), width);
-            let head_norm = |b: &mut B, name| config.qk_norm.then(|| norm(b, name, config.heads.size)).transpose();
-            let next_norm = match index + 1 {
-                next if next < config.layers => format!("model.layers.{next}.input_layernorm"),
-                _ => "model.norm".to_owned(),
-            };
-            let [qkv, out, gate_up, down] = loader.layer(b, index)?;
-            layers.push(Layer {
-                qkv,
-                qk_norm: head_norm(b, "self_attn.q_norm")?.zip(head_norm(b, "self_attn.k_norm")?),
-                rope: distinct_ropes.iter().take_while(|&&rope| *rope != attention.rope).count(),
-                window: attention.window,
-                out,
-                mlp_norm: norm(b, "post_attention_layernorm", config.hidden)?,
-                gate_up,
-                down,
-                next_norm: loader.norm(b, &next_norm, config.hidden)?,
-            });
+        let (settings, source, spec) = (&model.settings, &model.source, &model.settings.spec);
+        model.split(shard.ranks)?;
+        assert!(shard.rank < shard.ranks, "a rank is below the number of ranks");
+        model.check(quantize)?;
+        let Layout { groups, places } = Layout::new(spec, shard, context_tokens)?;
+        if shard.rank == 0 {
+            quantize.warn_of_substitutes(&model.input_widths());
         }
+        progress.start("Loading weights", model.weight_bytes(shard, quantize) as u64);
+        let loader = &mut Loader {
+            b,
+            settings,
+            source,
+            shard,
+            quantize,
+            context_tokens,
+            progress,
+            ropes: Vec::new(),
+            layer_bytes: 0,
+        };
 
-        let ropes = distinct_ropes.iter().map(|rope| b.load_rope(&rope.frequencies, rope.magnitude));
+        // The largest tensors go first: one is both mapped and copied for a moment, while little else is held.
+        let (mut needs, mut places) = (Needs::default(), places.into_iter());
+        let (embedding, head) = if spec.tied_head { source.tie(EMBEDDING, HEAD) } else { (EMBEDDING, Some(HEAD)) };
+        let layer_inputs =
+            spec.layer_inputs.as_ref().map(|all| LayerInputs::load(loader, &mut needs, all)).transpose()?;
+        let embedding = loader.table(embedding, spec.hidden)?;
+        let head = head.map(|head| loader.table(head, spec.hidden)).transpose()?;
+
+        let nexts = spec.blocks[1..].iter().map(|block| block.pre.as_ref()).chain([Some(&spec.final_norm)]);
+        let blocks = spec
+            .blocks
+            .iter()
+            .zip(nexts)
+            .map(|(block, next)| Block::load(loader, &mut needs, &mut places, block, next));
         Ok(Self {
-            ropes: ropes.collect::<warpline_kernels::Result<_>>()?,
+            blocks: blocks.collect::<Result<_>>()?,
             embedding,
-            first_norm: loader.norm(b, "model.layers.0.input_layernorm", config.hidden)?,
-            layers,
+            embedding_scale: spec.embedding_scale,
+            layer_inputs,
+            first_norm: spec.blocks[0].pre.as_ref().map(|norm| loader.norm(norm)).transpose()?,
+            ropes: loader.ropes.drain(..).map(|(_, rope)| rope).collect(),
             head,
-            slices,
-            ranks: shard.ranks,
-            hidden: config.hidden,
-            vocabulary: config.vocabulary,
+            logit_cap: spec.logit_cap,
+            groups,
+            needs,
+            layer_bytes: loader.layer_bytes,
+            shard,
+            hidden: spec.hidden,
+            vocabulary: spec.vocabulary,
         })
     }
 
     /// Allocates the buffers for any step within `limits`.
     pub fn scratch(&self, b: &mut B, limits: &Limits) -> Result<Scratch<B>> {
         let Limits { tokens, picks, .. } = *limits;
-        let share = self.vocabulary.div_ceil(self.ranks);
         Ok(Scratch {
             partial: b.new_sums(tokens, self.hidden)?,
             stream: b.new_stream(tokens, self.hidden)?,
-            qkv: b.new_buffer(tokens, self.heads().qkv_width())?,
-            attended: b.new_buffer(tokens, self.slices.query.len())?,
-            inner: b.new_buffer(tokens, self.slices.intermediate.len())?,
+            buffers: self.needs.new_buffers(b, tokens)?,
+            sums: self.needs.new_sums(b, tokens)?,
             picks: b.new_buffer(picks, self.hidden)?,
-            logit_share: (self.ranks > 1).then(|| b.new_sums(picks, share)).transpose()?,
+            logit_share: (self.shard.ranks > 1).then(|| b.new_sums(picks, self.logit_share())).transpose()?,
             logits: b.new_sums(picks, self.vocabulary)?,
         })
     }
 
     /// This rank's attention heads.
     pub fn heads(&self) -> Heads {
-        self.slices.heads
+        self.groups[0].group.heads
     }
 
-    /// The bytes of weights that this rank reads in a step: all but the embedding table.
+    /// The bytes of weights that this rank reads in a step: all but the embedding tables.
     pub fn step_bytes(&self) -> usize {
-        let layers = self.layers.iter().flat_map(|w| [&w.qkv, &w.out, &w.gate_up, &w.down]);
-        layers.chain([self.head()]).map(B::matrix_bytes).sum()
+        self.layer_bytes + B::matrix_bytes(self.head())
     }
 
     fn head(&self) -> &B::Matrix {
         self.head.as_ref().unwrap_or(&self.embedding)
+    }
+
+    fn logit_share(&self) -> usize {
+        self.vocabulary.div_ceil(self.shard.ranks)
     }
 }

@@ -81,7 +81,7 @@ impl JsonFile {
     }
 
     pub fn fields(&self) -> Fields<'_> {
-        Fields { path: &self.path, prefix: String::new(), object: &self.object }
+        Fields { path: &self.path, prefix: String::new(), object: &self.object, defaults: None }
     }
 }
 
@@ -91,12 +91,22 @@ pub(crate) struct Fields<'a> {
     path: &'a Path,
     prefix: String,
     object: &'a Map<String, Value>,
+    defaults: Option<&'a Value>,
 }
 
 impl<'a> Fields<'a> {
+    /// The same object, in which a key that is missing has its value in `defaults`.
+    pub fn with_defaults(self, defaults: &'a Value) -> Self {
+        Self { defaults: Some(defaults), ..self }
+    }
+
+    fn find(&self, key: &str) -> Option<&'a Value> {
+        self.object.get(key).or_else(|| self.defaults?.get(key))
+    }
+
     /// Whether the key is there, even as null.
     pub fn has(&self, key: &str) -> bool {
-        self.object.contains_key(key)
+        self.find(key).is_some()
     }
 
     pub fn keys(&self) -> impl Iterator<Item = &'a str> + use<'a> {
@@ -104,13 +114,13 @@ impl<'a> Fields<'a> {
     }
 
     pub fn get(&self, key: &str) -> Option<&'a Value> {
-        self.object.get(key).filter(|value| !value.is_null())
+        self.find(key).filter(|value| !value.is_null())
     }
 
     /// An error that shows the value of `key`, then `why`.
     pub fn refuse(&self, key: &str, why: impl Display) -> Error {
         let show = |value: &Value| non_finite(value).map_or_else(|| value.to_string(), str::to_owned);
-        let mut value = self.object.get(key).map_or("missing".to_owned(), show);
+        let mut value = self.find(key).map_or("missing".to_owned(), show);
         if let Some((cut, _)) = value.char_indices().nth(120) {
             value.replace_range(cut.., "...");
         }
@@ -150,8 +160,12 @@ impl<'a> Fields<'a> {
     }
 
     pub fn object(&self, key: &str) -> Result<Option<Self>> {
-        let nested =
-            |object| Self { path: self.path, prefix: format!("{}{}.", self.prefix, key.escape_debug()), object };
+        let nested = |object| Self {
+            path: self.path,
+            prefix: format!("{}{}.", self.prefix, key.escape_debug()),
+            object,
+            defaults: None,
+        };
         Ok(self.typed(key, "an object", Value::as_object)?.map(nested))
     }
 }

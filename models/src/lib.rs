@@ -1,28 +1,37 @@
 //! Checkpoints, tokenizers, chat templates and the forward pass.
 //!
-//! [`Checkpoint::open`] finds a model in a folder, on the hub or among the `random:` shapes, and checks its
-//! [`Config`]. [`Decoder::load`] hands one rank's share of the weights to a backend, and [`Decoder::forward`] is the
-//! one forward pass that every family runs: read that first. A [`Tokenizer`] turns text and [`Chat`]s into ids.
+//! [`Model::open`] finds a model in a folder, on the hub or among the `random:` shapes. Its family turns its config
+//! into a list of blocks, and [`Decoder`] runs any such list: read `spec.rs` and `decoder.rs` first. A [`Program`] is
+//! one rank's decoder on a backend, with its buffers and caches. A [`Tokenizer`] turns text and [`Chat`]s into ids.
 //!
 //! A checkpoint means what it means to transformers, or it is refused with the reason. This crate knows nothing of
 //! requests, nor of which device it runs on.
 
+mod blocks;
 mod checkpoint;
 mod config;
 mod decoder;
 mod error;
+mod families;
 mod json;
+mod layout;
 mod loader;
+mod program;
 mod progress;
-mod quantized;
+mod quantize;
 mod shard;
+mod source;
+mod spec;
 mod text;
+mod uniform;
 
-pub use checkpoint::Checkpoint;
-pub use config::{Config, Family};
+pub use checkpoint::Model;
 pub use decoder::{Decoder, Scratch};
 pub use error::{Error, Result};
+pub use layout::LayerGroup;
+pub use program::Program;
 pub use progress::{NoProgress, Progress};
-pub use quantized::{Quantize, Scheme};
+pub use quantize::{Quantize, Scheme};
 pub use shard::Shard;
 pub use text::{Chat, Tokenizer};
+pub use uniform::{Checkpoint, Config, Family};

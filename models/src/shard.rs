@@ -5,7 +5,8 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 use warpline_kernels::Heads;
 
-use crate::{Config, Error, Result};
+use crate::spec::Linear;
+use crate::{Error, Result};
 
 /// One of the ranks over which a model is split.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -17,56 +18,83 @@ pub struct Shard {
 impl Shard {
     /// The only rank of a model that is not split.
     pub const WHOLE: Self = Self { rank: 0, ranks: 1 };
+
+    pub(crate) fn heads(self, Heads { query, kv, size }: Heads) -> Heads {
+        Heads { query: query / self.ranks, kv: kv.div_ceil(self.ranks), size }
+    }
+
+    /// This rank's values of the queries, and of the keys.
+    pub(crate) fn head_values(self, all: Heads) -> [Range<usize>; 2] {
+        let Heads { query, kv, size } = self.heads(all);
+        // With fewer KV heads than ranks, neighbours land on the same one.
+        [(self.rank * query, query), (self.rank * all.kv / self.ranks, kv)]
+            .map(|(first, count)| first * size..(first + count) * size)
+    }
+
+    pub(crate) fn of_width(self, width: usize) -> Range<usize> {
+        aligned_share(width, self.rank, self.ranks)
+    }
+
+    /// This rank's rows of a table with one for each token.
+    pub(crate) fn table(self, name: &str, vocabulary: usize, width: usize) -> Rectangle {
+        let share = vocabulary.div_ceil(self.ranks);
+        let rows = self.rank * share..vocabulary.min((self.rank + 1) * share);
+        Rectangle::rows(&Linear::new(name.to_owned(), vocabulary, width, false), rows)
+    }
+
+    /// Some columns of a layer. The ranks' results are summed, so only one of them may add the bias.
+    pub(crate) fn columns(self, linear: &Linear, columns: Range<usize>) -> Rectangle {
+        Rectangle { columns, bias: linear.bias && self.rank == 0, ..Rectangle::whole(linear) }
+    }
 }
 
-/// A rank's rows or columns along each dimension that is split.
+/// A rank's part of one tensor.
 #[derive(Clone, Debug)]
-pub(crate) struct Slices {
-    pub heads: Heads,
-    pub query: Range<usize>,
-    pub kv: Range<usize>,
-    pub intermediate: Range<usize>,
-    pub vocabulary: Range<usize>,
+pub(crate) struct Rectangle {
+    /// What the names of the layer's tensors start with.
+    pub name: String,
+    /// Outputs and inputs of the whole tensor.
+    pub shape: [usize; 2],
+    pub rows: Range<usize>,
+    pub columns: Range<usize>,
+    pub bias: bool,
 }
 
-impl Config {
-    /// The heads of each of `ranks` ranks, or why the model cannot be split that way.
-    pub fn split(&self, ranks: usize) -> Result<Heads> {
-        let Heads { query, kv, size } = self.heads;
-        if self.splits_over(ranks) {
-            return Ok(Heads { query: query / ranks, kv: kv.div_ceil(ranks), size });
-        }
-        let sizes: Vec<_> =
-            (1..=query).filter(|&ranks| self.splits_over(ranks)).map(|ranks| ranks.to_string()).collect();
-        Err(Error::Options(format!(
-            "a model with {query} attention heads and {kv} key-value heads cannot be split over {ranks} ranks\n  \
-             the sizes of --tp that work are {}",
-            sizes.join(", ")
-        )))
+impl Rectangle {
+    pub fn whole(linear: &Linear) -> Self {
+        Self::rows(linear, 0..linear.rows.len())
     }
 
-    fn splits_over(&self, ranks: usize) -> bool {
-        let Heads { query, kv, .. } = self.heads;
-        query.is_multiple_of(ranks)
-            && (kv.is_multiple_of(ranks) || ranks.is_multiple_of(kv))
-            && self.intermediate >= ranks
-            && self.vocabulary > (ranks - 1) * self.vocabulary.div_ceil(ranks)
+    pub fn rows(Linear { name, shape, rows: all, bias }: &Linear, rows: Range<usize>) -> Self {
+        let rows = all.start + rows.start..all.start + rows.end;
+        Self { name: name.clone(), shape: *shape, rows, columns: 0..shape[1], bias: *bias }
     }
 
-    pub(crate) fn slices(&self, Shard { rank, ranks }: Shard) -> Result<Slices> {
-        let heads = self.split(ranks)?;
-        assert!(rank < ranks, "a rank is below the number of ranks");
-        let values = |first_head: usize, count: usize| first_head * heads.size..(first_head + count) * heads.size;
-        let share = self.vocabulary.div_ceil(ranks);
-        Ok(Slices {
-            heads,
-            query: values(rank * heads.query, heads.query),
-            // With fewer KV heads than ranks, neighbours land on the same one.
-            kv: values(rank * self.heads.kv / ranks, heads.kv),
-            intermediate: aligned_share(self.intermediate, rank, ranks),
-            vocabulary: rank * share..self.vocabulary.min((rank + 1) * share),
-        })
+    pub fn weight_count(&self) -> usize {
+        self.rows.len() * self.columns.len()
     }
+}
+
+/// Refuses a number of ranks that does not suit these heads, the narrowest MLP or the vocabulary.
+pub(crate) fn check_split(ranks: usize, heads: &[Heads], width: usize, vocabulary: usize) -> Result<()> {
+    let suits = |&Heads { query, kv, .. }: &Heads, ranks: usize| {
+        query.is_multiple_of(ranks) && (kv.is_multiple_of(ranks) || ranks.is_multiple_of(kv))
+    };
+    let works = |&ranks: &usize| {
+        heads.iter().all(|heads| suits(heads, ranks))
+            && width >= ranks
+            && vocabulary > (ranks - 1) * vocabulary.div_ceil(ranks)
+    };
+    if works(&ranks) {
+        return Ok(());
+    }
+    let Heads { query, kv, .. } = *heads.iter().find(|heads| !suits(heads, ranks)).unwrap_or(&heads[0]);
+    let sizes: Vec<_> = (1..=query).filter(works).map(|ranks| ranks.to_string()).collect();
+    Err(Error::Options(format!(
+        "a model with {query} attention heads and {kv} key-value heads cannot be split over {ranks} ranks\n  \
+         the sizes of --tp that work are {}",
+        sizes.join(", ")
+    )))
 }
 
 /// Cuts at the coarsest boundary that leaves the shares about even, so that tiles and quantization groups stay whole.

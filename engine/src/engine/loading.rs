@@ -5,16 +5,16 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::JoinHandle;
 
 use warpline_kernels::PAGE_TOKENS;
-use warpline_models::{Checkpoint, Progress, Scheme, Tokenizer};
+use warpline_models::{Model, Progress, Scheme, Tokenizer};
 
 use crate::ranks::Started;
 use crate::step_loop::{Command, Shared, StepLoop};
 use crate::{Config, Error, Info, Result, Speculate};
 
 /// Opens the devices and loads the model onto them.
-pub(super) trait Start: FnOnce(&Config, &Checkpoint, &dyn Progress) -> Result<Started> + Send + 'static {}
+pub(super) trait Start: FnOnce(&Config, &Model, &dyn Progress) -> Result<Started> + Send + 'static {}
 
-impl<F: FnOnce(&Config, &Checkpoint, &dyn Progress) -> Result<Started> + Send + 'static> Start for F {}
+impl<F: FnOnce(&Config, &Model, &dyn Progress) -> Result<Started> + Send + 'static> Start for F {}
 
 /// Returns when the thread is ready to read its `commands`.
 pub(super) fn spawn(
@@ -23,14 +23,14 @@ pub(super) fn spawn(
     start: impl Start,
     commands: (Sender<Command>, Receiver<Command>),
 ) -> Result<(JoinHandle<()>, Shared)> {
-    let checkpoint = Checkpoint::open(&config.model, progress)?;
-    let tokenizer = Arc::new(checkpoint.tokenizer(config.chat_template.as_deref())?);
+    let model = Model::open(&config.model, progress)?;
+    let tokenizer = Arc::new(model.tokenizer(config.chat_template.as_deref())?);
     let (reports, news) = channel();
     let own_config = config.clone();
     let thread = std::thread::Builder::new().name("warpline-engine".into()).spawn(move || {
         let relay = Relay(reports);
-        match start(&own_config, &checkpoint, &relay) {
-            Ok(started) => serve(&own_config, checkpoint, tokenizer, started, commands, &relay),
+        match start(&own_config, &model, &relay) {
+            Ok(started) => serve(&own_config, model, tokenizer, started, commands, &relay),
             Err(error) => relay.send(Loading::Done(Err(error))),
         }
     });
@@ -41,17 +41,16 @@ pub(super) fn spawn(
 /// The engine's thread, from the moment that the devices are ready.
 fn serve(
     config: &Config,
-    checkpoint: Checkpoint,
+    model: Model,
     tokenizer: Arc<Tokenizer>,
     mut started: Started,
     commands: (Sender<Command>, Receiver<Command>),
     relay: &Relay,
 ) {
-    let Started { limits, kv_pages, .. } = started;
-    let model = checkpoint.config();
+    let Started { limits, caches, .. } = started;
     let info = Info {
         model: config.model.clone(),
-        is_random: checkpoint.is_random(),
+        is_random: model.is_random(),
         device: started.device,
         device_reason: started.device_reason,
         quant: model.quant_method().or(config.quant.map(Scheme::name)).unwrap_or("none").into(),
@@ -60,15 +59,15 @@ fn serve(
         max_num_seqs: limits.sequences,
         max_num_batched_tokens: limits.tokens,
         vocabulary: limits.vocabulary,
-        eos_token_ids: model.eos_token_ids.iter().copied().filter(|&id| (id as usize) < limits.vocabulary).collect(),
-        kv_cache_tokens: kv_pages * PAGE_TOKENS,
+        eos_token_ids: model.eos_token_ids().to_vec(),
+        kv_cache_tokens: caches.pages * PAGE_TOKENS,
         step_weight_bytes: started.step_weight_bytes,
-        kv_bytes_per_token: started.kv_bytes_per_token,
-        windows: model.windows().collect(),
+        kv_bytes_per_token: caches.token_bytes,
+        caches,
     };
-    drop(checkpoint);
+    drop(model);
     let limits = warpline_scheduler::Limits {
-        pages: kv_pages,
+        pages: info.caches.pages,
         sequences: limits.sequences,
         step_tokens: limits.tokens,
         step_picks: limits.picks,

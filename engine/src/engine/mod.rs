@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Sender, channel};
 use std::thread::JoinHandle;
 
-use warpline_kernels::{Batch, KernelTime, PAGE_TOKENS, Pick, Sequence, Token};
+use warpline_kernels::{Batch, KernelTime, PAGE_TOKENS, Pick, Sequence, Token, Work};
 use warpline_models::{Progress, Tokenizer};
 
 use crate::grammar::Compiler;
@@ -162,7 +162,7 @@ impl Engine {
         let fits = (1..=info.max_num_seqs).contains(&sequences)
             && (1..=info.max_num_batched_tokens / sequences).contains(&new_tokens)
             && length <= info.max_model_len
-            && sequences * pages * PAGE_TOKENS <= info.kv_cache_tokens;
+            && info.cache_holds(sequences, length);
         if !fits {
             let step = format!("{sequences} sequences that add {new_tokens} tokens to {context_tokens}");
             return Err(Error::invalid("profile", format!("a step of {step} is beyond this engine's limits")));
@@ -173,7 +173,9 @@ impl Engine {
             pages: (index * pages..(index + 1) * pages).map(|page| page as u32).collect(),
             picks: vec![Pick { sampling: Arc::default(), target: None }],
         };
-        self.ask(|reply| Command::Profile(Batch { sequences: (0..sequences).map(sequence).collect() }, reply))
+        let mut work = Work::from(Batch { sequences: (0..sequences).map(sequence).collect() });
+        work.windows = info.caches.any_window_pages(sequences, context_tokens..length);
+        self.ask(|reply| Command::Profile(work, reply))
     }
 
     fn ask<T>(&self, command: impl FnOnce(Sender<Result<T>>) -> Command) -> Result<T> {

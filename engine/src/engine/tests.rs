@@ -2,9 +2,10 @@
 
 use std::sync::mpsc::{Receiver, Sender, channel};
 
-use warpline_kernels::{Batch, Device, Heads, KernelTime, Limits, Mask, Picked};
-use warpline_models::{Checkpoint, Progress};
+use warpline_kernels::{Device, Heads, KernelTime, Limits, Mask, Picked, Work};
+use warpline_models::{Model, Progress};
 
+use crate::caches::Caches;
 use crate::executor::Executor;
 use crate::ranks::{Solo, Started};
 use crate::{
@@ -23,8 +24,8 @@ struct Scripted {
 }
 
 impl Executor for Scripted {
-    fn forward(&mut self, batch: &Batch) -> Result<()> {
-        let positions = batch.sequences.iter().flat_map(|sequence| {
+    fn forward(&mut self, work: &Work) -> Result<()> {
+        let positions = work.batch.sequences.iter().flat_map(|sequence| {
             let end = sequence.start + sequence.tokens.len();
             end + 1 - sequence.picks.len()..=end
         });
@@ -49,7 +50,7 @@ impl Executor for Scripted {
         Ok(())
     }
 
-    fn profile(&mut self, _: &Batch) -> Result<Vec<KernelTime>> {
+    fn profile(&mut self, _: &Work) -> Result<Vec<KernelTime>> {
         Ok(Vec::new())
     }
 
@@ -68,7 +69,7 @@ fn scripted(config: Config) -> (Engine, Receiver<char>, Sender<Fate>) {
     let ((log, calls), (release, fates)) = (channel(), channel());
     let heads = Heads { query: 1, kv: 1, size: 64 };
     let config = Config { model: "random:smollm2-135m".into(), ..config };
-    let engine = Engine::load_with(&config, &NoProgress, move |config: &Config, _: &Checkpoint, _: &dyn Progress| {
+    let engine = Engine::load_with(&config, &NoProgress, move |config: &Config, _: &Model, _: &dyn Progress| {
         Ok(Started {
             executor: Box::new(Solo::new(Scripted { log, fates, steps: Vec::new() }, &config.ranks)),
             device: Device { name: "scripted".into(), is_gpu: false, datasheet_gb_s: None },
@@ -82,9 +83,8 @@ fn scripted(config: Config) -> (Engine, Receiver<char>, Sender<Fate>) {
                 heads,
                 drafts: true,
             },
-            kv_pages: 64,
             step_weight_bytes: 1000,
-            kv_bytes_per_token: 10,
+            caches: Caches { pages: 64, token_bytes: 10, reads: vec![(None, 10)], ..Caches::default() },
         })
     });
     (engine.unwrap(), calls, release)

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use warpline_kernels::{Batch, KernelTime, Mask, Picked};
-use warpline_models::{Checkpoint, Progress, Shard};
+use warpline_kernels::{KernelTime, Mask, Picked, Work};
+use warpline_models::{Model, Progress, Shard};
 
 use super::device::Member;
 use super::group::{Group, Hub};
@@ -12,7 +12,7 @@ use super::launch;
 use super::layout::Layout;
 use super::plan::Plan;
 use super::rank::Rank;
-use super::sizing::Room;
+use super::room::Room;
 use super::watchdog::STEP;
 use super::wire::{Assignment, Command, Report};
 use crate::executor::{Alarm, Executor};
@@ -28,13 +28,7 @@ pub(super) struct Leader<B: Member> {
 }
 
 impl<B: Member> Leader<B> {
-    pub fn start(
-        backend: B,
-        config: &Config,
-        layout: &Layout,
-        checkpoint: &Checkpoint,
-        progress: &dyn Progress,
-    ) -> Result<Self> {
+    pub fn start(backend: B, config: &Config, layout: &Layout, model: &Model, progress: &dyn Progress) -> Result<Self> {
         let on_gpu = backend.device().is_gpu;
         let (shard, seat) = (Shard { rank: 0, ranks: layout.ranks }, layout.seat(0, on_gpu));
         if on_gpu && (0..layout.cards.len()).any(|rank| layout.seat(rank, true).sharers > 1) {
@@ -42,7 +36,7 @@ impl<B: Member> Leader<B> {
                 "--devices names a card twice: that is for testing, as an all-reduce then takes milliseconds"
             );
         }
-        let plan = Plan::new(config, shard, seat, backend.memory()?, checkpoint)?;
+        let plan = Plan::new(config, shard, seat, backend.memory()?, model)?;
         if on_gpu {
             launch::warn_unless_nccl_is_confined(layout);
         }
@@ -52,7 +46,7 @@ impl<B: Member> Leader<B> {
         for rank in 1..layout.ranks {
             let assignment = Assignment {
                 config: Config { chat_template: None, ranks: ranks.clone(), ..config.clone() },
-                checkpoint_identity: checkpoint.identity(),
+                checkpoint_identity: model.identity(),
                 rank,
                 seat: (rank < layout.cards.len()).then(|| layout.seat(rank, on_gpu)),
                 nccl_id: nccl_id.clone(),
@@ -61,7 +55,7 @@ impl<B: Member> Leader<B> {
         }
 
         let (watchdog, start_limit) = (group.watchdog.clone(), config.ranks.start_timeout);
-        let rank = watchdog.guard("loading", None, || Rank::load(backend, plan, checkpoint, progress))?;
+        let rank = watchdog.guard("loading", None, || Rank::load(backend, plan, model, progress))?;
         let mut leader = Self { rank, step_limit: on_gpu.then_some(group.timeout), start_limit, group };
         let Self { rank, group, .. } = &mut leader;
         group.receive("loading", start_limit, |report| matches!(report, Report::Loaded).then_some(()))?;
@@ -76,11 +70,11 @@ impl<B: Member> Leader<B> {
             Report::Joined(room) => Some(room),
             _ => None,
         })?;
-        let pages = rooms.into_iter().fold(room, Room::least).pages(config, &plan.limits);
+        let pages = rooms.into_iter().fold(room, Room::least).pages(config, &rank.demand());
         let pages = pages.inspect_err(|error| drop(watchdog.fail(error.to_string())))?;
 
-        group.send(None, &Command::Allocate { pages })?;
-        watchdog.guard("warming up", Some(start_limit), || rank.allocate(pages))?;
+        group.send(None, &Command::Allocate { pages: pages.clone() })?;
+        watchdog.guard("warming up", Some(start_limit), || rank.allocate(&pages))?;
         group.receive("warming up", start_limit, |report| matches!(report, Report::Ready).then_some(()))?;
         Ok(leader)
     }
@@ -96,8 +90,8 @@ impl<B: Member> Leader<B> {
 }
 
 impl<B: Member> Executor for Leader<B> {
-    fn forward(&mut self, batch: &Batch) -> Result<()> {
-        self.step(&Command::Forward(batch.clone()), |rank| rank.forward(batch))
+    fn forward(&mut self, work: &Work) -> Result<()> {
+        self.step(&Command::Forward(work.clone()), |rank| rank.forward(work))
     }
 
     fn sample(&mut self, masks: &[Mask]) -> Result<()> {
@@ -112,9 +106,9 @@ impl<B: Member> Executor for Leader<B> {
         self.group.watchdog.check()
     }
 
-    fn profile(&mut self, batch: &Batch) -> Result<Vec<KernelTime>> {
-        self.group.send(None, &Command::Profile(batch.clone()))?;
-        self.group.watchdog.guard("profiling", Some(self.start_limit), || self.rank.profile(batch))
+    fn profile(&mut self, work: &Work) -> Result<Vec<KernelTime>> {
+        self.group.send(None, &Command::Profile(work.clone()))?;
+        self.group.watchdog.guard("profiling", Some(self.start_limit), || self.rank.profile(work))
     }
 
     fn read_ceiling_gb_s(&mut self) -> Result<f64> {

@@ -13,6 +13,7 @@ mod leader;
 mod options;
 mod plan;
 mod rank;
+mod room;
 mod sizing;
 mod solo;
 mod watchdog;
@@ -20,8 +21,9 @@ mod wire;
 mod worker;
 
 use warpline_kernels::{Device, Limits};
-use warpline_models::{Checkpoint, Progress, Shard};
+use warpline_models::{Model, Progress, Shard};
 
+use crate::caches::Caches;
 use crate::executor::Executor;
 use crate::{Config, Result};
 use device::Member;
@@ -40,20 +42,18 @@ pub(crate) struct Started {
     pub device_reason: String,
     /// The context is fitted to the cache.
     pub limits: Limits,
-    pub kv_pages: usize,
     /// Over all ranks.
     pub step_weight_bytes: usize,
-    /// Over all ranks.
-    pub kv_bytes_per_token: usize,
+    pub caches: Caches,
 }
 
 /// Opens the devices and loads the model. Local workers die with the calling thread.
-pub(crate) fn start(config: &Config, checkpoint: &Checkpoint, progress: &dyn Progress) -> Result<Started> {
+pub(crate) fn start(config: &Config, model: &Model, progress: &dyn Progress) -> Result<Started> {
     let layout = Layout::new(config)?;
-    checkpoint.config().split(layout.ranks)?;
+    model.split(layout.ranks)?;
     match choose(config, &layout)? {
-        (Opened::Cpu(cpu), reason) => start_on(cpu, reason, config, &layout, checkpoint, progress),
-        (Opened::Cuda(cuda), reason) => start_on(*cuda, reason, config, &layout, checkpoint, progress),
+        (Opened::Cpu(cpu), reason) => start_on(cpu, reason, config, &layout, model, progress),
+        (Opened::Cuda(cuda), reason) => start_on(*cuda, reason, config, &layout, model, progress),
     }
 }
 
@@ -62,16 +62,16 @@ fn start_on<B: Member>(
     device_reason: String,
     config: &Config,
     layout: &Layout,
-    checkpoint: &Checkpoint,
+    model: &Model,
     progress: &dyn Progress,
 ) -> Result<Started> {
     let device = backend.device();
     if layout.ranks > 1 && !config.ranks.shard_alone {
-        let leader = Leader::start(backend, config, layout, checkpoint, progress)?;
+        let leader = Leader::start(backend, config, layout, model, progress)?;
         return Ok(Started::new(leader.rank().sizes(), Box::new(leader), device, device_reason));
     }
     let shard = Shard { rank: 0, ranks: layout.ranks };
-    let rank = Rank::alone(backend, config, shard, layout.seat(0, device.is_gpu), checkpoint, progress)?;
+    let rank = Rank::alone(backend, config, shard, layout.seat(0, device.is_gpu), model, progress)?;
     let sizes = rank.sizes();
     // The CPU computes inside its calls, for as long as a step takes.
     let executor: Box<dyn Executor> =
@@ -81,7 +81,7 @@ fn start_on<B: Member>(
 
 impl Started {
     fn new(sizes: rank::Sizes, executor: Box<dyn Executor>, device: Device, device_reason: String) -> Self {
-        let rank::Sizes { limits, kv_pages, step_weight_bytes, kv_bytes_per_token } = sizes;
-        Self { executor, device, device_reason, limits, kv_pages, step_weight_bytes, kv_bytes_per_token }
+        let rank::Sizes { limits, step_weight_bytes, caches } = sizes;
+        Self { executor, device, device_reason, limits, step_weight_bytes, caches }
     }
 }

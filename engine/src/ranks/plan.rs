@@ -1,7 +1,7 @@
 //! What a rank will load, checked before any of it is read.
 
-use warpline_kernels::{self as kernels, KvShape, Limits, Memory};
-use warpline_models::{self as models, Checkpoint, Quantize, Scheme, Shard};
+use warpline_kernels::{self as kernels, KvDtype, Limits, Memory};
+use warpline_models::{self as models, Model, Quantize, Scheme, Shard};
 
 use super::layout::Seat;
 use super::sizing::{self, size};
@@ -18,37 +18,35 @@ pub(super) struct Plan {
     pub quantize: Quantize,
     /// The context is not yet fitted to the cache.
     pub limits: Limits,
-    /// It has no pages until the rank allocates them.
-    pub kv_shape: KvShape,
+    pub kv_dtype: KvDtype,
     pub memory_before: Memory,
 }
 
 impl Plan {
-    pub fn new(config: &Config, shard: Shard, seat: Seat, memory: Memory, checkpoint: &Checkpoint) -> Result<Self> {
-        let model = checkpoint.config();
+    pub fn new(config: &Config, shard: Shard, seat: Seat, memory: Memory, model: &Model) -> Result<Self> {
         let heads = model.split(shard.ranks)?;
-        let longest = if checkpoint.is_random() { LONGEST_RANDOM_CONTEXT } else { 0 }.max(model.longest_context_tokens);
-        let contexts = (model.context_tokens, longest);
+        let (context, longest) = model.context_tokens();
+        let contexts = (context, if model.is_random() { LONGEST_RANDOM_CONTEXT } else { 0 }.max(longest));
         let plan = Self {
             shard,
             seat,
             quantize: Quantize { scheme: config.quant, group_size: config.group_size },
-            limits: sizing::limits(config, seat.card.is_some(), contexts, model.vocabulary, heads)?,
-            kv_shape: KvShape { layers: model.layers, heads, dtype: config.kv_cache_dtype, pages: 0 },
+            limits: sizing::limits(config, seat.card.is_some(), contexts, model.vocabulary(), heads)?,
+            kv_dtype: config.kv_cache_dtype,
             memory_before: memory,
         };
-        plan.quantize.check(model)?;
-        plan.check_weights_fit(checkpoint, sizing::weight_room(config, seat, memory)).map(|()| plan)
+        model.check(plan.quantize)?;
+        plan.check_weights_fit(model, sizing::weight_room(config, seat, memory)).map(|()| plan)
     }
 
-    fn check_weights_fit(&self, checkpoint: &Checkpoint, room_bytes: usize) -> Result<()> {
-        let bytes = checkpoint.weight_bytes(self.shard, self.quantize);
+    fn check_weights_fit(&self, model: &Model, room_bytes: usize) -> Result<()> {
+        let bytes = model.weight_bytes(self.shard, self.quantize);
         if bytes <= room_bytes {
             return Ok(());
         }
         let mut fixes = String::new();
         for (name, scheme) in [("int8", Scheme::Int8), ("int4", Scheme::Int4)] {
-            let smaller = checkpoint.weight_bytes(self.shard, Quantize { scheme: Some(scheme), group_size: None });
+            let smaller = model.weight_bytes(self.shard, Quantize { scheme: Some(scheme), group_size: None });
             if smaller <= room_bytes {
                 fixes += &format!("--quant {name} ({}), ", size(smaller));
             }
@@ -90,10 +88,10 @@ mod tests {
 
     /// The refusal, if any, of Llama-3.1-70B on empty cards of 80 GiB.
     fn refusal(quant: Option<Scheme>, ranks: usize, sharers: usize) -> Option<String> {
-        let checkpoint = Checkpoint::open("random:llama-3.1-70b", &NoProgress).unwrap();
+        let model = Model::open("random:llama-3.1-70b", &NoProgress).unwrap();
         let memory = Memory { free_bytes: 79 << 30, total_bytes: 80 << 30 };
         let (config, seat) = (Config { quant, ..Config::default() }, Seat { card: Some(0), sharers, threads: 1 });
-        Plan::new(&config, Shard { rank: 0, ranks }, seat, memory, &checkpoint).err().map(|error| error.to_string())
+        Plan::new(&config, Shard { rank: 0, ranks }, seat, memory, &model).err().map(|error| error.to_string())
     }
 
     #[test]

@@ -1,11 +1,15 @@
 //! One backend with its shard of the model.
 
-use warpline_kernels::{Backend, Batch, KernelTime, KvShape, Limits, Mask, PAGE_TOKENS, Picked};
-use warpline_models::{Checkpoint, Decoder, Progress, Scratch, Shard};
+use std::collections::BTreeMap;
+
+use warpline_kernels::{Backend, KernelTime, KvShape, Limits, Mask, PAGE_TOKENS, Picked, Work};
+use warpline_models::{LayerGroup, Model, Program, Progress, Shard};
+use warpline_scheduler::Window;
 
 use super::layout::Seat;
 use super::plan::Plan;
-use super::sizing::Room;
+use super::room::{Demand, Room};
+use crate::caches::Caches;
 use crate::executor::Executor;
 use crate::{Config, Result};
 
@@ -13,20 +17,18 @@ use crate::{Config, Result};
 /// [`allocate`](Self::allocate).
 pub(crate) struct Rank<B: Backend> {
     // Fields drop in order: what the backend allocated goes before the backend.
-    step: B::Step,
-    kv: Option<B::Kv>,
-    scratch: Scratch<B>,
-    decoder: Decoder<B>,
+    program: Program<B>,
     pub(super) backend: B,
     plan: Plan,
+    /// Of each cache group, once they are allocated.
+    pages: Vec<usize>,
 }
 
 /// What came of the flags and the memory.
 pub(super) struct Sizes {
     pub limits: Limits,
-    pub kv_pages: usize,
     pub step_weight_bytes: usize,
-    pub kv_bytes_per_token: usize,
+    pub caches: Caches,
 }
 
 impl<B: Backend> Rank<B> {
@@ -36,48 +38,48 @@ impl<B: Backend> Rank<B> {
         config: &Config,
         shard: Shard,
         seat: Seat,
-        checkpoint: &Checkpoint,
+        model: &Model,
         progress: &dyn Progress,
     ) -> Result<Self> {
-        let plan = Plan::new(config, shard, seat, backend.memory()?, checkpoint)?;
-        let mut rank = Self::load(backend, plan, checkpoint, progress)?;
-        rank.allocate(rank.room(config)?.pages(config, &plan.limits)?)?;
+        let plan = Plan::new(config, shard, seat, backend.memory()?, model)?;
+        let mut rank = Self::load(backend, plan, model, progress)?;
+        rank.allocate(&rank.room(config)?.pages(config, &rank.demand())?)?;
         Ok(rank)
     }
 
     /// Loads the weights and allocates everything but the cache.
-    pub(super) fn load(mut backend: B, plan: Plan, checkpoint: &Checkpoint, progress: &dyn Progress) -> Result<Self> {
-        let decoder = Decoder::load(&mut backend, checkpoint, plan.shard, plan.quantize, progress)
-            .map_err(plan.if_full("the weights", "freeing memory"))?;
-        let (what, fix) = ("a step's buffers", "a lower --max-num-batched-tokens or --max-num-seqs");
-        let mut scratch = decoder.scratch(&mut backend, &plan.limits).map_err(plan.if_full(what, fix))?;
-        let mut step = backend.new_step(&plan.limits).map_err(plan.if_full(what, fix))?;
-        let mut kv = backend.new_kv(KvShape { pages: 1, ..plan.kv_shape }).map_err(plan.if_full(what, fix))?;
-        let pass = |backend: &mut B, step: &B::Step| decoder.forward(backend, step, &mut kv, &mut scratch);
-        backend.prepare(&mut step, pass).map_err(plan.if_full(what, fix))?;
-        Ok(Self { step, kv: None, scratch, decoder, backend, plan })
+    pub(super) fn load(mut backend: B, plan: Plan, model: &Model, progress: &dyn Progress) -> Result<Self> {
+        let what = "the weights and a step's buffers";
+        let fix = "freeing memory, a lower --max-num-batched-tokens or --max-num-seqs";
+        let program =
+            Program::load(&mut backend, model, plan.shard, plan.quantize, &plan.limits, plan.kv_dtype, progress);
+        Ok(Self { program: program.map_err(plan.if_full(what, fix))?, backend, plan, pages: Vec::new() })
+    }
+
+    /// What the cache's groups cost.
+    pub(super) fn demand(&self) -> Demand {
+        let page_bytes = |layers: &LayerGroup| self.backend.page_bytes(layers.shape(self.plan.kv_dtype, 0));
+        let groups = self.program.groups();
+        let windows = groups.iter().filter_map(|layers| Some((layers.group.window?, page_bytes(layers))));
+        Demand::new(self.plan.limits, page_bytes(&groups[0]), windows.collect())
     }
 
     /// Measures the room for a cache. Every rank on the device must have loaded, and none allocated.
     pub(super) fn room(&self, config: &Config) -> Result<Room> {
-        let Plan { seat, memory_before, limits, kv_shape, .. } = self.plan;
-        Ok(Room::new(config, seat, memory_before, self.backend.memory()?, &limits, kv_shape.page_bytes()))
+        Ok(Room::new(config, self.plan.seat, self.plan.memory_before, self.backend.memory()?, &self.demand()))
     }
 
     /// Allocates the cache and records the graphs.
-    pub(super) fn allocate(&mut self, pages: usize) -> Result<()> {
-        let Self { backend, step, decoder, scratch, kv, plan } = self;
-        plan.kv_shape.pages = pages;
+    pub(super) fn allocate(&mut self, pages: &[usize]) -> Result<()> {
         let (what, fix) = ("the KV cache and graphs", "a lower --gpu-memory-utilization or --kv-cache-tokens");
-        let kv = kv.insert(backend.new_kv(plan.kv_shape).map_err(plan.if_full(what, fix))?);
-        let pass = |backend: &mut B, step: &B::Step| decoder.forward(backend, step, kv, scratch);
-        backend.record(step, pass).map_err(plan.if_full(what, fix))
+        self.pages = pages.to_vec();
+        self.program.allocate(&mut self.backend, pages).map_err(self.plan.if_full(what, fix))
     }
 
     /// The sizes of the whole group, whose shards are alike, with a note if the context had to be shortened.
     pub(super) fn sizes(&self) -> Sizes {
-        let Plan { limits, kv_shape, shard, .. } = self.plan;
-        let (wanted, cached) = (limits.context_tokens, kv_shape.pages * PAGE_TOKENS);
+        let Plan { limits, shard, .. } = self.plan;
+        let (wanted, cached) = (limits.context_tokens, self.pages[0] * PAGE_TOKENS);
         if cached < wanted {
             tracing::info!(
                 "the context is cut from the model's {wanted} tokens to the {cached} that the KV cache holds; \
@@ -86,40 +88,51 @@ impl<B: Backend> Rank<B> {
         }
         Sizes {
             limits: Limits { context_tokens: wanted.min(cached), ..limits },
-            kv_pages: kv_shape.pages,
-            step_weight_bytes: self.decoder.step_bytes() * shard.ranks,
-            kv_bytes_per_token: kv_shape.page_bytes() / PAGE_TOKENS * shard.ranks,
+            step_weight_bytes: self.program.step_bytes() * shard.ranks,
+            caches: self.caches(),
+        }
+    }
+
+    fn caches(&self) -> Caches {
+        let groups = self.program.groups();
+        let layer_bytes = |layers: &LayerGroup| {
+            KvShape { layers: 1, ..layers.shape(self.plan.kv_dtype, 0) }.page_bytes() / PAGE_TOKENS
+                * self.plan.shard.ranks
+        };
+        let mut reads = BTreeMap::new();
+        for layers in groups {
+            layers.readers.iter().for_each(|&window| *reads.entry(window).or_default() += layer_bytes(layers));
+        }
+        let window = |(layers, &pages): (&LayerGroup, &usize)| Some(Window::new(layers.group.window?, pages));
+        Caches {
+            pages: self.pages[0],
+            only_windows: groups[0].layers == 0,
+            windows: groups.iter().zip(&self.pages).filter_map(window).collect(),
+            token_bytes: groups.iter().map(|layers| layers.layers * layer_bytes(layers)).sum(),
+            reads: reads.into_iter().collect(),
         }
     }
 }
 
-const NO_CACHE: &str = "the cache is allocated before the first step";
-
 impl<B: Backend> Executor for Rank<B> {
-    fn forward(&mut self, batch: &Batch) -> Result<()> {
-        let Self { backend, step, decoder, scratch, kv, .. } = self;
-        let kv = kv.as_mut().expect(NO_CACHE);
-        backend.load_step(step, batch)?;
-        Ok(backend.forward(step, |backend, step| decoder.forward(backend, step, kv, scratch))?)
+    fn forward(&mut self, work: &Work) -> Result<()> {
+        Ok(self.program.forward(&mut self.backend, work)?)
     }
 
     fn sample(&mut self, masks: &[Mask]) -> Result<()> {
-        Ok(self.backend.sample(&mut self.step, self.scratch.logits(), self.kv.as_ref().expect(NO_CACHE), masks)?)
+        Ok(self.program.sample(&mut self.backend, masks)?)
     }
 
     fn collect(&mut self) -> Result<Vec<Picked>> {
-        Ok(self.backend.collect(&mut self.step)?)
+        Ok(self.program.collect(&mut self.backend)?)
     }
 
     fn check_idle(&mut self) -> Result<()> {
         Ok(())
     }
 
-    fn profile(&mut self, batch: &Batch) -> Result<Vec<KernelTime>> {
-        let Self { backend, step, decoder, scratch, kv, .. } = self;
-        let kv = kv.as_mut().expect(NO_CACHE);
-        backend.load_step(step, batch)?;
-        Ok(backend.profile(step, |backend, step| decoder.forward(backend, step, kv, scratch))?)
+    fn profile(&mut self, work: &Work) -> Result<Vec<KernelTime>> {
+        Ok(self.program.profile(&mut self.backend, work)?)
     }
 
     fn read_ceiling_gb_s(&mut self) -> Result<f64> {

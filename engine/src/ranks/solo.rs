@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use warpline_kernels::{Batch, KernelTime, Mask, Picked};
+use warpline_kernels::{Work, KernelTime, Mask, Picked};
 
 use super::watchdog::{STEP, Watchdog};
 use crate::executor::{Alarm, Executor};
@@ -28,8 +28,8 @@ impl<E> Solo<E> {
 }
 
 impl<E: Executor> Executor for Solo<E> {
-    fn forward(&mut self, batch: &Batch) -> Result<()> {
-        self.step(|rank| rank.forward(batch))
+    fn forward(&mut self, work: &Work) -> Result<()> {
+        self.step(|rank| rank.forward(work))
     }
 
     fn sample(&mut self, masks: &[Mask]) -> Result<()> {
@@ -44,8 +44,8 @@ impl<E: Executor> Executor for Solo<E> {
         self.watchdog.check()
     }
 
-    fn profile(&mut self, batch: &Batch) -> Result<Vec<KernelTime>> {
-        self.watchdog.time("profiling", Some(self.start_limit), || self.rank.profile(batch))
+    fn profile(&mut self, work: &Work) -> Result<Vec<KernelTime>> {
+        self.watchdog.time("profiling", Some(self.start_limit), || self.rank.profile(work))
     }
 
     fn read_ceiling_gb_s(&mut self) -> Result<f64> {

@@ -10,10 +10,10 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use warpline_kernels::cuda::NcclId;
-use warpline_kernels::{Batch, Mask};
+use warpline_kernels::{Mask, Work};
 
 use super::layout::Seat;
-use super::sizing::Room;
+use super::room::Room;
 use crate::Config;
 
 /// Both ends must agree on this. Raise the last number when a message changes.
@@ -31,12 +31,13 @@ pub(super) enum Command {
     Load(Box<Assignment>),
     Join,
     Allocate {
-        pages: usize,
+        /// Of each cache group.
+        pages: Vec<usize>,
     },
-    Forward(Batch),
+    Forward(Work),
     Sample(Vec<Mask>),
     Collect,
-    Profile(Batch),
+    Profile(Work),
     Stop,
     /// Every rank's [`Report::Values`], in rank order.
     Values(Values),
@@ -181,7 +182,7 @@ mod tests {
 
     use proptest::collection::vec;
     use proptest::prelude::*;
-    use warpline_kernels::{Pick, Sampling, Sequence, Token};
+    use warpline_kernels::{Batch, Pick, Sampling, Sequence, Token};
 
     use super::super::handshake::Greeting;
     use super::*;
@@ -198,7 +199,9 @@ mod tests {
         };
         let commands = [
             Command::Load(Box::new(assignment)),
-            Command::Forward(Batch { sequences: vec![Sequence { start: 15, tokens, pages: vec![9, 300], picks }] }),
+            Command::Forward(
+                Batch { sequences: vec![Sequence { start: 15, tokens, pages: vec![9, 300], picks }] }.into(),
+            ),
             Command::Sample(vec![Mask { pick: 0, allowed: vec![u32::MAX, 0] }]),
             Command::Values(Values(vec![1.0, -2.5])),
         ];

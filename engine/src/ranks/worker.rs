@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 
 use warpline_kernels::cuda::NcclAbort;
 use warpline_kernels::{self as kernels, Exchange};
-use warpline_models::{Checkpoint, NoProgress, Shard};
+use warpline_models::{Model, NoProgress, Shard};
 
 use super::device::{self, Member, Opened};
 use super::group::gather_in_frames;
@@ -163,14 +163,14 @@ impl Worker {
     fn run(self: &Arc<Self>, commands: &Receiver<Command>, values: Receiver<Vec<f32>>) -> Result<()> {
         let Ok(Command::Load(assignment)) = commands.recv() else { return Err(out_of_turn()) };
         let (config, options) = (&assignment.config, &self.options);
-        let model = options.model.as_ref().unwrap_or(&config.model);
+        let name = options.model.as_ref().unwrap_or(&config.model);
         if options.join.is_some() {
-            tracing::info!("joined as rank {} of {}; loading {model:?}", assignment.rank, config.tp);
+            tracing::info!("joined as rank {} of {}; loading {name:?}", assignment.rank, config.tp);
         }
-        let checkpoint = Checkpoint::open(model, &NoProgress)?;
-        if checkpoint.identity() != assignment.checkpoint_identity {
+        let model = Model::open(name, &NoProgress)?;
+        if model.identity() != assignment.checkpoint_identity {
             return Err(Error::Config(format!(
-                "the worker's checkpoint {model:?} is not the one that rank 0 has as {:?}\n  \
+                "the worker's checkpoint {name:?} is not the one that rank 0 has as {:?}\n  \
                  copy the same files to every machine, and name their place with the worker's --model",
                 config.model
             )));
@@ -179,8 +179,8 @@ impl Worker {
         let seat = assignment.seat.unwrap_or(Seat::alone(card, options.threads));
         let spoke = Spoke { worker: self.clone(), values, ranks: config.tp };
         match device::open(config, seat)? {
-            Opened::Cpu(cpu) => self.follow(cpu, &assignment, seat, &checkpoint, commands, spoke),
-            Opened::Cuda(cuda) => self.follow(*cuda, &assignment, seat, &checkpoint, commands, spoke),
+            Opened::Cpu(cpu) => self.follow(cpu, &assignment, seat, &model, commands, spoke),
+            Opened::Cuda(cuda) => self.follow(*cuda, &assignment, seat, &model, commands, spoke),
         }
     }
 
@@ -190,15 +190,15 @@ impl Worker {
         backend: B,
         assignment: &Assignment,
         seat: Seat,
-        checkpoint: &Checkpoint,
+        model: &Model,
         commands: &Receiver<Command>,
         spoke: Spoke,
     ) -> Result<()> {
         let (config, mut spoke) = (&assignment.config, Some(spoke));
         let shard = Shard { rank: assignment.rank, ranks: config.tp };
-        let plan = Plan::new(config, shard, seat, backend.memory()?, checkpoint)?;
+        let plan = Plan::new(config, shard, seat, backend.memory()?, model)?;
         // After a failure the rank is not dropped: that could wait on the others before they were told.
-        let mut rank = ManuallyDrop::new(Rank::load(backend, plan, checkpoint, &NoProgress)?);
+        let mut rank = ManuallyDrop::new(Rank::load(backend, plan, model, &NoProgress)?);
         self.report(&Report::Loaded);
         for command in commands {
             match command {
@@ -210,13 +210,13 @@ impl Worker {
                     self.report(&Report::Joined(rank.room(config)?));
                 }
                 Command::Allocate { pages } => {
-                    rank.allocate(pages)?;
+                    rank.allocate(&pages)?;
                     self.report(&Report::Ready);
                 }
-                Command::Forward(batch) => rank.forward(&batch)?,
+                Command::Forward(work) => rank.forward(&work)?,
                 Command::Sample(masks) => rank.sample(&masks)?,
                 Command::Collect => drop(rank.collect()?),
-                Command::Profile(batch) => drop(rank.profile(&batch)?),
+                Command::Profile(work) => drop(rank.profile(&work)?),
                 Command::Stop => {
                     drop(ManuallyDrop::into_inner(rank));
                     return Ok(());

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
-use warpline_kernels::{Batch, KernelTime, PAGE_TOKENS, Pool, Sequence, Token};
+use warpline_kernels::{KernelTime, PAGE_TOKENS, Pool, Sequence, Token, Work};
 use warpline_models::Tokenizer;
 use warpline_scheduler::{Limits, Prompt, Scheduler, SequenceId, StepPlan};
 
@@ -35,7 +35,7 @@ pub(crate) enum Command {
     Cancel(u64),
     /// A sequence that was set aside has its next mask.
     Resume(SequenceId, Constraint),
-    Profile(Batch, Sender<Result<Vec<KernelTime>>>),
+    Profile(Work, Sender<Result<Vec<KernelTime>>>),
     ReadCeiling(Sender<Result<f64>>),
     Stop,
 }
@@ -47,7 +47,7 @@ pub(crate) struct StepLoop {
     executor: Box<dyn Executor>,
     sequence_of_key: HashMap<u64, SequenceId>,
     /// Kept between steps for the sake of its allocations.
-    batch: Batch,
+    work: Work,
     speculate: bool,
     mask_pool: Pool,
     aside: Aside,
@@ -74,10 +74,10 @@ impl StepLoop {
     ) -> Self {
         Self {
             commands,
-            scheduler: Scheduler::new(limits),
+            scheduler: Scheduler::with_windows(limits, &shared.info.caches.windows),
             executor,
             sequence_of_key: HashMap::new(),
-            batch: Batch::default(),
+            work: Work::default(),
             speculate,
             mask_pool: masks::new_pool(),
             aside: Aside::start(to_self),
@@ -111,7 +111,7 @@ impl StepLoop {
                     Command::Submit(jobs) => jobs.into_iter().for_each(|(prompt, job)| self.add(prompt, job)),
                     Command::Cancel(key) => self.cancel(key),
                     Command::Resume(id, constraint) => self.resume(id, constraint),
-                    Command::Profile(batch, reply) => self.between_steps(&reply, |this| this.profile(&batch))?,
+                    Command::Profile(work, reply) => self.between_steps(&reply, |this| this.profile(&work))?,
                     Command::ReadCeiling(reply) => {
                         self.between_steps(&reply, |this| this.executor.read_ceiling_gb_s())?
                     }
@@ -147,8 +147,8 @@ impl StepLoop {
             return Ok(was_busy);
         };
         self.begin(&plan);
-        let is_constrained = self.fill_batch(&plan);
-        self.executor.forward(&self.batch)?;
+        let is_constrained = self.fill_work(&plan);
+        self.executor.forward(&self.work)?;
         if is_constrained {
             // Masks depend on the tokens of the step before. They are made while the device runs this step's pass.
             self.collect_until(1)?;
@@ -162,11 +162,16 @@ impl StepLoop {
     }
 
     /// Writes the plan out for the device, and says whether a grammar is involved.
-    fn fill_batch(&mut self, plan: &StepPlan) -> bool {
+    fn fill_work(&mut self, plan: &StepPlan) -> bool {
         let empty = || Sequence { start: 0, tokens: Vec::new(), pages: Vec::new(), picks: Vec::new() };
-        self.batch.sequences.resize_with(plan.entries.len(), empty);
+        self.work.batch.sequences.resize_with(plan.entries.len(), empty);
+        self.work.windows.resize_with(self.shared.info.caches.windows.len(), Vec::new);
+        self.work.windows.iter_mut().for_each(|window| window.resize_with(plan.entries.len(), Vec::new));
         let mut is_constrained = false;
-        for (entry, sequence) in plan.entries.iter().zip(&mut self.batch.sequences) {
+        for (index, (entry, sequence)) in plan.entries.iter().zip(&mut self.work.batch.sequences).enumerate() {
+            for (window, pages) in self.work.windows.iter_mut().zip(self.scheduler.window_pages(entry)) {
+                refill(&mut window[index], pages.iter().map(|page| page.0));
+            }
             let (inputs, job) = self.scheduler.inputs(entry);
             let tokens = inputs.known.iter().chain(inputs.drafts).map(|&token| Token::Known(token));
             sequence.start = entry.positions.start;
@@ -238,7 +243,8 @@ impl StepLoop {
         self.stats.running = self.scheduler.running();
         self.stats.waiting = self.stats.waiting.min(self.scheduler.waiting());
         self.stats.preemptions = self.scheduler.preemptions();
-        self.stats.kv_pages_in_use = self.scheduler.pages_in_use();
+        self.stats.kv_pages_in_use =
+            self.scheduler.pages_in_use_by_group().skip(self.shared.info.caches.only_windows.into()).sum();
         self.shared.status.publish(self.stats, started);
     }
 
@@ -265,12 +271,12 @@ impl StepLoop {
         Ok(())
     }
 
-    fn profile(&mut self, batch: &Batch) -> Result<Vec<KernelTime>> {
+    fn profile(&mut self, work: &Work) -> Result<Vec<KernelTime>> {
         if !self.scheduler.is_idle() {
             return Err(Error::invalid("profile", "a profile overwrites the KV cache: wait until no request is live"));
         }
         self.scheduler.forget_pages();
-        self.executor.profile(batch)
+        self.executor.profile(work)
     }
 }
 

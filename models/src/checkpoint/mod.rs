@@ -1,35 +1,30 @@
 //! Finding a model and opening its files.
 
 mod hub;
-pub(crate) mod random;
-mod tensors;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use sha2::{Digest, Sha256};
+use warpline_kernels::Heads;
 
-pub(crate) use tensors::{Tensor, Tensors};
-
+use crate::config::Settings;
+use crate::families::shapes;
 use crate::json::JsonFile;
-use crate::{Config, Error, Progress, Result, Tokenizer};
+use crate::loader::{EMBEDDING, HEAD, loaded_bytes};
+use crate::source::{Format, Source};
+use crate::{Error, Progress, Quantize, Result, Shard, Tokenizer, blocks, layout, shard};
 
 /// A model whose config was checked and whose weight files are mapped, but not yet read.
-pub struct Checkpoint {
-    config: Config,
-    source: Source,
+pub struct Model {
+    pub(crate) settings: Settings,
+    pub(crate) source: Source,
 }
 
-/// Where the weights come from.
-pub(crate) enum Source {
-    Files { folder: PathBuf, tensors: Tensors },
-    Random,
-}
-
-impl Checkpoint {
+impl Model {
     /// Opens a folder, a hub id (`org/name[@revision]`, downloaded unless it is cached) or `random:SHAPE`.
     pub fn open(model: &str, progress: &dyn Progress) -> Result<Self> {
         if let Some(shape) = model.strip_prefix("random:") {
-            return Self::with_random_weights(&random::config(shape)?);
+            return Self::with_random_weights(&shapes::config(shape)?);
         }
         let path = Path::new(model);
         let folder = if path.is_dir() {
@@ -39,8 +34,7 @@ impl Checkpoint {
         } else {
             hub::Hub::from_environment().fetch(model, progress)?
         };
-        let config = Config::read(&folder)?;
-        Ok(Self { config, source: Source::Files { tensors: Tensors::open(&folder)?, folder } })
+        Ok(Self { settings: Settings::read(&folder)?, source: Source::open(folder)? })
     }
 
     /// Seeded random weights in the shape that the text of a `config.json` describes.
@@ -49,16 +43,68 @@ impl Checkpoint {
     }
 
     fn with_random_weights(file: &JsonFile) -> Result<Self> {
-        let mut config = Config::parse(&file.fields())?;
-        if let Some(format) = config.format.take() {
+        let mut settings = Settings::parse(&file.fields())?;
+        if let Some(format) = settings.format.take() {
             tracing::warn!("random weights are not in the config's {} format; use --quant", format.name());
         }
-        Ok(Self { config, source: Source::Random })
+        Ok(Self { settings, source: Source::Random })
     }
 
-    /// The model's shape.
-    pub fn config(&self) -> &Config {
-        &self.config
+    /// Rows of the embedding table and of the output head. The tokenizer may end earlier.
+    pub fn vocabulary(&self) -> usize {
+        self.settings.spec.vocabulary
+    }
+
+    /// The longest sequence that the model was made for, and the longest that a user may ask for, which is more under
+    /// linear RoPE scaling.
+    pub fn context_tokens(&self) -> (usize, usize) {
+        (self.settings.spec.context_tokens, self.settings.spec.longest_context_tokens)
+    }
+
+    /// The tokens that end a reply. All are in the vocabulary.
+    pub fn eos_token_ids(&self) -> &[u32] {
+        &self.settings.eos_token_ids
+    }
+
+    /// The scheme in which the checkpoint was published (`awq`, `gptq`, `compressed-tensors` or `fp8`), if any.
+    pub fn quant_method(&self) -> Option<&'static str> {
+        self.settings.format.as_ref().map(Format::name)
+    }
+
+    /// The heads that each of `ranks` ranks has in its first cache group, or why the model cannot be split that way.
+    pub fn split(&self, ranks: usize) -> Result<Heads> {
+        let spec = &self.settings.spec;
+        let heads: Vec<_> = spec.attentions().map(|op| op.heads).collect();
+        let narrowest = spec.mlps().map(|op| op.gate.rows.len()).min().unwrap_or(usize::MAX);
+        shard::check_split(ranks, &heads, narrowest, spec.vocabulary)?;
+        Ok(layout::first_heads(spec, Shard { rank: 0, ranks }))
+    }
+
+    /// Refuses a quantization that cannot be done to this model. Loading does so too.
+    pub fn check(&self, quantize: Quantize) -> Result<()> {
+        quantize.check_widths(self.quant_method(), &self.input_widths())
+    }
+
+    /// The different numbers of inputs that the layers' matrices have.
+    pub(crate) fn input_widths(&self) -> Vec<usize> {
+        let mut widths = Vec::new();
+        for part in blocks::parts(&self.settings.spec, Shard::WHOLE) {
+            widths.extend((!widths.contains(&part.shape[1])).then_some(part.shape[1]));
+        }
+        widths
+    }
+
+    /// About how much of a device's memory one rank's weights will take. Zero if the model cannot be split that way.
+    pub fn weight_bytes(&self, shard: Shard, quantize: Quantize) -> usize {
+        let spec = &self.settings.spec;
+        if self.split(shard.ranks).is_err() {
+            return 0;
+        }
+        let has_head = !spec.tied_head || self.source.may_be_untied(EMBEDDING, HEAD);
+        let tables = spec.hidden * (1 + usize::from(has_head))
+            + spec.layer_inputs.as_ref().map_or(0, |all| all.projection.rows.len());
+        let layers = blocks::parts(spec, shard).map(|part| loaded_bytes(&self.settings, &part, quantize));
+        layers.sum::<usize>() + 2 * shard.table(EMBEDDING, spec.vocabulary, tables).weight_count()
     }
 
     /// Whether the weights are random, and so good only for measuring.
@@ -66,32 +112,18 @@ impl Checkpoint {
         matches!(self.source, Source::Random)
     }
 
-    /// The folder that holds the files, in the hub's cache or elsewhere.
-    pub fn folder(&self) -> Option<&Path> {
-        match &self.source {
-            Source::Files { folder, .. } => Some(folder),
-            Source::Random => None,
-        }
-    }
-
     /// A digest of the config and of a sample of every tensor. Copies of a model agree on it wherever they lie.
     pub fn identity(&self) -> String {
-        let mut digest = Sha256::new_with_prefix(format!("{:?}", self.config));
-        if let Source::Files { tensors, .. } = &self.source {
-            tensors.sample_into(&mut digest);
-        }
+        let mut digest = Sha256::new_with_prefix(format!("{:?}", self.settings));
+        self.source.sample_into(&mut digest);
         digest.finalize()[..16].iter().map(|byte| format!("{byte:02x}")).collect()
     }
 
     /// The checkpoint's tokenizer, with its own chat template or the one in the given file.
     pub fn tokenizer(&self, chat_template: Option<&Path>) -> Result<Tokenizer> {
-        match self.folder() {
+        match self.source.folder() {
             Some(folder) => Tokenizer::read(folder, chat_template),
-            None => Tokenizer::of_bytes(self.config.vocabulary, chat_template),
+            None => Tokenizer::of_bytes(self.vocabulary(), chat_template),
         }
-    }
-
-    pub(crate) fn source(&self) -> &Source {
-        &self.source
     }
 }

@@ -5,8 +5,8 @@ use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
 use safetensors::Dtype;
 use serde_json::{Value, json};
-use warpline_kernels::Cpu;
-use warpline_models::{Chat, Decoder, NoProgress, Quantize, Scheme, Shard};
+use warpline_kernels::{Batch, Cpu};
+use warpline_models::{Chat, Quantize, Scheme, Shard};
 
 use crate::support::*;
 
@@ -51,10 +51,10 @@ fn replace_values(json: &mut Value, changes: Vec<(Index, Value)>) {
 
 /// Loads the last rank's share and, if the whole model loads, runs it.
 fn exercise(folder: &Folder, ranks: usize, quantize: Quantize) {
-    let Ok(checkpoint) = folder.open() else { return };
-    let loads = |shard| Decoder::load(&mut Cpu::new(1), &checkpoint, shard, quantize, &NoProgress).is_ok();
+    let Ok(model) = folder.open() else { return };
+    let loads = |shard| load(&mut Cpu::new(1), &model, shard, quantize, &Batch::default()).is_ok();
     if loads(Shard { rank: ranks - 1, ranks }) && loads(Shard::WHOLE) {
-        score(&checkpoint, &[&[0, 1]], 1, quantize);
+        score(&model, &[&[0, 1]], 1, quantize);
     }
 }
 
@@ -63,7 +63,7 @@ proptest! {
 
     #[test]
     fn any_config_loads_or_is_refused(
-        name in select([&PLAIN[..], &QUANTIZED[..]].concat()),
+        name in select([&PLAIN[..], &QUANTIZED[..], &VARIED[..]].concat()),
         changes in prop::collection::vec((any::<Index>(), odd_value()), 1..3),
         ranks in 1..5usize,
         int4 in prop::bool::weighted(0.2),

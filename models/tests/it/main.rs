@@ -1,6 +1,7 @@
 //! The crate through its public API, on the checkpoints in tests/fixtures.
 
 mod broken;
+mod families;
 mod fuzz;
 mod quantized;
 mod scores;

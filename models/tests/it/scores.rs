@@ -4,13 +4,13 @@ use std::collections::HashSet;
 
 use serde_json::{Value, json};
 use warpline_kernels::{Cpu, Heads};
-use warpline_models::{Checkpoint, Decoder, NoProgress, Quantize, Shard};
+use warpline_models::{Checkpoint, Decoder, Model, NoProgress, Quantize, Shard};
 
 use crate::support::*;
 
 #[test]
 fn every_family_and_format_scores_as_transformers_does_on_any_number_of_ranks() {
-    for name in PLAIN.into_iter().chain(QUANTIZED) {
+    for name in PLAIN.into_iter().chain(QUANTIZED).chain(VARIED) {
         let folder = Folder::of(name);
         for ranks in [1, 2, 4] {
             let error = folder.error(ranks);
@@ -22,8 +22,8 @@ fn every_family_and_format_scores_as_transformers_does_on_any_number_of_ranks() 
 
 #[test]
 fn smollm2_scores_as_transformers_does() {
-    let checkpoint = Checkpoint::open(SMOLLM2, &NoProgress).unwrap();
-    let error = golden_error(&checkpoint, &json_lines(&fixture("smollm2-135m.jsonl")), 1, Quantize::default());
+    let model = Model::open(SMOLLM2, &NoProgress).unwrap();
+    let error = golden_error(&model, &json_lines(&fixture("smollm2-135m.jsonl")), 1, Quantize::default());
     println!("{error}");
     assert!(error < TOLERANCE_NATS, "{error}");
 }
@@ -92,14 +92,14 @@ fn tied_weights_may_go_by_either_name_or_both() {
 
 #[test]
 fn only_a_missing_head_size_comes_from_the_hidden_size() {
-    let size = |changes| Folder::of("llama").config(changes).open().unwrap().config().heads.size;
+    let size = |changes| Folder::of("llama").config(changes).checkpoint().unwrap().config().heads.size;
     assert_eq!((size(json!({})), size(json!({"head_dim": null}))), (64, 32));
 }
 
 #[test]
 fn yarn_stretches_the_context() {
     let folder = Folder::of("qwen2").config(json!({"max_position_embeddings": 512}));
-    assert_eq!(folder.open().unwrap().config().context_tokens, 2048);
+    assert_eq!(folder.checkpoint().unwrap().config().context_tokens, 2048);
 }
 
 #[test]
@@ -109,7 +109,7 @@ fn stop_tokens_come_from_both_configs() {
         if let Some(ids) = generation {
             folder = folder.write("generation_config.json", json!({"eos_token_id": ids}).to_string());
         }
-        folder.open().unwrap().config().eos_token_ids.clone()
+        folder.checkpoint().unwrap().config().eos_token_ids.clone()
     };
     assert_eq!(ids(json!(2), Some(json!([2, 9]))), [2, 9]);
     assert_eq!(ids(json!([7, 3, 100_000]), None), [3, 7]);
@@ -135,9 +135,15 @@ fn random_shapes_have_the_sizes_of_the_real_models() {
         ("qwen2.5-7b", 7.616e9),
         ("llama-3.1-8b", 8.03e9),
         ("llama-3.1-70b", 70.55e9),
+        ("qwen3-4b", 4.022e9),
+        ("qwen3-32b", 32.76e9),
+        ("ministral-3-8b", 8.49e9),
+        ("gemma-4-e4b", 7.463e9),
+        ("gemma-4-12b", 11.91e9),
+        ("gemma-4-31b", 30.7e9),
     ] {
-        let checkpoint = Checkpoint::open(&format!("random:{shape}"), &NoProgress).unwrap();
-        let bytes = checkpoint.weight_bytes(Shard::WHOLE, Quantize::default());
+        let model = Model::open(&format!("random:{shape}"), &NoProgress).unwrap();
+        let bytes = model.weight_bytes(Shard::WHOLE, Quantize::default());
         assert!((bytes as f64 / 2.0 / parameters - 1.0).abs() < 1e-3, "{shape}: {bytes}");
     }
     assert_says(Checkpoint::open("random:llama-9", &NoProgress), &["llama-9", "llama-3.1-8b", "config.json"]);
@@ -148,9 +154,8 @@ fn random_weights_give_finite_varied_logits_at_any_depth() {
     let tokens: Vec<u32> = (0..49).map(|position| position * 7).collect();
     for (layers, tied) in [(1, true), (80, true), (80, false)] {
         let folder = Folder::of("qwen2").config(json!({"num_hidden_layers": layers, "tie_word_embeddings": tied}));
-        let checkpoint =
-            Checkpoint::open(&format!("random:{}", folder.path("config.json").display()), &NoProgress).unwrap();
-        let [whole, split] = [1, 2].map(|ranks| score(&checkpoint, &[&tokens], ranks, Quantize::default()));
+        let model = Model::open(&format!("random:{}", folder.path("config.json").display()), &NoProgress).unwrap();
+        let [whole, split] = [1, 2].map(|ranks| score(&model, &[&tokens], ranks, Quantize::default()));
         let logprobs =
             |picks: &[warpline_kernels::Picked]| picks.iter().map(|p| p.logprob.unwrap()).collect::<Vec<_>>();
         assert!(logprobs(&whole).iter().all(|logprob| (-25.0..0.0).contains(logprob)));
@@ -163,7 +168,7 @@ fn random_weights_give_finite_varied_logits_at_any_depth() {
 
 #[test]
 fn a_step_reads_the_head_but_not_the_embedding_table() {
-    let checkpoint = Folder::of("llama").open().unwrap();
+    let checkpoint = Folder::of("llama").checkpoint().unwrap();
     let decoder = Decoder::load(&mut Cpu::new(1), &checkpoint, Shard::WHOLE, Quantize::default(), &NoProgress).unwrap();
     let table_bytes = 2 * checkpoint.config().vocabulary * checkpoint.config().hidden;
     assert_eq!(decoder.step_bytes(), checkpoint.weight_bytes(Shard::WHOLE, Quantize::default()) - table_bytes);
@@ -188,7 +193,7 @@ fn loading_leaves_next_to_nothing_of_the_file_in_memory() {
             (table.shape, table.bytes) = (vec![1 << 16, 128], vec![0; 16 << 20]);
         }
     });
-    let checkpoint = folder.open().unwrap();
+    let checkpoint = folder.checkpoint().unwrap();
     Decoder::load(&mut Cpu::new(1), &checkpoint, Shard::WHOLE, Quantize::default(), &NoProgress).unwrap();
     let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();
     let (_, mapping) = maps.split_once(folder.path("model.safetensors").to_str().unwrap()).unwrap();

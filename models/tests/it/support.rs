@@ -12,12 +12,26 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tempfile::TempDir;
 use warpline_kernels::{
-    Backend, Batch, Cpu, Exchange, KvDtype, KvShape, Limits, PAGE_TOKENS, Pick, Picked, Sampling, Sequence, Token,
+    Batch, Cpu, Exchange, KvDtype, Limits, PAGE_TOKENS, Pick, Picked, Sampling, Sequence, Token, Work,
 };
-use warpline_models::{Checkpoint, Decoder, NoProgress, Quantize, Result, Shard, Tokenizer};
+use warpline_models::{Checkpoint, Model, NoProgress, Program, Quantize, Result, Shard, Tokenizer};
 
 pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 pub const PLAIN: [&str; 6] = ["llama", "llama3", "llama-bias", "mistral", "qwen2", "qwen3"];
+/// The families that a `Checkpoint` cannot describe. Each has a `without.json`.
+pub const VARIED: [&str; 11] = [
+    "gemma3-text",
+    "gemma3",
+    "gemma4",
+    "gemma4-e",
+    "ministral3",
+    "ministral3-fp8",
+    "smollm3",
+    "phi3",
+    "phi3-awq",
+    "phi3-gptq",
+    "phi4",
+];
 pub const QUANTIZED: [&str; 8] =
     ["awq", "gptq", "gptq-v2", "w4a16", "w4a16-asym", "fp8-tensor", "fp8-channel", "fp8-block"];
 
@@ -101,7 +115,11 @@ impl Folder {
         self.write("model.safetensors", safetensors::serialize(views, None).unwrap())
     }
 
-    pub fn open(&self) -> Result<Checkpoint> {
+    pub fn open(&self) -> Result<Model> {
+        Model::open(self.0.path().to_str().unwrap(), &NoProgress)
+    }
+
+    pub fn checkpoint(&self) -> Result<Checkpoint> {
         Checkpoint::open(self.0.path().to_str().unwrap(), &NoProgress)
     }
 
@@ -111,9 +129,9 @@ impl Folder {
 
     /// Everything that a command does before its first step.
     pub fn load(&self, shard: Shard, quantize: Quantize) -> Result<()> {
-        let checkpoint = self.open()?;
-        Decoder::load(&mut Cpu::new(1), &checkpoint, shard, quantize, &NoProgress)?;
-        checkpoint.tokenizer(None).map(drop)
+        let model = self.open()?;
+        load(&mut Cpu::new(1), &model, shard, quantize, &Batch::default())?;
+        model.tokenizer(None).map(drop)
     }
 
     /// The log-probabilities of the golden file's tokens.
@@ -145,18 +163,18 @@ pub fn mean_difference(a: &[f32], b: &[f32]) -> f32 {
     a.iter().zip(b).map(|(a, b)| (a - b).abs()).sum::<f32>() / a.len() as f32
 }
 
-pub fn golden_error(checkpoint: &Checkpoint, lines: &[Golden], ranks: usize, quantize: Quantize) -> f32 {
+pub fn golden_error(model: &Model, lines: &[Golden], ranks: usize, quantize: Quantize) -> f32 {
     let expected: Vec<_> = lines.iter().flat_map(|line| line.logprobs.clone()).collect();
-    mean_difference(&logprobs(checkpoint, lines, ranks, quantize), &expected)
+    mean_difference(&logprobs(model, lines, ranks, quantize), &expected)
 }
 
-fn logprobs(checkpoint: &Checkpoint, lines: &[Golden], ranks: usize, quantize: Quantize) -> Vec<f32> {
+fn logprobs(model: &Model, lines: &[Golden], ranks: usize, quantize: Quantize) -> Vec<f32> {
     let lines: Vec<_> = lines.iter().map(|line| line.tokens.as_slice()).collect();
-    score(checkpoint, &lines, ranks, quantize).iter().map(|picked| picked.logprob.unwrap()).collect()
+    score(model, &lines, ranks, quantize).iter().map(|picked| picked.logprob.unwrap()).collect()
 }
 
 /// The greedy pick, and the log-probability of the next token, at every position of `lines` but the last.
-pub fn score(checkpoint: &Checkpoint, lines: &[&[u32]], ranks: usize, quantize: Quantize) -> Vec<Picked> {
+pub fn score(model: &Model, lines: &[&[u32]], ranks: usize, quantize: Quantize) -> Vec<Picked> {
     let sampling = Arc::new(Sampling { logprobs: Some(0), ..Sampling::default() });
     let (mut batch, mut pages) = (Batch::default(), 0..);
     for line in lines {
@@ -171,7 +189,7 @@ pub fn score(checkpoint: &Checkpoint, lines: &[&[u32]], ranks: usize, quantize: 
     let mut results: Vec<_> = std::thread::scope(|scope| {
         let threads: Vec<_> = (mesh(ranks).into_iter().enumerate())
             .map(|(rank, peers)| {
-                scope.spawn(move || run_rank(checkpoint, Shard { rank, ranks }, quantize, peers, batch, pages))
+                scope.spawn(move || run_rank(model, Shard { rank, ranks }, quantize, peers, batch, pages))
             })
             .collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
@@ -181,36 +199,33 @@ pub fn score(checkpoint: &Checkpoint, lines: &[&[u32]], ranks: usize, quantize: 
     results.remove(0)
 }
 
-fn run_rank(
-    checkpoint: &Checkpoint,
-    shard: Shard,
-    quantize: Quantize,
-    peers: Peers,
-    batch: &Batch,
-    pages: usize,
-) -> Vec<Picked> {
+fn run_rank(model: &Model, shard: Shard, quantize: Quantize, peers: Peers, batch: &Batch, pages: usize) -> Vec<Picked> {
     let b = &mut Cpu::new(1);
     if shard.ranks > 1 {
         b.join(Box::new(peers));
     }
-    let decoder = Decoder::load(b, checkpoint, shard, quantize, &NoProgress).unwrap();
-    let (config, heads, tokens) = (checkpoint.config(), decoder.heads(), batch.token_count());
+    let mut program = load(b, model, shard, quantize, batch).unwrap();
+    program.allocate(b, &vec![pages; program.groups().len()]).unwrap();
+    let mut work = Work::from(batch.clone());
+    work.windows =
+        vec![batch.sequences.iter().map(|sequence| sequence.pages.clone()).collect(); program.groups().len() - 1];
+    program.forward(b, &work).unwrap();
+    program.sample(b, &[]).unwrap();
+    program.collect(b).unwrap()
+}
+
+/// With a context that just holds the batch's longest sequence and one more token.
+pub fn load(b: &mut Cpu, model: &Model, shard: Shard, quantize: Quantize, batch: &Batch) -> Result<Program<Cpu>> {
     let limits = Limits {
-        tokens,
+        tokens: batch.token_count(),
         sequences: batch.sequences.len(),
-        picks: tokens,
-        context_tokens: tokens + 1,
-        vocabulary: config.vocabulary,
-        heads,
+        picks: batch.token_count(),
+        context_tokens: batch.sequences.iter().map(Sequence::end).max().unwrap_or(0) + 1,
+        vocabulary: model.vocabulary(),
+        heads: model.split(shard.ranks)?,
         drafts: false,
     };
-    let mut scratch = decoder.scratch(b, &limits).unwrap();
-    let mut step = b.new_step(&limits).unwrap();
-    let mut kv = b.new_kv(KvShape { layers: config.layers, heads, dtype: KvDtype::Bf16, pages }).unwrap();
-    b.load_step(&mut step, batch).unwrap();
-    decoder.forward(b, &step, &mut kv, &mut scratch).unwrap();
-    b.sample(&mut step, scratch.logits(), &kv, &[]).unwrap();
-    b.collect(&mut step).unwrap()
+    Program::load(b, model, shard, quantize, &limits, KvDtype::Bf16, &NoProgress)
 }
 
 /// A channel to and from every rank, so that the panic of one ends the others too.

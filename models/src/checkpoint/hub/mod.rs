@@ -10,7 +10,6 @@ mod remote;
 mod settings;
 #[cfg(test)]
 mod tests;
-pub(crate) mod towers;
 mod transfer;
 mod xet;
 
@@ -23,9 +22,10 @@ use id::ModelId;
 use remote::Remote;
 use settings::Settings;
 
-use super::tensors::{INDEX_FILE, SINGLE_FILE, weight_files};
+use crate::config::Settings;
+use crate::source::safetensors::{INDEX_FILE, SINGLE_FILE, weight_files};
 use crate::text::{CONFIG_FILE, TEMPLATE_FILE, TOKENIZER_FILE, TOKENS_FILE, TOOL_TEMPLATE_FILE};
-use crate::{Config, Error, Progress, Result};
+use crate::{Error, Progress, Result};
 
 /// Where models come from and where they are kept.
 pub(super) struct Hub(Settings);
@@ -74,7 +74,7 @@ impl Hub {
         // Asking for the others by commit keeps them from a branch that moves meanwhile.
         let commit = get(id.revision, "config.json")?.ok_or_else(|| not_found(id))?;
         let folder = cache.snapshot(&commit);
-        Config::read(&folder)?;
+        Settings::read(&folder)?;
         let lacks = |what: &str| Error::Checkpoint(format!("{} has no {what}", id.repository));
         get(&commit, TOKENIZER_FILE)?
             .ok_or_else(|| lacks("tokenizer.json; other forms of tokenizer are not supported"))?;

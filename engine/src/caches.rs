@@ -1,0 +1,49 @@
+//! The KV cache that was allocated, over all ranks.
+
+use std::ops::Range;
+
+use warpline_kernels::PAGE_TOKENS;
+use warpline_scheduler::Window;
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Caches {
+    /// Of the group that keeps every position.
+    pub pages: usize,
+    /// Whether that group holds only the tokens themselves, since every layer has a window.
+    pub only_windows: bool,
+    pub windows: Vec<Window>,
+    /// The keys and values that are stored for one token.
+    pub token_bytes: usize,
+    /// For each kind of layer, its window and the bytes that all such layers read of one token.
+    pub reads: Vec<(Option<usize>, usize)>,
+}
+
+impl Caches {
+    /// What a step must read for these positions of one sequence.
+    pub fn bytes_read(&self, positions: Range<usize>) -> usize {
+        let first_seen =
+            |window: Option<usize>| window.map_or(0, |window| (positions.start + 1).saturating_sub(window));
+        self.reads.iter().map(|&(window, bytes)| (positions.end - first_seen(window)) * bytes).sum()
+    }
+
+    /// Whether so many sequences of this length can decode at once.
+    pub fn hold(&self, sequences: usize, tokens: usize) -> bool {
+        let pages = tokens.div_ceil(PAGE_TOKENS);
+        let fits = |each: usize, all: usize| sequences.saturating_mul(each) <= all;
+        fits(pages, self.pages)
+            && self.windows.iter().all(|window| fits(pages.min(Window::pages_seen(window.tokens)), window.pages))
+    }
+
+    /// Pages for a step that adds `positions` to each of `sequences`, as [`Work`](warpline_kernels::Work) lists them
+    /// for the windows. Where they are too few, sequences share them.
+    pub fn any_window_pages(&self, sequences: usize, positions: Range<usize>) -> Vec<Vec<Vec<u32>>> {
+        let of_window = |window: &Window| {
+            let count =
+                positions.end.div_ceil(PAGE_TOKENS) - (positions.start + 1).saturating_sub(window.tokens) / PAGE_TOKENS;
+            let pages =
+                |sequence: usize| (sequence * count..).take(count).map(|page| (page % window.pages) as u32).collect();
+            (0..sequences).map(pages).collect()
+        };
+        self.windows.iter().map(of_window).collect()
+    }
+}

@@ -1,0 +1,65 @@
+//! `config.json` and `generation_config.json`: all that is known of a model before its weights are read.
+
+use std::path::Path;
+
+use crate::families::{self, Found};
+use crate::json::{Fields, JsonFile, whole};
+use crate::source::Format;
+use crate::spec::Spec;
+use crate::{Error, Result};
+
+/// A model's checked settings.
+#[derive(Clone, Debug)]
+pub(crate) struct Settings {
+    /// The `model_type` of the text model.
+    pub model_type: &'static str,
+    pub spec: Spec,
+    /// How the published weights are quantized.
+    pub format: Option<Format>,
+    /// The tokens that end a reply. All are in the vocabulary.
+    pub eos_token_ids: Vec<u32>,
+}
+
+impl Settings {
+    /// Reads `config.json`, and `generation_config.json` if it is there.
+    pub fn read(folder: &Path) -> Result<Self> {
+        let path = folder.join("config.json");
+        let missing = || Error::in_file(&path, "no such file; a model folder holds it beside the weights");
+        let file = JsonFile::read(&path)?.ok_or_else(missing)?;
+        let mut settings = Self::parse(&file.fields())?;
+
+        let Found { family, text, .. } = families::find(&file.fields())?;
+        let generation = JsonFile::read(&folder.join("generation_config.json"))?;
+        let ids = &mut settings.eos_token_ids;
+        for fields in [file.fields(), text.clone()].into_iter().chain(generation.as_ref().map(JsonFile::fields)) {
+            ids.extend(eos_token_ids(&fields)?);
+        }
+        if ids.is_empty() {
+            *ids = eos_token_ids(&text.with_defaults(&(family.defaults)()))?;
+        }
+        ids.retain(|&id| (id as usize) < settings.spec.vocabulary);
+        ids.sort_unstable();
+        ids.dedup();
+        Ok(settings)
+    }
+
+    /// Everything but the stop tokens.
+    pub fn parse(config: &Fields) -> Result<Self> {
+        let found = families::find(config)?;
+        let (model_type, spec) = (found.family.model_types[0], found.spec()?);
+        let format = match Format::parse(config)? {
+            None => Format::parse(&found.text)?,
+            outer => outer,
+        };
+        Ok(Self { model_type, spec, format, eos_token_ids: Vec::new() })
+    }
+}
+
+fn eos_token_ids(fields: &Fields) -> Result<Vec<u32>> {
+    let ids = fields.typed("eos_token_id", "a token id or a list of them", |value| {
+        let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+        // Some converters write -1 for "none".
+        values.iter().filter(|id| id.as_i64() != Some(-1)).map(|id| u32::try_from(whole(id)?).ok()).collect()
+    })?;
+    Ok(ids.unwrap_or_default())
+}

@@ -1,0 +1,121 @@
+//! Gemma 4: Gemma 3's layer with unscaled scores, normed values, and wider heads in the full layers. The E models add
+//! per-layer inputs, and their last layers reuse earlier keys and values.
+
+use std::f32::consts::FRAC_1_SQRT_2;
+
+use serde_json::{Value, json};
+use warpline_kernels::Heads;
+
+use super::dimensions::{self, Dimensions, MAX_WIDTH, in_layer};
+use super::{Family, gemma3, rope};
+use crate::Result;
+use crate::json::Fields;
+use crate::spec::{Block, Keys, LayerInput, LayerInputs, Linear, Norm, Op, Spec};
+
+pub(super) const GEMMA4: Family =
+    Family { model_types: &["gemma4_text"], defaults: || defaults(131_072, 512, 256), spec };
+
+pub(super) const GEMMA4_UNIFIED: Family =
+    Family { model_types: &["gemma4_unified_text"], defaults: || defaults(262_144, 1024, 0), spec };
+
+fn defaults(positions: usize, window: usize, input_width: usize) -> Value {
+    json!({
+        "vocab_size": 262_144, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 30,
+        "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "global_head_dim": 512,
+        "max_position_embeddings": positions, "sliding_window": window, "hidden_size_per_layer_input": input_width,
+        "tie_word_embeddings": true, "eos_token_id": 1,
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+            "full_attention": {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25},
+        },
+    })
+}
+
+fn spec(config: &Fields) -> Result<Spec> {
+    let model = gemma3::dimensions(config)?;
+    if model.flag("enable_moe_block")? {
+        return Err(config.refuse("enable_moe_block", "mixtures of experts are not supported"));
+    }
+    if !matches!(config.text("use_bidirectional_attention")?, None | Some("vision")) {
+        return Err(config.refuse("use_bidirectional_attention", "only causal attention is supported"));
+    }
+    let mut windows = model.windows(model.sliding_window()?, |layer| !(layer + 1).is_multiple_of(6))?;
+    windows[model.layers - 1] = None;
+    let first_shared = model.layers - config.integer("num_kv_shared_layers", 0..=model.layers)?.unwrap_or(0);
+    let input_width = config.integer("hidden_size_per_layer_input", 0..=MAX_WIDTH / model.layers)?.unwrap_or(0);
+
+    let spec = model.spec(|layer| {
+        let window = windows[layer];
+        let heads = layer_heads(&model, layer, window)?;
+        let rope = rope::Keys::of_layer(config, window)?.whole_head(model.positions, heads.size)?;
+        let mut attention = model.attention_with(layer, window, heads, rope);
+        attention.form.norms_values = true;
+        attention.form.query_gain = (heads.size as f32).sqrt();
+        let mut width = model.intermediate;
+        if layer >= first_shared {
+            let source = (0..first_shared).rfind(|&source| windows[source] == window);
+            let source = source.filter(|&source| layer_heads(&model, source, window).is_ok_and(|its| its == heads));
+            let lacking =
+                || config.refuse("num_kv_shared_layers", format!("no earlier layer has keys that suit layer {layer}"));
+            attention.keys = Keys::Shared(source.ok_or_else(lacking)?);
+            width *= if model.flag("use_double_wide_mlp")? { 2 } else { 1 };
+        } else if let Keys::Own { key, .. } = &attention.keys
+            && window.is_none()
+            && model.flag("attention_k_eq_v")?
+        {
+            attention.keys = Keys::AsValues(key.clone());
+        }
+        let mut blocks = gemma3::blocks(&model, layer, attention, model.mlp(layer, width));
+        blocks.extend((input_width > 0).then(|| layer_input(&model, layer, input_width)));
+        blocks.last_mut().expect("a layer has blocks").scale = Some(in_layer(layer, "layer_scalar"));
+        Ok(blocks)
+    })?;
+    let layer_inputs = (input_width > 0).then(|| layer_inputs(&model, input_width));
+    gemma3::with_ends(config, Spec { layer_inputs, ..spec })
+}
+
+/// Newer configs list each layer that differs; older ones give the heads of all full layers.
+fn layer_heads(model: &Dimensions, layer: usize, window: Option<usize>) -> Result<Heads> {
+    const KEYS: [&str; 2] = ["num_key_value_heads", "head_dim"];
+    let config = model.config;
+    let Some(listed) = config.object("per_layer_config")? else {
+        let kv_key = if model.flag("attention_k_eq_v")? { "num_global_key_value_heads" } else { KEYS[0] };
+        return dimensions::heads(
+            config,
+            if window.is_some() { KEYS } else { [kv_key, "global_head_dim"] },
+            model.heads,
+        );
+    };
+    let Some(key) = listed.keys().find(|key| key.parse() == Ok(layer)) else { return Ok(model.heads) };
+    let own = listed.require(key, Fields::object)?;
+    match own.keys().find(|key| !KEYS.contains(key)) {
+        Some(other) => Err(own.refuse(other, "only the heads may differ from layer to layer")),
+        None => dimensions::heads(&own, KEYS, model.heads),
+    }
+}
+
+fn layer_inputs(model: &Dimensions, width: usize) -> LayerInputs {
+    let norm = model.norm("model.per_layer_projection_norm".to_owned(), width);
+    LayerInputs {
+        table: "model.embed_tokens_per_layer".to_owned(),
+        table_scale: (width as f32).sqrt() * FRAC_1_SQRT_2,
+        projection: Linear::new(
+            "model.per_layer_model_projection".to_owned(),
+            model.layers * width,
+            model.hidden,
+            false,
+        ),
+        // The projection is divided by the root of the hidden size, of which a norm leaves only this.
+        norm: Norm { epsilon: norm.epsilon * model.hidden as f32, ..norm },
+        norm_scale: FRAC_1_SQRT_2,
+    }
+}
+
+fn layer_input(model: &Dimensions, layer: usize, width: usize) -> Block {
+    let op = LayerInput {
+        slice: layer,
+        gate: Linear::new(in_layer(layer, "per_layer_input_gate"), width, model.hidden, false),
+        out: Linear::new(in_layer(layer, "per_layer_projection"), model.hidden, width, false),
+    };
+    Block { pre: None, op: Op::LayerInput(op), post: model.layer_norm(layer, "post_per_layer_input_norm"), scale: None }
+}

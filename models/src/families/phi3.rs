@@ -1,0 +1,37 @@
+//! Phi-3 and Phi-4: a Llama with fused tensors, and RoPE on a part of each head.
+
+use serde_json::json;
+
+use super::Family;
+use super::dimensions::{Dimensions, in_layer};
+use super::rope;
+use crate::Result;
+use crate::json::Fields;
+use crate::spec::{Attention, Keys, Linear, Mlp, Op, Spec};
+
+pub(super) const PHI3: Family = Family {
+    model_types: &["phi3"],
+    defaults: || {
+        json!({
+            "max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5,
+            "eos_token_id": 32_000,
+        })
+    },
+    spec,
+};
+
+fn spec(config: &Fields) -> Result<Spec> {
+    let model = Dimensions::read(config)?;
+    let Dimensions { hidden, intermediate, heads, .. } = model;
+    let window = model.sliding_window()?;
+    let rope = rope::Keys::of_layer(config, window)?.longrope(model.positions, heads.size)?;
+    model.spec(|layer| {
+        let heights = [heads.query, heads.kv, heads.kv].map(|count| count * heads.size);
+        let [query, key, value] = Linear::fused(&in_layer(layer, "self_attn.qkv_proj"), heights, hidden);
+        let [gate, up] = Linear::fused(&in_layer(layer, "mlp.gate_up_proj"), [intermediate; 2], hidden);
+        let usual = model.attention_with(layer, window, heads, rope.clone());
+        let attention = Attention { query, keys: Keys::Own { key, value }, ..usual };
+        let mlp = Mlp { gate, up, ..model.mlp(layer, intermediate) };
+        Ok(model.layer_of(layer, Op::Attention(Box::new(attention)), Op::Mlp(mlp)))
+    })
+}

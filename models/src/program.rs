@@ -1,0 +1,89 @@
+//! A decoder with all that its passes run on.
+
+use warpline_kernels::{self as kernels, Backend, KernelTime, KvDtype, Limits, Mask, Picked, Work};
+
+use crate::{Decoder, LayerGroup, Model, Progress, Quantize, Result, Scratch, Shard};
+
+/// One rank's forward pass, with its own buffers, caches and recordings. Several can share a backend.
+///
+/// After [`load`](Self::load) and [`allocate`](Self::allocate), a step is [`forward`](Self::forward) and
+/// [`sample`](Self::sample); two may be queued before the older is [collected](Self::collect).
+pub struct Program<B: Backend> {
+    // Fields drop in order: recordings go before what they name.
+    step: B::Step,
+    caches: Vec<B::Kv>,
+    scratch: Scratch<B>,
+    decoder: Decoder<B>,
+    dtype: KvDtype,
+}
+
+impl<B: Backend> Program<B> {
+    /// Loads the weights, compiles the kernels, and allocates everything but the caches.
+    pub fn load(
+        b: &mut B,
+        model: &Model,
+        shard: Shard,
+        quantize: Quantize,
+        limits: &Limits,
+        dtype: KvDtype,
+        progress: &dyn Progress,
+    ) -> Result<Self> {
+        let decoder = Decoder::load_for(b, model, (shard, quantize), limits.context_tokens, progress)?;
+        let windows: Vec<_> = decoder.groups[1..].iter().map(|layers| layers.group).collect();
+        let (scratch, step) = (decoder.scratch(b, limits)?, b.new_grouped_step(limits, &windows)?);
+        let mut program = Self { step, caches: Vec::new(), scratch, decoder, dtype };
+        program.new_caches(b, &vec![1; 1 + windows.len()])?;
+        let Self { step, caches, scratch, decoder, .. } = &mut program;
+        b.prepare(step, |b, step| decoder.run(b, step, caches, scratch))?;
+        caches.clear();
+        Ok(program)
+    }
+
+    /// The groups that each need a cache. The first keeps every position.
+    pub fn groups(&self) -> &[LayerGroup] {
+        &self.decoder.groups
+    }
+
+    /// The bytes of weights that a step reads.
+    pub fn step_bytes(&self) -> usize {
+        self.decoder.step_bytes()
+    }
+
+    /// Allocates this many pages for each group, and records the passes that run on them.
+    pub fn allocate(&mut self, b: &mut B, pages: &[usize]) -> kernels::Result<()> {
+        assert!(self.caches.is_empty() && pages.len() == self.groups().len(), "each group gets one cache");
+        self.new_caches(b, pages)?;
+        let Self { step, caches, scratch, decoder, .. } = self;
+        b.record(step, |b, step| decoder.run(b, step, caches, scratch))
+    }
+
+    /// Queues the forward pass.
+    pub fn forward(&mut self, b: &mut B, work: &Work) -> kernels::Result<()> {
+        let Self { step, caches, scratch, decoder, .. } = self;
+        b.load_work(step, work)?;
+        b.forward(step, |b, step| decoder.run(b, step, caches, scratch))
+    }
+
+    /// Queues the picks of the pass that was queued last.
+    pub fn sample(&mut self, b: &mut B, masks: &[Mask]) -> kernels::Result<()> {
+        b.sample(&mut self.step, self.scratch.logits(), &self.caches[0], masks)
+    }
+
+    /// Waits for the oldest step that was not yet collected.
+    pub fn collect(&mut self, b: &mut B) -> kernels::Result<Vec<Picked>> {
+        b.collect(&mut self.step)
+    }
+
+    /// Says where the time of a pass goes. No step may be in flight.
+    pub fn profile(&mut self, b: &mut B, work: &Work) -> kernels::Result<Vec<KernelTime>> {
+        let Self { step, caches, scratch, decoder, .. } = self;
+        b.load_work(step, work)?;
+        b.profile(step, |b, step| decoder.run(b, step, caches, scratch))
+    }
+
+    fn new_caches(&mut self, b: &mut B, pages: &[usize]) -> kernels::Result<()> {
+        let shapes = self.decoder.groups.iter().zip(pages).map(|(layers, &pages)| layers.shape(self.dtype, pages));
+        self.caches = shapes.map(|shape| b.new_cache(shape)).collect::<kernels::Result<_>>()?;
+        Ok(())
+    }
+}

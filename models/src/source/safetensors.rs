@@ -1,0 +1,253 @@
+//! The safetensors files of a folder, mapped into memory.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
+use std::fs::File;
+use std::ops::Range;
+use std::path::{Component, Path, PathBuf};
+
+use memmap2::{Mmap, UncheckedAdvice};
+use safetensors::tensor::TensorInfo;
+use safetensors::{Dtype as Stored, SafeTensorError, SafeTensors};
+use sha2::{Digest, Sha256};
+use warpline_kernels::Dtype;
+
+use super::towers::is_tower;
+use crate::json::{Fields, JsonFile, refuse_lfs_pointer};
+use crate::{Error, Result};
+
+pub(crate) const SINGLE_FILE: &str = "model.safetensors";
+pub(crate) const INDEX_FILE: &str = "model.safetensors.index.json";
+
+/// The names of a folder's weight files, if it says what they are. As in transformers, a single file wins.
+/// Shards that hold only towers are left out.
+pub(crate) fn weight_files(folder: &Path) -> Result<Option<BTreeSet<String>>> {
+    if folder.join(SINGLE_FILE).symlink_metadata().is_ok() {
+        return Ok(Some([SINGLE_FILE.to_owned()].into()));
+    }
+    let Some(index) = JsonFile::read(&folder.join(INDEX_FILE))? else { return Ok(None) };
+    let map = index.fields().require("weight_map", Fields::object)?;
+    let file_of = |tensor| {
+        let name = map.require(tensor, Fields::text)?;
+        let inside = Path::new(name).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+        inside.then(|| name.to_owned()).ok_or_else(|| map.refuse(tensor, "a shard must lie inside the model's folder"))
+    };
+    map.keys().filter(|tensor| !is_tower(tensor)).map(file_of).collect::<Result<_>>().map(Some)
+}
+
+/// What stands for `model.` and for `lm_head` in the names of a text model: alone, and in the two kinds of wrapper.
+const NAMINGS: [[&str; 2]; 3] =
+    [["model.", "lm_head"], ["model.language_model.", "lm_head"], ["language_model.model.", "language_model.lm_head"]];
+
+/// Every tensor of a checkpoint, by the name that it would have without a wrapper.
+pub(crate) struct Tensors {
+    folder: PathBuf,
+    naming: [&'static str; 2],
+    files: Vec<MappedFile>,
+    /// The index of the file, and the place in it.
+    entries: BTreeMap<String, (usize, TensorInfo)>,
+}
+
+struct MappedFile {
+    path: PathBuf,
+    map: Mmap,
+    data_start: usize,
+}
+
+impl Tensors {
+    pub fn open(folder: &Path) -> Result<Self> {
+        let names = weight_files(folder)?.ok_or_else(|| no_weights(folder))?;
+        let mut tensors =
+            Self { folder: folder.to_owned(), naming: NAMINGS[0], files: Vec::new(), entries: BTreeMap::new() };
+        for name in names {
+            tensors.add_file(folder.join(name))?;
+        }
+        let has_layers = |[model, _]: &[&str; 2]| tensors.starting_with(format!("{model}layers.")).next().is_some();
+        tensors.naming = NAMINGS.into_iter().find(has_layers).unwrap_or(NAMINGS[0]);
+        Ok(tensors)
+    }
+
+    fn stored_name(&self, name: &str) -> String {
+        let rename = |(plain, stored): (&str, &str)| Some(format!("{stored}{}", name.strip_prefix(plain)?));
+        NAMINGS[0].into_iter().zip(self.naming).find_map(rename).unwrap_or_else(|| name.to_owned())
+    }
+
+    fn starting_with(&self, prefix: String) -> impl Iterator<Item = Tensor<'_>> {
+        let entries = self.entries.range(prefix.clone()..).take_while(move |(name, _)| name.starts_with(&prefix));
+        entries.map(|entry| self.view(entry))
+    }
+
+    fn add_file(&mut self, path: PathBuf) -> Result<()> {
+        let unreadable = |error: std::io::Error| match error.kind() {
+            _ if path.is_dir() => "this is a folder, not a weight file".to_owned(),
+            std::io::ErrorKind::NotFound if path.is_symlink() => {
+                "this is a link to a file that is not there; copy a snapshot with `cp -L`".to_owned()
+            }
+            std::io::ErrorKind::NotFound => format!("this shard is missing, though {INDEX_FILE} names it"),
+            _ => format!("cannot be read: {error}"),
+        };
+        // SAFETY: the map is only read. As with any mapped file, nobody may rewrite it while the model loads.
+        let map = File::open(&path).and_then(|file| unsafe { Mmap::map(&file) });
+        let map = map.map_err(|error| Error::in_file(&path, unreadable(error)))?;
+        refuse_lfs_pointer(&path, &map)?;
+        let (header_bytes, header) = SafeTensors::read_metadata(&map).map_err(|error| {
+            let cause = match error {
+                _ if map.is_empty() => "the file is empty".to_owned(),
+                SafeTensorError::HeaderTooSmall
+                | SafeTensorError::InvalidHeaderLength
+                | SafeTensorError::MetadataIncompleteBuffer => {
+                    format!("the file is cut short or damaged: its {} bytes are not what its header says", map.len())
+                }
+                error => format!("this is not a valid safetensors file ({error})"),
+            };
+            Error::damaged(&path, cause)
+        })?;
+        for (name, info) in header.tensors() {
+            self.entries.insert(name, (self.files.len(), info.clone()));
+        }
+        self.files.push(MappedFile { path, map, data_start: size_of::<u64>() + header_bytes });
+        Ok(())
+    }
+
+    pub fn find(&self, name: &str) -> Option<Tensor<'_>> {
+        self.entries.get_key_value(&self.stored_name(name)).map(|entry| self.view(entry))
+    }
+
+    pub fn get(&self, name: &str) -> Result<Tensor<'_>> {
+        let missing = || {
+            Error::in_file(
+                &self.folder,
+                format!("tensor {} is missing; config.json calls for it", self.stored_name(name)),
+            )
+        };
+        self.find(name).ok_or_else(missing)
+    }
+
+    /// Gives back the pages of the tensors whose names start with `prefix`.
+    pub fn release(&self, prefix: &str) {
+        self.starting_with(self.stored_name(prefix)).for_each(|tensor| tensor.release(0..tensor.bytes().len()));
+    }
+
+    /// Hashes every tensor's name, type and shape, and a few bytes from its middle. Towers, which one copy of a
+    /// model may lack, are left out.
+    pub fn sample_into(&self, digest: &mut Sha256) {
+        for tensor in self.naming.into_iter().flat_map(|prefix| self.starting_with(prefix.to_owned())) {
+            let bytes = tensor.bytes();
+            let sample = bytes.len() / 2..bytes.len().min(bytes.len() / 2 + 256);
+            digest.update(format!("{} {:?} {:?}", tensor.name, tensor.dtype(), tensor.shape()));
+            digest.update(&bytes[sample]);
+            tensor.release(0..bytes.len());
+        }
+    }
+
+    fn view<'a>(&'a self, (name, (file, info)): (&'a String, &'a (usize, TensorInfo))) -> Tensor<'a> {
+        Tensor { name, info, file: &self.files[*file] }
+    }
+}
+
+fn no_weights(folder: &Path) -> Error {
+    let names = std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.file_name());
+    let is_weights =
+        |name: &String| [".bin", ".pth", ".pt", ".gguf", ".safetensors"].iter().any(|end| name.ends_with(end));
+    let other = names.filter_map(|name| name.into_string().ok()).filter(is_weights).min();
+    let advice = match other {
+        Some(name) if name.ends_with(".safetensors") => format!("{name} alone does not say what makes up the model"),
+        Some(name) => format!("{name} is not supported: save the model as safetensors with transformers"),
+        None => "download the weights into it".to_owned(),
+    };
+    Error::in_file(folder, format!("there is no {SINGLE_FILE} and no {INDEX_FILE}; {advice}"))
+}
+
+/// A tensor in a mapped file.
+#[derive(Clone, Copy)]
+pub(crate) struct Tensor<'a> {
+    name: &'a str,
+    info: &'a TensorInfo,
+    file: &'a MappedFile,
+}
+
+impl<'a> Tensor<'a> {
+    pub fn dtype(&self) -> Stored {
+        self.info.dtype
+    }
+
+    pub fn shape(&self) -> &'a [usize] {
+        &self.info.shape
+    }
+
+    pub fn bytes(&self) -> &'a [u8] {
+        &self.file.map[self.file.data_start..][self.info.data_offsets.0..self.info.data_offsets.1]
+    }
+
+    /// An error that names the file and the tensor, then says `what` is wrong with it.
+    pub fn refuse(&self, what: impl Display) -> Error {
+        Error::in_file(&self.file.path, format!("tensor {} {what}", self.name))
+    }
+
+    pub fn shaped(self, shape: &[usize]) -> Result<Self> {
+        if self.shape() == shape {
+            return Ok(self);
+        }
+        Err(self.refuse(format!("has shape {:?}, but config.json implies {shape:?}", self.shape())))
+    }
+
+    pub fn typed(self, dtype: Stored) -> Result<Self> {
+        if self.dtype() == dtype {
+            return Ok(self);
+        }
+        Err(self.refuse(format!("has type {:?}, but config.json implies {dtype:?}", self.dtype())))
+    }
+
+    pub fn float_type(&self) -> Result<Dtype> {
+        match self.dtype() {
+            Stored::BF16 => Ok(Dtype::Bf16),
+            Stored::F16 => Ok(Dtype::F16),
+            Stored::F32 => Ok(Dtype::F32),
+            other => Err(self.refuse(format!("has type {other:?}, but config.json implies BF16, F16 or F32"))),
+        }
+    }
+
+    /// The values of a small tensor.
+    pub fn floats(&self) -> Result<Vec<f32>> {
+        let values = self.float_type()?.decode(self.bytes());
+        match values.iter().find(|value| !value.is_finite()) {
+            Some(value) => Err(self.refuse(format!("holds {value}; the checkpoint is damaged"))),
+            None => Ok(values),
+        }
+    }
+
+    /// Compares a piece at a time, so that neither tensor is ever in memory as a whole.
+    pub fn equals(&self, other: &Self) -> bool {
+        const PIECE_BYTES: usize = 16 << 20;
+        let length = self.bytes().len();
+        let same_piece = |start: usize| {
+            let piece = start..length.min(start + PIECE_BYTES);
+            let same = self.bytes()[piece.clone()] == other.bytes()[piece.clone()];
+            self.release(piece.clone());
+            other.release(piece);
+            same
+        };
+        (self.dtype(), self.shape()) == (other.dtype(), other.shape())
+            && (0..length).step_by(PIECE_BYTES).all(same_piece)
+    }
+
+    /// Maps these bytes in one call, which is faster than a fault for every few pages. Only a hint.
+    pub fn prefetch(&self, bytes: Range<usize>) {
+        #[cfg(target_os = "linux")]
+        let advice = memmap2::Advice::PopulateRead;
+        #[cfg(not(target_os = "linux"))]
+        let advice = memmap2::Advice::WillNeed;
+        self.file.map.advise_range(advice, self.offset() + bytes.start, bytes.len()).ok();
+    }
+
+    /// Takes these bytes out of the process's memory. They stay in the page cache.
+    fn release(&self, bytes: Range<usize>) {
+        let offset = self.offset() + bytes.start;
+        // SAFETY: the map is a read-only view of a file, so a dropped page comes back with the same contents.
+        unsafe { self.file.map.unchecked_advise_range(UncheckedAdvice::DontNeed, offset, bytes.len()) }.ok();
+    }
+
+    fn offset(&self) -> usize {
+        self.file.data_start + self.info.data_offsets.0
+    }
+}

@@ -1,0 +1,169 @@
+//! A model as data: its blocks in order, and the names of their tensors.
+//!
+//! Names are those of a checkpoint without a wrapper, and end before `.weight` or `.bias`.
+
+use std::ops::Range;
+
+use warpline_kernels::{Activation, AttentionForm, Heads};
+
+/// Embed; each block; norm; head.
+#[derive(Clone, Debug)]
+pub(crate) struct Spec {
+    /// Rows of the embedding table and of the output head.
+    pub vocabulary: usize,
+    /// The width of the residual stream.
+    pub hidden: usize,
+    pub embedding_scale: f32,
+    pub layer_inputs: Option<LayerInputs>,
+    pub blocks: Vec<Block>,
+    pub final_norm: Norm,
+    /// Whether the embedding table is the head too, unless the checkpoint has another.
+    pub tied_head: bool,
+    pub logit_cap: Option<f32>,
+    /// The longest sequence that the model was made for.
+    pub context_tokens: usize,
+    /// The longest that a user may ask for.
+    pub longest_context_tokens: usize,
+}
+
+impl Spec {
+    pub fn attentions(&self) -> impl Iterator<Item = &Attention> {
+        self.blocks.iter().filter_map(|block| if let Op::Attention(op) = &block.op { Some(&**op) } else { None })
+    }
+
+    pub fn mlps(&self) -> impl Iterator<Item = &Mlp> {
+        self.blocks.iter().filter_map(|block| if let Op::Mlp(op) = &block.op { Some(op) } else { None })
+    }
+}
+
+/// `stream = (stream + post(op(pre(stream)))) * scale`.
+#[derive(Clone, Debug)]
+pub(crate) struct Block {
+    pub pre: Option<Norm>,
+    pub op: Op,
+    pub post: Option<Norm>,
+    /// The whole name of a tensor of one value.
+    pub scale: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Op {
+    Attention(Box<Attention>),
+    Mlp(Mlp),
+    LayerInput(LayerInput),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Attention {
+    pub heads: Heads,
+    pub query: Linear,
+    pub keys: Keys,
+    pub out: Linear,
+    /// Over each query head and each key head, before the rotation.
+    pub qk_norm: Option<[Norm; 2]>,
+    pub rope: Rope,
+    /// A token sees this many positions, its own included.
+    pub window: Option<usize>,
+    /// Its group and what is projected are settled at load.
+    pub form: AttentionForm,
+}
+
+/// Where a layer's keys and values come from.
+#[derive(Clone, Debug)]
+pub(crate) enum Keys {
+    Own {
+        key: Linear,
+        value: Linear,
+    },
+    /// The keys, before their norm and rotation, are the values too.
+    AsValues(Linear),
+    /// Those of the attention with this number, which comes earlier and has the same heads and window.
+    Shared(usize),
+}
+
+/// `down(activation(gate x) * up x)`.
+#[derive(Clone, Debug)]
+pub(crate) struct Mlp {
+    pub gate: Linear,
+    pub up: Linear,
+    pub down: Linear,
+    pub activation: Activation,
+}
+
+/// For each token, `table_scale * table[token] + norm_scale * norm(projection(embedding))`, normed slice by slice.
+#[derive(Clone, Debug)]
+pub(crate) struct LayerInputs {
+    pub table: String,
+    pub table_scale: f32,
+    pub projection: Linear,
+    pub norm: Norm,
+    pub norm_scale: f32,
+}
+
+/// `out(gelu(gate x) * input)`, where the input is one slice of the [`LayerInputs`].
+#[derive(Clone, Debug)]
+pub(crate) struct LayerInput {
+    pub slice: usize,
+    pub gate: Linear,
+    pub out: Linear,
+}
+
+/// Rows of a matrix: all of them, unless several layers are fused in it.
+#[derive(Clone, Debug)]
+pub(crate) struct Linear {
+    pub name: String,
+    /// Outputs and inputs of the whole tensor.
+    pub shape: [usize; 2],
+    pub rows: Range<usize>,
+    pub bias: bool,
+}
+
+impl Linear {
+    pub fn new(name: String, outputs: usize, inputs: usize, bias: bool) -> Self {
+        Self { name, shape: [outputs, inputs], rows: 0..outputs, bias }
+    }
+
+    /// The layers of these heights that lie one after the other in one tensor without a bias.
+    pub fn fused<const COUNT: usize>(name: &str, heights: [usize; COUNT], inputs: usize) -> [Self; COUNT] {
+        let (whole, mut end) = (Self::new(name.to_owned(), heights.iter().sum(), inputs, false), 0);
+        heights.map(|height| {
+            end += height;
+            Self { rows: end - height..end, ..whole.clone() }
+        })
+    }
+}
+
+/// `x / sqrt(mean(x²) + epsilon) * (offset + weights)`.
+#[derive(Clone, Debug)]
+pub(crate) struct Norm {
+    pub name: String,
+    pub width: usize,
+    pub epsilon: f32,
+    pub offset: f32,
+}
+
+/// A rotary embedding.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Rope {
+    /// Radians per position, for each pair of the head's first values.
+    pub frequencies: Vec<f32>,
+    /// Other frequencies, for contexts of up to this many tokens.
+    pub short: Option<(usize, Vec<f32>)>,
+    pub magnitude: f32,
+    /// The positions that it is meant to cover.
+    pub context_tokens: usize,
+    /// The positions that it may be asked to cover.
+    pub longest_context_tokens: usize,
+}
+
+impl Rope {
+    /// One that leaves heads as they are.
+    pub fn still(self) -> Self {
+        Self { frequencies: vec![0.0; self.frequencies.len()], short: None, magnitude: 1.0, ..self }
+    }
+
+    /// Cached keys cannot change their rotation, so the longest context decides for every sequence.
+    pub fn frequencies_for(&self, context_tokens: usize) -> &[f32] {
+        self.short.as_ref().filter(|(most, _)| context_tokens <= *most).map_or(&self.frequencies, |(_, short)| short)
+    }
+}
