@@ -49,7 +49,8 @@ struct Shared {
   };
 };
 
-INLINE int warp_column() { return TEAM_WARPS == 1 ? 0 : warp_index() % TEAM_WARPS * WARP_COLUMNS; }
+// Without the shuffle of warp_index, since some lanes may ask alone.
+INLINE int warp_column() { return threadIdx.x / 32 % TEAM_WARPS * WARP_COLUMNS; }
 
 // Gives every warp of a team the sum of their scores.
 INLINE void add_up_in_team(float (&scores)[4], float4* of_thread) {

@@ -158,7 +158,12 @@ pub fn check_cuda(ordinal: usize, report: &mut dyn FnMut(Check)) -> Result<()> {
         };
         paths().into_iter().filter(|(_, options)| case.suits(*options)).map(on_path).collect::<Vec<_>>()
     };
-    map_in_parallel(&Case::all(true), threads(), check).into_iter().flatten().for_each(report);
+    // Each is reported as it ends, so that a kernel which hangs hides no other result.
+    let (finished, checks) = std::sync::mpsc::channel();
+    std::thread::scope(|scope| {
+        scope.spawn(move || map_in_parallel(&Case::all(true), threads(), |case| finished.send(check(case)).is_ok()));
+        checks.into_iter().flatten().for_each(report);
+    });
     Ok(())
 }
 
