@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use warpline_kernels::{Work, KernelTime, Mask, Picked};
+use warpline_kernels::{KernelTime, Mask, Picked, Work};
 
 use super::watchdog::{STEP, Watchdog};
 use crate::executor::{Alarm, Executor};

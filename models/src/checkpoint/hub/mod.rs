@@ -22,7 +22,6 @@ use id::ModelId;
 use remote::Remote;
 use settings::Settings;
 
-use crate::config::Settings;
 use crate::source::safetensors::{INDEX_FILE, SINGLE_FILE, weight_files};
 use crate::text::{CONFIG_FILE, TEMPLATE_FILE, TOKENIZER_FILE, TOKENS_FILE, TOOL_TEMPLATE_FILE};
 use crate::{Error, Progress, Result};
@@ -74,7 +73,7 @@ impl Hub {
         // Asking for the others by commit keeps them from a branch that moves meanwhile.
         let commit = get(id.revision, "config.json")?.ok_or_else(|| not_found(id))?;
         let folder = cache.snapshot(&commit);
-        Settings::read(&folder)?;
+        crate::config::Settings::read(&folder)?;
         let lacks = |what: &str| Error::Checkpoint(format!("{} has no {what}", id.repository));
         get(&commit, TOKENIZER_FILE)?
             .ok_or_else(|| lacks("tokenizer.json; other forms of tokenizer are not supported"))?;
