@@ -16,7 +16,8 @@ macro_rules! call {
         if $crate::cuda::driver::on_paper() {
             Ok(())
         } else {
-            $crate::cuda::driver::check(stringify!($function), $crate::cuda::libcuda::status!($function($($argument),*)))
+            let status = $crate::cuda::libcuda::status!($function($($argument),*));
+            $crate::cuda::driver::check(stringify!($function), status)
         }
     };
 }

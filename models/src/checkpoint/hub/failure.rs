@@ -56,7 +56,8 @@ impl Failure {
         Error::Checkpoint(match self {
             Self::NotFound => return not_found(id),
             Self::Gated => format!(
-                "{model} is gated\n  accept its terms at {endpoint}/{model}, and set HF_TOKEN to a token of that account"
+                "{model} is gated\n  \
+                 accept its terms at {endpoint}/{model}, and set HF_TOKEN to a token of that account"
             ),
             Self::TokenRefused(words) => format!(
                 "{endpoint} refused the token in {}, which has expired or is not valid{}\n  \

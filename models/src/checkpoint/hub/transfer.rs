@@ -120,8 +120,13 @@ impl Transfer<'_> {
         let goes_on = header(&response, "content-range").is_some_and(|it| it.starts_with(&format!("bytes {length}-")));
         match status {
             StatusCode::PARTIAL_CONTENT if goes_on => {}
-            // The server knows nothing of ranges.
+            // The whole file, even if a range was asked for: unless it is a proxy's page of some other length.
             StatusCode::OK => {
+                if let Some((offered, bytes)) = response.content_length().zip(self.listing.bytes)
+                    && offered != bytes
+                {
+                    return Err(Failure::Network(format!("the server offered {offered} bytes instead of {bytes}")));
+                }
                 out.set_len(0)?;
                 length = 0;
             }

@@ -17,7 +17,7 @@ fn wrong_bytes_are_refused_and_fetched_again_by_the_next_run() {
         bytes
     };
     for (spoil, says) in [(flipped, "SHA-256"), (|bytes| bytes.repeat(2), "longer than")] {
-        let mut user = spoiled(move |_, answer| Answer::new(200, spoil(answer.body)));
+        let mut user = spoiled(move |_, answer| Answer::new(200, spoil(answer.body)).without("Content-Length"));
         user.assert_refuses("org/tiny", &[LAST_SHARD, "damaged", says]);
         user.hub.0.offline = true;
         user.assert_refuses("org/tiny", &["not complete"]);
@@ -58,7 +58,8 @@ fn a_server_that_gets_ranges_wrong_starts_over() {
 fn a_download_that_gets_no_further_ends_and_the_next_run_goes_on() {
     let error_page: fn() -> Answer = || Answer::new(403, "Request has expired");
     let no_ranges = || Answer::new(200, source(LAST_SHARD).unwrap()).cut(20_000);
-    for later in [error_page, no_ranges] {
+    let sign_in_page = || Answer::new(200, "<html>Sign in to this network</html>");
+    for later in [error_page, sign_in_page, no_ranges] {
         let user = spoiled(move |request, answer| request.header("range").map_or(answer.cut(20_000), |_| later()));
         user.assert_refuses("org/tiny", &[LAST_SHARD, "interrupted", "again"]);
         user.server.mend();
@@ -96,7 +97,8 @@ fn an_unreachable_hub_is_named() {
 
 #[test]
 fn what_is_not_a_hub_is_told_from_one() {
-    let cases: [(fn(&Request) -> Answer, _); 5] = [
+    type Handler = fn(&Request) -> Answer;
+    let cases: [(Handler, _); 5] = [
         (|_| Answer::new(200, "<html>Sign in to this network</html>"), "has no X-Repo-Commit"),
         (|request| hub(request).without("ETag"), "has no ETag"),
         (|request| hub(request).with("ETag", "\"../up\""), "has the ETag \"../up\""),
