@@ -33,5 +33,5 @@ pub use program::Program;
 pub use progress::{NoProgress, Progress};
 pub use quantize::{Quantize, Scheme};
 pub use shard::Shard;
-pub use text::{Chat, Tokenizer};
+pub use text::{Chat, Pieces, Tokenizer};
 pub use uniform::{Checkpoint, Config, Family};

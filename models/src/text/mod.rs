@@ -2,6 +2,7 @@
 
 mod contain;
 mod guard;
+mod pieces;
 mod python;
 mod settings;
 mod template;
@@ -11,6 +12,7 @@ mod vocabulary;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+pub use pieces::Pieces;
 pub use tokenizer::Tokenizer;
 
 pub(crate) const TOKENIZER_FILE: &str = "tokenizer.json";
@@ -18,6 +20,9 @@ pub(crate) const CONFIG_FILE: &str = "tokenizer_config.json";
 pub(crate) const TOKENS_FILE: &str = "special_tokens_map.json";
 pub(crate) const TEMPLATE_FILE: &str = "chat_template.jinja";
 pub(crate) const TOOL_TEMPLATE_FILE: &str = "additional_chat_templates/tool_use.jinja";
+
+/// The most that a template may write: some four million tokens.
+const MAX_TEXT_BYTES: usize = 16 << 20;
 
 /// A conversation, as a chat template takes it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

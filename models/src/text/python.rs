@@ -6,10 +6,10 @@ use minijinja::value::{Kwargs, Rest, ValueKind, ValueOrKwargs, from_args};
 use minijinja::{Environment, Error, ErrorKind, State, Value};
 use minijinja_contrib::pycompat::unknown_method_callback;
 
+use super::MAX_TEXT_BYTES;
 use super::guard::GUARDS;
 
 const MAX_JSON_DEPTH: usize = 200;
-const MAX_JSON_BYTES: usize = 64 << 20;
 
 pub(super) fn install(environment: &mut Environment) {
     minijinja_contrib::add_to_environment(environment);
@@ -221,7 +221,7 @@ impl JsonWriter<'_, '_, '_> {
     }
 
     fn push(&mut self, text: &str) -> Result<(), Error> {
-        if self.text.len() + text.len() > MAX_JSON_BYTES {
+        if self.text.len() + text.len() > MAX_TEXT_BYTES {
             return Err(invalid("a value is too large for JSON"));
         }
         self.text.push_str(text);

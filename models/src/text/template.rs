@@ -1,13 +1,14 @@
 //! Chat templates, rendered as transformers renders them.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::path::Path;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::{Environment, Value};
+use minijinja::{Environment, ErrorKind, Value};
 use serde_json::Value as Json;
 
-use super::{Chat, python};
+use super::{Chat, MAX_TEXT_BYTES, python};
 use crate::json::read_text;
 use crate::{Error, Result};
 
@@ -67,8 +68,34 @@ impl Template {
             ("tools", chat.tools.as_ref().filter(|tools| !tools.is_empty()).map(list).into()),
             ("add_generation_prompt", chat.add_generation_prompt.into()),
         ]);
-        let rendered = self.environment.get_template(NAME).and_then(|t| t.render(Value::from_pairs(variables)));
-        rendered.map_err(|error| Error::Prompt(format!("the chat template refused these messages: {error}")))
+        let mut text = Output(Vec::new());
+        let template = self.environment.get_template(NAME);
+        match template
+            .and_then(|template| template.render_captured_to(Value::from_pairs(variables), &mut text).map(drop))
+        {
+            Ok(()) => Ok(String::from_utf8(text.0).expect("a template writes text")),
+            Err(error) if error.kind() == ErrorKind::WriteFailure => Err(Error::Prompt(format!(
+                "the chat template makes over {} MiB of these messages",
+                MAX_TEXT_BYTES >> 20
+            ))),
+            Err(error) => Err(Error::Prompt(format!("the chat template refused these messages: {error}"))),
+        }
+    }
+}
+
+/// Takes up to [`MAX_TEXT_BYTES`].
+struct Output(Vec<u8>);
+
+impl io::Write for Output {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.0.len() + bytes.len() > MAX_TEXT_BYTES {
+            return Err(io::ErrorKind::StorageFull.into());
+        }
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 
 use serde_json::Value;
-use tokenizers::{Model, OffsetType, PreTokenizer};
+use tokenizers::{Encoding, Model, OffsetType, PreTokenizer, Token};
 
 use super::contain::contained;
 use super::guard::{Prompt, SpecialTexts};
 use super::settings::Settings;
 use super::template::Template;
-use super::{Chat, TOKENIZER_FILE, vocabulary};
+use super::{Chat, Pieces, TOKENIZER_FILE, vocabulary};
 use crate::json::read_text;
 use crate::{Error, Result};
 
@@ -104,9 +104,27 @@ impl Tokenizer {
     /// The ids of a chat's prompt. Only the template makes special tokens: in a message, their text stays text.
     pub fn encode_chat(&self, chat: &Chat) -> Result<Vec<u32>> {
         let Prompt { text, guard } = self.special_texts.render(chat, |chat| self.render_chat(chat))?;
+        self.encode_prompt(&text, guard)
+    }
+
+    /// The ids that [`encode`](Self::encode) gives, in little memory however long the text is.
+    pub fn encode_in_pieces(&self, text: String, add_special_tokens: bool) -> Result<Pieces<'_>> {
+        let added = match self.inner.as_ref().filter(|_| add_special_tokens) {
+            Some(inner) => contained(|| added_around(inner)).map_err(failed)?,
+            None => Default::default(),
+        };
+        Ok(Pieces::new(self, Prompt { text, guard: None }, added))
+    }
+
+    /// The ids that [`encode_chat`](Self::encode_chat) gives, in little memory however long the chat is.
+    pub fn encode_chat_in_pieces(&self, chat: &Chat) -> Result<Pieces<'_>> {
+        Ok(Pieces::new(self, self.special_texts.render(chat, |chat| self.render_chat(chat))?, Default::default()))
+    }
+
+    pub(super) fn encode_prompt(&self, text: &str, guard: Option<char>) -> Result<Vec<u32>> {
         match (&self.inner, guard) {
-            (Some(inner), Some(guard)) => contained(|| encode_guarded(inner, &text, guard)).map_err(failed),
-            _ => self.encode(&text, false),
+            (Some(inner), Some(guard)) => contained(|| encode_guarded(inner, text, guard)).map_err(failed),
+            _ => self.encode(text, false),
         }
     }
 
@@ -165,6 +183,14 @@ fn check_added_tokens(processor: &Value) -> tokenizers::Result<()> {
 
 fn given_template(path: &Path) -> Result<Template> {
     Template::read(path)?.ok_or_else(|| Error::in_file(path, "no such file; --chat-template takes a Jinja file"))
+}
+
+/// The ids that the tokenizer puts before a text, and after it.
+fn added_around(inner: &tokenizers::Tokenizer) -> tokenizers::Result<[Vec<u32>; 2]> {
+    let text = Encoding::from_tokens(vec![Token::new(MAX_TOKEN_ID, "a".into(), (0, 1))], 0);
+    let whole = inner.post_process(text, None, true)?;
+    let mut sides = whole.get_ids().split(|&id| id == MAX_TOKEN_ID);
+    Ok([sides.next(), sides.next()].map(|side| side.unwrap_or_default().to_vec()))
 }
 
 /// The library's own stages, with the guards dropped once it has looked for added tokens.

@@ -40,6 +40,48 @@ fn check_prompts(tokenizer: &Tokenizer, golden: &Path) {
 }
 
 #[test]
+fn pieces_join_to_the_ids_of_the_whole_text() {
+    let words = [
+        "word",
+        " ",
+        "  ",
+        "\n",
+        "\r\n",
+        "1234567",
+        "don't",
+        ".",
+        "?!",
+        "世界",
+        "，",
+        "🌍",
+        "e\u{301}",
+        "<s>",
+        "</s>",
+        "<|im_end|>",
+        "<|eot_id|>",
+        "[INST]",
+        "<think>",
+        " the",
+        &" ".repeat(700),
+        &"7".repeat(700),
+    ];
+    // Multiples of the golden ratio, squared, repeat no pattern.
+    let pick = |index: u64| (index.wrapping_mul(0x9e37_79b9_7f4a_7c15).wrapping_pow(2) >> 40) as usize;
+    let word = |index| words[pick(index) % if index % 50 == 0 { words.len() } else { words.len() - 2 }];
+    let text: String = (0..36_000).map(word).collect();
+    let smollm2 = Checkpoint::open(SMOLLM2, &NoProgress).unwrap().tokenizer(None).unwrap();
+    for tokenizer in ["llama3", "mistral", "qwen3"].map(|name| Folder::of(name).tokenizer()).iter().chain([&smollm2]) {
+        for (pieces, whole) in [
+            (tokenizer.encode_in_pieces(text.clone(), true), tokenizer.encode(&text, true)),
+            (tokenizer.encode_chat_in_pieces(&chat(&[&text])), tokenizer.encode_chat(&chat(&[&text]))),
+        ] {
+            let pieces = pieces.unwrap().collect::<Result<Vec<_>>>().unwrap();
+            assert!(pieces.len() > 4 && pieces.concat() == whole.unwrap(), "{} pieces", pieces.len());
+        }
+    }
+}
+
+#[test]
 fn prompts_have_the_ids_that_transformers_gives() {
     for folder in PLAIN.map(Folder::of) {
         check_prompts(&folder.tokenizer(), &folder.path("prompts.jsonl"));
