@@ -17,7 +17,8 @@ use crate::job::{Caller, Job, Rules};
 use crate::queue::{Load, Refusal, Room};
 use crate::step_loop::{Command, Shared};
 use crate::{
-    Config, Error, Generation, Grammar, GrammarSpec, Info, Request, Result, Speculate, Stats, Submission, ranks,
+    Config, Error, Generation, Grammar, GrammarSource, GrammarSpec, Info, Request, Result, Speculate, Stats,
+    Submission, ranks,
 };
 
 /// A loaded model that serves requests. Clones share it; when the last is dropped, live requests fail and the
@@ -135,7 +136,12 @@ impl Engine {
     /// Compiles a grammar for [`Request::grammar`], or refuses it as [`Error::Invalid`]. Blocks the caller, and nobody
     /// else; the first call also indexes the vocabulary.
     pub fn grammar(&self, spec: &GrammarSpec) -> Result<Grammar> {
-        self.0.grammars.compile(spec, self.tokenizer(), self.info())
+        self.compile(GrammarSource::new(spec)?, || true)
+    }
+
+    /// The costly half of [`grammar`](Self::grammar). It gives up between its stages once `is_wanted` says no.
+    pub fn compile(&self, source: GrammarSource, is_wanted: impl Fn() -> bool + Sync) -> Result<Grammar> {
+        self.0.grammars.compile(source, self.tokenizer(), self.info(), &is_wanted)
     }
 
     /// What the engine is doing, and has done.

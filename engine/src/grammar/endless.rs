@@ -4,8 +4,9 @@ use std::collections::{HashMap, HashSet};
 
 use llguidance::earley::CGrammar;
 
-/// Whether a reply could get to a place from which it can never finish. Takes time in proportion to the grammar.
-pub(super) fn has_dead_end(grammar: &CGrammar) -> bool {
+/// The number of rules, unless a reply could get to a place from which it can never finish. Takes time in proportion
+/// to the grammar.
+pub(super) fn rules_if_finite(grammar: &CGrammar) -> Option<usize> {
     // For each rule, its symbol and how many of its parts are not yet known to finish.
     let mut rules = Vec::new();
     // For each symbol that can be reached, the rules that it is a part of.
@@ -36,5 +37,5 @@ pub(super) fn has_dead_end(grammar: &CGrammar) -> bool {
             }
         }
     }
-    known.len() < uses.len()
+    (known.len() == uses.len()).then_some(rules.len())
 }

@@ -98,3 +98,46 @@ impl Drop for Lease {
         self.lexers.items_bytes.fetch_sub(self.items_bytes, Ordering::Relaxed);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use llguidance::ParserFactory;
+    use llguidance::api::TopLevelGrammar;
+    use llguidance::toktrie::ApproximateTokEnv;
+
+    use super::*;
+    use crate::grammar::Compiled;
+
+    /// For a grammar whose lexer is taken to have `lexer_bytes`.
+    fn lexers(lexer_bytes: usize) -> Arc<Lexers> {
+        let factory = ParserFactory::new_simple(&ApproximateTokEnv::single_byte_env()).unwrap();
+        let parser = factory.create_parser(TopLevelGrammar::from_lark("start: /ab|cd/ /[0-9]/".into())).unwrap();
+        Grammar(Arc::new(Compiled { start: Cursor::new(parser), lexer_bytes, rules: 1 })).lexers(Arc::default(), 256)
+    }
+
+    fn next_bytes(lease: &mut Lease) -> Vec<u8> {
+        lease.settle().unwrap();
+        lease.cursor.mask().unwrap().iter().map(|token| token as u8).collect()
+    }
+
+    #[test]
+    fn replies_keep_their_places_whether_they_share_from_the_start_or_come_to() {
+        let lexers = lexers(COPIES_BYTES / 2);
+        let (mut first, mut second) = (Lease::new(lexers.clone()), Lease::new(lexers.clone()));
+        assert!(first.copy.is_some() && second.copy.is_none());
+        first.advance(b'a'.into()).unwrap();
+        second.advance(b'c'.into()).unwrap();
+        lexers.copies_bytes.fetch_add(COPIES_BYTES, Ordering::Relaxed);
+        assert_eq!([next_bytes(&mut first), next_bytes(&mut second)], [b"b", b"d"]);
+        assert!(first.copy.is_none());
+        drop((first, second));
+        assert_eq!(lexers.copies_bytes.load(Ordering::Relaxed), COPIES_BYTES);
+    }
+
+    #[test]
+    fn a_reply_fails_when_what_is_shared_is_too_large() {
+        let lexers = lexers(COPIES_BYTES);
+        lexers.items_bytes.store(SHARED_BYTES, Ordering::Relaxed);
+        assert!(Lease::new(lexers).settle().unwrap_err().contains("96 MiB"));
+    }
+}

@@ -1,14 +1,19 @@
 //! Constrained output, through llguidance: a grammar becomes a mask of allowed tokens at each position.
 
+mod building;
 mod constraint;
 mod cursor;
 mod endless;
+mod expansion;
+mod keys;
 mod lexers;
 mod rehearsal;
 mod rewrite;
 mod schema;
+mod shape;
 
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use llguidance::ParserFactory;
 use llguidance::api::TopLevelGrammar;
@@ -19,6 +24,7 @@ use warpline_models::Tokenizer;
 pub(crate) use constraint::Constraint;
 use cursor::Cursor;
 pub(crate) use lexers::Lexers;
+use schema::Survey;
 
 use crate::{Error, Info, Result};
 
@@ -26,11 +32,15 @@ use crate::{Error, Info, Result};
 const COMPILER_STACK_BYTES: usize = 256 << 20;
 /// How much of llguidance's message a refusal shows. It may quote the whole grammar.
 const MAX_MESSAGE_CHARS: usize = 400;
+/// Some 150 MB while compiling. No more than 65,000 may be left once the grammar is simplified.
+const MAX_SYMBOLS: usize = 250_000;
+const RULE_BYTES: usize = 320;
 
 /// What a reply must look like.
 ///
 /// JSON may have a space, or a line break and its indentation, between its tokens, and no more. A schema may have
-/// 256 KiB, 64 levels and 5,000 properties, and a Lark grammar 1 MiB.
+/// 256 KiB, 64 levels and 5,000 properties, and a Lark grammar 1 MiB. Schemas that would take more than about
+/// 100 MB or a second to multiply out are refused.
 #[derive(Clone, Debug, PartialEq)]
 pub enum GrammarSpec {
     /// Any JSON object.
@@ -42,6 +52,43 @@ pub enum GrammarSpec {
     Lark(String),
 }
 
+/// A [`GrammarSpec`] that is within the limits, for a caller that wants to know its cost before
+/// [`Engine::compile`](crate::Engine::compile) spends it.
+pub struct GrammarSource {
+    grammar: TopLevelGrammar,
+    survey: Survey,
+    is_lark: bool,
+}
+
+impl GrammarSource {
+    /// Checks `spec`, or refuses it as [`Error::Invalid`]. That takes a small part of the time that compiling does.
+    pub fn new(spec: &GrammarSpec) -> Result<Self> {
+        let is_lark = matches!(spec, GrammarSpec::Lark(_));
+        on_large_stack(is_lark, || {
+            let mut survey = Survey::default();
+            let mut from_schema = |schema| schema::prepare(schema, &mut survey).map(TopLevelGrammar::from_json_schema);
+            let any_object = json!({"type": "object"});
+            let grammar = match spec {
+                GrammarSpec::JsonObject => from_schema(&any_object)?,
+                GrammarSpec::JsonSchema(schema) => from_schema(schema)?,
+                GrammarSpec::Lark(text) => TopLevelGrammar::from_lark(schema::prepare_lark(text, &mut survey)?),
+            };
+            Ok(Self { grammar, survey, is_lark })
+        })
+    }
+
+    /// Roughly how long compiling takes, as reckoned from the schemas alone.
+    pub fn cost(&self) -> Duration {
+        Duration::from_micros(2 * (self.survey.budget.spent + rehearsal::units(self.survey.strings.len())) as u64)
+    }
+}
+
+impl std::fmt::Debug for GrammarSource {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("GrammarSource").field("cost", &self.cost()).finish_non_exhaustive()
+    }
+}
+
 /// A compiled [`GrammarSpec`], for any number of requests to the engine that made it. Cheap to clone.
 #[derive(Clone)]
 pub struct Grammar(Arc<Compiled>);
@@ -49,9 +96,16 @@ pub struct Grammar(Arc<Compiled>);
 struct Compiled {
     start: Cursor,
     lexer_bytes: usize,
+    rules: usize,
 }
 
 impl Grammar {
+    /// Roughly the memory that it holds.
+    pub fn size_bytes(&self) -> usize {
+        // The rules have a copy of the lexer's expressions.
+        2 * self.0.lexer_bytes + RULE_BYTES * self.0.rules
+    }
+
     /// For the replies of one submission. One of `stop_tokens` may end a reply wherever the grammar allows an end.
     pub(crate) fn lexers(&self, stop_tokens: Arc<[u32]>, vocabulary: usize) -> Arc<Lexers> {
         Arc::new(Lexers::new(self.clone(), stop_tokens, vocabulary))
@@ -69,44 +123,43 @@ impl std::fmt::Debug for Grammar {
 pub(crate) struct Compiler(OnceLock<std::result::Result<ParserFactory, String>>);
 
 impl Compiler {
-    pub fn compile(&self, spec: &GrammarSpec, tokenizer: &Tokenizer, info: &Info) -> Result<Grammar> {
-        let compile = || {
-            let mut strings = Vec::new();
-            let mut from_schema = |schema| schema::prepare(schema, &mut strings).map(TopLevelGrammar::from_json_schema);
-            let any_object = json!({"type": "object"});
-            let grammar = match spec {
-                GrammarSpec::JsonObject => from_schema(&any_object)?,
-                GrammarSpec::JsonSchema(schema) => from_schema(schema)?,
-                GrammarSpec::Lark(text) => TopLevelGrammar::from_lark(schema::prepare_lark(text, &mut strings)?),
-            };
+    pub fn compile(
+        &self,
+        GrammarSource { grammar, survey, is_lark }: GrammarSource,
+        tokenizer: &Tokenizer,
+        info: &Info,
+        is_wanted: &(dyn Fn() -> bool + Sync),
+    ) -> Result<Grammar> {
+        let go_on = || if is_wanted() { Ok(()) } else { Err("it is no longer wanted".to_owned()) };
+        on_large_stack(is_lark, || {
             let factory = self.0.get_or_init(|| index_vocabulary(tokenizer, info)).as_ref().map_err(String::clone)?;
-            let mut parser = factory.create_parser(grammar).map_err(|error| error.to_string())?;
-            if endless::has_dead_end(parser.parser.grammar()) {
-                return Err(
-                    "a part of it must contain itself, so no text can finish it; make the recursion optional".into()
-                );
-            }
+            go_on()?;
+            keys::try_out(&survey.keys)?;
+            let mut parser = building::parser(factory, grammar, go_on)?;
+            let endless = "a part of it must contain itself, so no text can finish it; make the recursion optional";
+            let rules = endless::rules_if_finite(parser.parser.grammar()).ok_or(endless)?;
             if let Some(warning) = parser.grammar_warnings().into_iter().next() {
                 return Err(warning);
             }
+            go_on()?;
             // The first mask shows up what is too costly or allows nothing, and warms the lexer for every reply.
             let mut start = Cursor::new(parser);
             start.mask()?;
-            rehearsal::rehearse(factory, &strings)?;
-            Ok(Grammar(Arc::new(Compiled { lexer_bytes: start.lexer_bytes()?, start })))
-        };
-        let outcome = std::thread::scope(|scope| {
-            let thread = std::thread::Builder::new().stack_size(COMPILER_STACK_BYTES).spawn_scoped(scope, compile);
-            thread.map_err(|error| error.to_string())?.join().unwrap_or_else(|_| Err("it cannot be compiled".into()))
-        });
-        outcome.map_err(|reason| {
-            let (param, what) = match spec {
-                GrammarSpec::Lark(_) => ("grammar", "grammar"),
-                _ => ("response_format", "schema"),
-            };
-            Error::invalid(param, format!("the {what} cannot be enforced: {}", brief(&reason)))
+            rehearsal::rehearse(factory, &survey.strings, is_wanted)?;
+            go_on()?;
+            Ok(Grammar(Arc::new(Compiled { lexer_bytes: start.lexer_bytes()?, rules, start })))
         })
     }
+}
+
+/// Runs a stage of compiling, and makes an error of its reason to refuse.
+fn on_large_stack<T: Send>(is_lark: bool, stage: impl FnOnce() -> std::result::Result<T, String> + Send) -> Result<T> {
+    let outcome = std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().stack_size(COMPILER_STACK_BYTES).spawn_scoped(scope, stage);
+        thread.map_err(|error| error.to_string())?.join().unwrap_or_else(|_| Err("it cannot be compiled".into()))
+    });
+    let (param, what) = if is_lark { ("grammar", "grammar") } else { ("response_format", "schema") };
+    outcome.map_err(|reason| Error::invalid(param, format!("the {what} cannot be enforced: {}", brief(&reason))))
 }
 
 /// Builds llguidance's trie of token bytes.
@@ -127,12 +180,15 @@ fn index_vocabulary(tokenizer: &Tokenizer, info: &Info) -> std::result::Result<P
     let mut factory = ParserFactory::new_simple(&environment).map_err(|error| error.to_string())?;
     // Verbose errors quote the reply so far.
     factory.quiet().limits_mut().verbose_errors = false;
+    factory.limits_mut().max_grammar_size = MAX_SYMBOLS;
     Ok(factory)
 }
 
 /// The start of one of llguidance's messages, on one line and without its jargon.
 fn brief(message: &str) -> String {
+    let message = message.split_once("<backtrace>").map_or(message, |(start, _)| start);
     let message = message
+        .replace("panic: assertion failed: grammar.symbols.len() < u16::MAX as usize - 10", "it needs too many rules")
         .replace("<non-verbose/>", "")
         .replace("NoExtensionBias", "no text can match it")
         .replace("Enable 'coerce_one_of' option to approximate oneOf with anyOf", "Where options overlap, use anyOf");

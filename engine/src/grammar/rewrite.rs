@@ -4,6 +4,8 @@
 
 use serde_json::{Map, Value, json};
 
+use super::expansion::Budget;
+
 type Schema = Map<String, Value>;
 
 /// llguidance works out ranges in 64-bit integers.
@@ -25,18 +27,23 @@ const EMAIL: [&str; 2] = [
 ];
 
 /// Rewrites one schema, but not those inside it. `root` is the one that its references point into.
-pub(super) fn rewrite(schema: &mut Schema, root: &Value) {
+pub(super) fn rewrite(schema: &mut Schema, root: &Value, budget: &mut Budget) -> Result<(), String> {
     if schema.get("uniqueItems") == Some(&Value::Bool(false)) {
         schema.shift_remove("uniqueItems");
     }
     if schema.get("not").is_some_and(allows_anything) {
         replace(schema, "not", false.into());
     }
-    if let Some(keys) = schema.get("propertyNames").and_then(|names| key_rule(names, root)) {
-        replace(schema, "propertyNames", keys);
+    if let Some(names) = schema.get("propertyNames").and_then(|names| resolve(names, root)) {
+        // Any number of objects may refer to the same names, and each gets a copy.
+        budget.spend_on_text(names.to_string().len())?;
+        if let Some(keys) = key_rule(names) {
+            replace(schema, "propertyNames", keys);
+        }
     }
     rewrite_format(schema);
     tighten_bounds(schema);
+    Ok(())
 }
 
 fn allows_anything(schema: &Value) -> bool {
@@ -53,11 +60,16 @@ fn replace(schema: &mut Schema, keyword: &str, rule: Value) {
     }
 }
 
-/// What a `propertyNames` of any string, of a list or of a pattern asks of its object.
-fn key_rule<'a>(mut names: &'a Value, root: &'a Value) -> Option<Value> {
-    if let Some(reference) = names.get("$ref").filter(|_| names.as_object().is_some_and(|names| names.len() == 1)) {
-        names = root.pointer(reference.as_str()?.strip_prefix('#')?)?;
+/// The schema itself, or the one that it only refers to.
+fn resolve<'a>(schema: &'a Value, root: &'a Value) -> Option<&'a Value> {
+    match schema.get("$ref").filter(|_| schema.as_object().is_some_and(|schema| schema.len() == 1)) {
+        Some(reference) => root.pointer(reference.as_str()?.strip_prefix('#')?),
+        None => Some(schema),
     }
+}
+
+/// What a `propertyNames` of any string, of a list or of a pattern asks of its object.
+fn key_rule(names: &Value) -> Option<Value> {
     let constrains = |(keyword, value): &(&String, &Value)| match keyword.as_str() {
         "type" => *value != "string",
         keyword => !["title", "description"].contains(&keyword),
