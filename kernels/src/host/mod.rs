@@ -369,8 +369,12 @@ impl<A: Arithmetic> Backend for Host<A> {
     }
 
     fn read_ceiling_gb_s(&mut self) -> Result<f64> {
-        let values = vec![1_u64; 64 << 20];
+        let values = vec![1_u64; 8 << 20];
         let seconds = |_| {
+            // Out of the caches, which on a server could hold all 64 MiB.
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: each address is that of a live value, and every x86-64 processor has the instruction.
+            values.chunks(8).for_each(|line| unsafe { std::arch::x86_64::_mm_clflush(line.as_ptr().cast()) });
             let started = Instant::now();
             self.arithmetic.read_all(&values);
             started.elapsed().as_secs_f64()
