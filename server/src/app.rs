@@ -1,18 +1,25 @@
 //! The state that all requests share.
 
+use std::ops::ControlFlow::{Break, Continue};
 use std::sync::{Arc, OnceLock};
 
 use axum::body::Body;
 use axum::http::StatusCode;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 use warpline_engine::Engine;
 
 use crate::Options;
+use crate::budget::Budget;
 use crate::error::{ApiError, Result};
 use crate::field::Field;
 use crate::http::body;
+use crate::lanes::{Lanes, Turn};
+use crate::media;
 use crate::metrics::Metrics;
 use crate::prompt::Template;
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Phase {
@@ -28,10 +35,16 @@ pub(crate) struct App {
     pub metrics: Metrics,
     model: OnceLock<Arc<Model>>,
     phase: watch::Sender<Phase>,
-    body_budget: Arc<Semaphore>,
-    small_work: Lane,
-    large_work: Lane,
-    pub grammars: Lane,
+    /// For bodies, until they are read.
+    bodies: Budget,
+    /// For prompts and grammars, from then until their replies end.
+    pub requests: Budget,
+    /// For what is kept of answers, until it is sent.
+    pub answers: Budget,
+    /// Its costs are in bytes of text to tokenize, or work that takes as long.
+    pub text: Lanes,
+    /// Its costs are in milliseconds.
+    pub grammars: Lanes,
 }
 
 /// The model that is served.
@@ -44,15 +57,17 @@ pub(crate) struct Model {
 
 impl App {
     pub fn new(options: Options, cores: usize) -> Self {
+        let (wide, narrow) = ((cores / 2).clamp(2, 16), (cores / 4).clamp(1, 4));
         Self {
             options,
             metrics: Metrics::new(),
             model: OnceLock::new(),
             phase: watch::Sender::new(Phase::Open),
-            body_budget: Arc::new(Semaphore::new(body::BUDGET_BYTES)),
-            small_work: Lane::new((cores / 2).clamp(2, 16)),
-            large_work: Lane::new((cores / 4).clamp(1, 4)),
-            grammars: Lane::new((cores / 4).clamp(2, 8)),
+            bodies: Budget::new(1024 * MIB, 128 * KIB, "too_many_large_bodies"),
+            requests: Budget::new(1024 * MIB, MIB, "too_many_large_requests"),
+            answers: Budget::new(512 * MIB, MIB, "too_many_large_answers"),
+            text: Lanes::new(&[(16 * KIB, wide), (128 * KIB, wide), (MIB, narrow), (4 * MIB, narrow)], 1),
+            grammars: Lanes::new(&[(2, wide), (20, (cores / 4).clamp(2, 8)), (150, narrow)], 1),
         }
     }
 
@@ -85,23 +100,37 @@ impl App {
         }
     }
 
-    pub fn lane(&self, is_large: bool) -> &Lane {
-        if is_large { &self.large_work } else { &self.small_work }
-    }
-
-    /// Receives a JSON body that is meant for this model, and runs `handle` on it off the async workers.
-    pub async fn read<T: Send + 'static>(&self, body: Body, handle: fn(&Arc<Model>, &Field) -> Result<T>) -> Result<T> {
+    /// Receives a JSON body that is meant for this model, and handles it off the async workers.
+    ///
+    /// `parse` takes the fields and the size of the vocabulary, and the JSON is dropped before `prepare` goes on. A
+    /// body that proves costlier than its size starts again in the lane for that cost, and waits as no more than bytes.
+    pub async fn read<P: 'static, T: Send + 'static>(
+        &self,
+        body: Body,
+        parse: fn(&Field, usize) -> Result<P>,
+        prepare: fn(P, &Arc<Model>, &Turn) -> Result<T>,
+    ) -> Result<T> {
         let model = self.model()?;
-        let received = body::receive(body, self.options.read_timeout, &self.body_budget).await?;
-        let lane = self.lane(received.is_large());
-        lane.run(move || {
-            let json = body::parse(&received.bytes)?;
-            drop(received);
-            let request = Field::root(&json);
-            request.get("model").string()?.map_or(Ok(()), |name| model.check_name(name))?;
-            handle(&model, &request)
-        })
-        .await
+        let mut received = body::receive(body, self.options.read_timeout, &self.bodies).await?;
+        let mut cost = received.bytes.len();
+        loop {
+            let model = model.clone();
+            let attempt = move |turn: &Turn| {
+                let json = body::parse(&received.bytes)?;
+                let kept = Some(received).filter(|_| !turn.is_in_last_lane());
+                let request = Field::root(&json);
+                request.get("model").string()?.map_or(Ok(()), |name| model.check_name(name))?;
+                media::refuse(&request)?;
+                let parsed = parse(&request, model.engine.info().vocabulary)?;
+                drop(json);
+                let prepared = prepare(parsed, &model, turn);
+                kept.zip(turn.outgrown()).map_or_else(|| prepared.map(Break), |again| Ok(Continue(again)))
+            };
+            (received, cost) = match self.text.run(cost, attempt).await? {
+                Break(prepared) => return Ok(prepared),
+                Continue(again) => again,
+            };
+        }
     }
 }
 
@@ -117,23 +146,5 @@ impl Model {
         }
         let message = format!("the model `{name:.200}` does not exist; this server has `{}`", self.name);
         Err(ApiError::new(StatusCode::NOT_FOUND, "model_not_found", message).at("model"))
-    }
-}
-
-/// Runs blocking work a few at a time, so that one kind of work cannot take every core or hold up another kind.
-pub(crate) struct Lane(Arc<Semaphore>);
-
-impl Lane {
-    fn new(width: usize) -> Self {
-        Self(Arc::new(Semaphore::new(width)))
-    }
-
-    pub async fn run<T: Send + 'static>(&self, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-        let place = self.0.clone().acquire_owned().await.expect("a lane is never closed");
-        // The work keeps its place even if its client leaves.
-        let span = tracing::Span::current();
-        let outcome = tokio::task::spawn_blocking(move || (span.in_scope(work), place).0).await;
-        let crashed = || ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", "see the server's log");
-        outcome.unwrap_or_else(|_| Err(crashed()))
     }
 }

@@ -6,11 +6,16 @@
 //!
 //! The async workers only move bytes and tokens. Whatever grows with a request's size (parsing, templates,
 //! tokenizing, grammars, whole replies) runs on other threads, a few at a time, so `/health` always answers.
+//! `lanes` keeps cheap work from waiting behind costly work, and `budget` bounds what requests hold between stages.
 
 mod app;
+mod budget;
 mod error;
 mod field;
 mod http;
+mod json;
+mod lanes;
+mod media;
 mod metrics;
 mod nesting;
 mod prompt;

@@ -10,7 +10,7 @@ pub(crate) struct Nesting {
 
 impl Nesting {
     /// Takes one byte and returns the depth after it.
-    pub fn step(&mut self, byte: u8) -> usize {
+    fn step(&mut self, byte: u8) -> usize {
         match byte {
             _ if self.escaped => self.escaped = false,
             b'"' => self.in_string = !self.in_string,
@@ -20,10 +20,6 @@ impl Nesting {
             _ => {}
         }
         self.depth
-    }
-
-    pub fn is_in_string(&self) -> bool {
-        self.in_string
     }
 
     /// Takes the next text of an object or array, and returns how much of it the value needs if it ends there.

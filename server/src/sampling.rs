@@ -34,6 +34,13 @@ pub(crate) struct Settings {
     pub cache_salt: Option<String>,
 }
 
+impl Settings {
+    /// Roughly what the engine holds for them: a stop string has a table of eight times its size.
+    pub fn size_bytes(&self) -> usize {
+        9 * self.request.stop.iter().map(String::len).sum::<usize>()
+    }
+}
+
 /// Reads all but the length and the logprobs, which each route spells in its own way and gives in `own`.
 pub(crate) fn parse(request: &Field, vocabulary: usize, own: Request) -> Result<Settings> {
     request.refuse(UNSUPPORTED)?;

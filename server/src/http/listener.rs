@@ -2,11 +2,14 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::os::fd::{AsRawFd, RawFd};
 use std::pin::pin;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use axum::Router;
 use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::io::AsyncWriteExt;
@@ -18,6 +21,7 @@ use tokio::time::{sleep, timeout};
 const BACKLOG: u32 = 8192;
 const MAX_HEAD_BYTES: usize = 64 << 10;
 const LINGER: Duration = Duration::from_secs(5);
+const HANG_UP_POLL: Duration = Duration::from_millis(500);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 pub(crate) fn bind(address: SocketAddr) -> io::Result<TcpListener> {
@@ -60,20 +64,31 @@ async fn converse(mut stream: TcpStream, router: Router, read_timeout: Duration,
     let _ = stream.set_nodelay(true);
     #[cfg(target_os = "linux")]
     drop_when_unread(&stream);
+    let (socket, routes, has_begun) = (stream.as_raw_fd(), TowerToHyperService::new(router), AtomicBool::new(false));
+    let service = service_fn(|request| {
+        has_begun.store(true, Ordering::Relaxed);
+        routes.call(request)
+    });
     let connection = http1::Builder::new()
         .timer(TokioTimer::new())
         .header_read_timeout(read_timeout)
         .max_header_size(MAX_HEAD_BYTES)
-        .serve_connection(TokioIo::new(&mut stream), TowerToHyperService::new(router));
+        .serve_connection(TokioIo::new(&mut stream), service);
     let outcome = {
         let mut connection = pin!(connection);
+        let drained = async {
+            tokio::select! {
+                biased;
+                outcome = connection.as_mut() => return outcome,
+                _ = closing.changed() => connection.as_mut().graceful_shutdown(),
+            }
+            // hyper would wait for the rest of a first head, though not of a later one.
+            if has_begun.load(Ordering::Relaxed) { connection.await } else { Ok(()) }
+        };
         tokio::select! {
             biased;
-            outcome = connection.as_mut() => outcome,
-            _ = closing.changed() => {
-                connection.as_mut().graceful_shutdown();
-                connection.await
-            }
+            outcome = drained => outcome,
+            () = hung_up(socket) => Ok(()),
         }
     };
     drop(closing);
@@ -84,10 +99,25 @@ async fn converse(mut stream: TcpStream, router: Router, read_timeout: Duration,
     }
 }
 
+/// Ends once the peer has closed its side. hyper does not look while it holds bytes that came after a request.
+async fn hung_up(socket: RawFd) {
+    #[cfg(target_os = "linux")]
+    let events = libc::POLLRDHUP;
+    #[cfg(not(target_os = "linux"))]
+    let events = libc::POLLHUP;
+    loop {
+        sleep(HANG_UP_POLL).await;
+        let mut watched = libc::pollfd { fd: socket, events, revents: 0 };
+        // SAFETY: the call touches only `watched`, which outlives it, and does not wait.
+        if unsafe { libc::poll(&mut watched, 1, 0) } > 0 {
+            return;
+        }
+    }
+}
+
 /// Has the system end a connection whose peer takes none of our data for two minutes.
 #[cfg(target_os = "linux")]
 fn drop_when_unread(stream: &TcpStream) {
-    use std::os::fd::AsRawFd;
     let milliseconds: libc::c_uint = 120_000;
     let (value, size) = ((&raw const milliseconds).cast(), size_of_val(&milliseconds) as libc::socklen_t);
     // SAFETY: the descriptor is open, and `value` points to `size` bytes that outlive the call.

@@ -5,9 +5,10 @@ use warpline_engine::{GrammarSpec, Tokenizer};
 
 use super::constraint::Part;
 use super::tools::Tool;
-use super::{Choice, Constraint, Convention, Dialect, Tools};
+use super::{Choice, Constraint, Convention, Dialect, MAX_VALUES, Tools};
 use crate::error::Result;
 use crate::field::Field;
+use crate::json::{Allowance, too_many};
 use crate::reply::{THINK, THINK_END};
 
 /// A weak model that must call a tool would otherwise go on calling until the context is full.
@@ -40,7 +41,13 @@ impl AnswerFormat {
             _ => {
                 holder.required(Field::object)?;
                 holder.get("name").string().and(holder.get("strict").boolean())?;
-                Ok(Some(Self { schema: Some(holder.get("schema").required(Field::object)?.clone()), param }))
+                let schema = holder.get("schema").required(Field::object)?;
+                let mut allowance = Allowance::new(MAX_VALUES);
+                schema.values().for_each(|value| allowance.take(value));
+                if allowance.is_spent() {
+                    return Err(format.invalid(too_many(MAX_VALUES)));
+                }
+                Ok(Some(Self { schema: Some(schema.clone()), param }))
             }
         }
     }
@@ -140,7 +147,8 @@ impl Writer<'_> {
         if self.tools.choice == Choice::Auto && !tool.strict {
             return any_object().into();
         }
-        let mut schema = tool.parameters.clone().unwrap_or_else(|| Map::from_iter([("properties".into(), json!({}))]));
+        let mut schema =
+            tool.parameters().cloned().unwrap_or_else(|| Map::from_iter([("properties".into(), json!({}))]));
         schema.insert("type".into(), "object".into());
         if lists_every_key(&schema) {
             schema.entry("additionalProperties").or_insert(false.into());

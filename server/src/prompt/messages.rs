@@ -4,6 +4,11 @@ use serde_json::Value;
 
 use crate::error::Result;
 use crate::field::Field;
+use crate::json::{Allowance, text_bytes};
+use crate::media;
+
+/// Of an earlier call. Templates repeat it with each of the call's results.
+const MAX_NAME_BYTES: usize = 1024;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) enum Role {
@@ -57,20 +62,28 @@ impl Message {
         Self { role, content: content.into(), ..Self::default() }
     }
 
-    /// Reads the `messages` of a chat request.
-    pub fn parse_all(messages: &Field) -> Result<Vec<Self>> {
-        messages.required(|messages| messages.list(Self::MAX_COUNT, Self::parse))
+    pub fn text_bytes(&self) -> usize {
+        let optional = [&self.name, &self.reasoning, &self.call_id].into_iter().flatten();
+        let calls = self.calls.iter().map(|call| call.id.len() + call.name.len() + text_bytes(&call.arguments));
+        optional.chain([&self.content]).map(String::len).chain(calls).sum()
     }
 
-    fn parse(message: &Field) -> Result<Self> {
+    /// Reads the `messages` of a chat request.
+    pub fn parse_all(request: &Field, allowance: &mut Allowance) -> Result<Vec<Self>> {
+        let read = |message: &Field| Self::parse(message, allowance);
+        request.get("messages").required(|messages| messages.list(Self::MAX_COUNT, read))
+    }
+
+    fn parse(message: &Field, allowance: &mut Allowance) -> Result<Self> {
         message.required(Field::object)?;
-        message.refuse(&[("function_call", "use `tool_calls`"), ("audio", "this model reads only text")])?;
+        message.refuse(&[("function_call", "use `tool_calls`")])?;
+        media::refuse(message).and(media::refuse_audio(message))?;
         let role = Role::parse(&message.get("role"))?;
         let text = |key| message.get(key).string().map(|text| text.map(str::to_owned));
         let read_call = |call: &Field| {
             call.required(Field::object)?;
             call.get("type").one_of(&["function"])?;
-            Call::parse(&call.get("id"), &call.get("function"))
+            Call::parse(&call.get("id"), &call.get("function"), allowance)
         };
         let calls = message.get("tool_calls").list(Self::MAX_COUNT, read_call)?.unwrap_or_default();
         if !calls.is_empty() && role != Role::Assistant {
@@ -87,16 +100,23 @@ impl Message {
 
 impl Call {
     /// Reads the `name` and `arguments` of `function`.
-    pub fn parse(id: &Field, function: &Field) -> Result<Self> {
+    pub fn parse(id: &Field, function: &Field, allowance: &mut Allowance) -> Result<Self> {
         function.required(Field::object)?;
         let read = |value: &Value| match value {
             Value::String(text) if text.trim().is_empty() => Some(Value::Object(Default::default())),
-            Value::String(text) => Some(crate::http::body::parse(text.as_bytes()).unwrap_or_else(|_| value.clone())),
+            Value::String(text) => {
+                Some(allowance.parse(text.as_bytes()).ok().filter(Value::is_object).unwrap_or_else(|| value.clone()))
+            }
             _ => value.is_object().then(|| value.clone()),
         };
+        let name = function.get("name");
+        let text = name.required(Field::string)?;
+        if text.len() > MAX_NAME_BYTES {
+            return Err(name.invalid(format!("has {} bytes; the limit is {MAX_NAME_BYTES}", text.len())));
+        }
         Ok(Self {
             id: id.string()?.unwrap_or_default().to_owned(),
-            name: function.get("name").required(Field::string)?.to_owned(),
+            name: text.to_owned(),
             arguments: function.get("arguments").required(|field| field.read("a string of JSON", read))?,
         })
     }
@@ -106,13 +126,15 @@ impl Call {
 pub(crate) fn text_content(content: &Field) -> Result<Option<String>> {
     let read_part = |part: &Field| {
         part.required(Field::object)?;
+        media::refuse(part)?;
         match part.get("type").required(Field::string)? {
             "text" | "input_text" | "output_text" | "reasoning_text" => part.get("text"),
             "refusal" => part.get("refusal"),
-            _ => return Err(part.get("type").invalid("must be a kind of text: this model reads nothing else")),
+            _ => return Err(part.get("type").invalid("must be a kind of text: warpline reads nothing else")),
         }
         .required(|text| Ok(text.string()?.map(str::to_owned)))
     };
+    media::refuse(content)?;
     match content.value() {
         Some(Value::Array(_)) => Ok(content.list(Message::MAX_COUNT, read_part)?.map(|parts| parts.join("\n"))),
         _ => content.read("a string or an array of text parts", |text| text.as_str().map(str::to_owned)),

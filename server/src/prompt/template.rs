@@ -1,6 +1,6 @@
 //! Fitting a conversation to what the model's chat template can express.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -26,7 +26,7 @@ impl Template {
         let source = tokenizer.template_source().unwrap_or_default();
         let shows = |messages: &[Message], tools: Option<Value>, words: &[&str]| {
             let chat = Chat {
-                messages: messages.iter().map(to_json).collect(),
+                messages: messages.iter().cloned().map(to_json).collect(),
                 tools: tools.map(|tool| vec![tool]),
                 add_generation_prompt: true,
                 ..Chat::default()
@@ -51,8 +51,7 @@ impl Template {
         }
     }
 
-    pub fn chat(&self, messages: &[Message], tools: &Tools) -> Chat {
-        let mut messages = messages.to_vec();
+    pub fn chat(&self, mut messages: Vec<Message>, tools: &Tools) -> Chat {
         for message in &mut messages {
             if message.role == Role::Developer && !self.knows_developer {
                 message.role = Role::System;
@@ -71,7 +70,7 @@ impl Template {
             self.describe_tools(&definitions, &mut messages);
         }
         let tools = Some(definitions).filter(|definitions| self.shows_tools && !definitions.is_empty());
-        Chat { messages: messages.iter().map(to_json).collect(), tools, ..Chat::default() }
+        Chat { messages: messages.into_iter().map(to_json).collect(), tools, ..Chat::default() }
     }
 
     fn write_call(&self, name: &str, arguments: &dyn std::fmt::Display) -> String {
@@ -132,13 +131,20 @@ fn one_call_a_turn(messages: Vec<Message>) -> Vec<Message> {
             turns.push(message);
             continue;
         }
-        let mut results: Vec<_> = std::iter::from_fn(|| messages.next_if(|next| next.role == Role::Tool)).collect();
-        for call in std::mem::take(&mut message.calls) {
-            let result = results.iter().position(|result| result.call_id.as_ref().is_none_or(|id| *id == call.id));
-            turns.push(Message { role: Role::Assistant, calls: vec![call], ..std::mem::take(&mut message) });
-            turns.extend(result.map(|index| results.remove(index)));
+        let results = std::iter::from_fn(|| messages.next_if(|next| next.role == Role::Tool));
+        let mut results: Vec<_> = results.map(Some).collect();
+        let mut places: HashMap<_, VecDeque<_>> = HashMap::new();
+        for (place, result) in results.iter().flatten().enumerate() {
+            places.entry(result.call_id.clone()).or_default().push_back(place);
         }
-        turns.extend(results);
+        for call in std::mem::take(&mut message.calls) {
+            // The first result that has the call's id, or none.
+            let ids = [Some(call.id.clone()), None].into_iter();
+            let first = ids.filter_map(|id| Some((*places.get(&id)?.front()?, id))).min();
+            turns.push(Message { role: Role::Assistant, calls: vec![call], ..std::mem::take(&mut message) });
+            turns.extend(first.and_then(|(_, id)| results[places.get_mut(&id)?.pop_front()?].take()));
+        }
+        turns.extend(results.into_iter().flatten());
     }
     turns
 }
@@ -150,21 +156,22 @@ fn fit_mistral_id(id: &mut String) {
     }
 }
 
-fn to_json(message: &Message) -> Value {
-    let mut json = json!({"role": message.role.name(), "content": message.content});
-    for (key, text) in
-        [("name", &message.name), ("reasoning_content", &message.reasoning), ("tool_call_id", &message.call_id)]
-    {
+fn to_json(Message { role, content, name, reasoning, calls, call_id }: Message) -> Value {
+    let mut json = json!({"role": role.name()});
+    let texts =
+        [("content", Some(content)), ("name", name), ("reasoning_content", reasoning), ("tool_call_id", call_id)];
+    for (key, text) in texts {
         if let Some(text) = text {
-            json[key] = text.as_str().into();
+            json[key] = text.into();
         }
     }
-    if !message.calls.is_empty() {
-        let call = |Call { id, name, arguments }: &Call| {
-            let function = json!({"name": name, "arguments": arguments});
-            json!({"id": id, "type": "function", "function": function})
+    if !calls.is_empty() {
+        let call = |Call { id, name, arguments }| {
+            let mut call = json!({"id": id, "type": "function", "function": {"name": name}});
+            call["function"]["arguments"] = arguments;
+            call
         };
-        json["tool_calls"] = message.calls.iter().map(call).collect();
+        json["tool_calls"] = calls.into_iter().map(call).collect();
     }
     json
 }

@@ -1,6 +1,6 @@
 //! The functions that a request offers, and whether the model must call them.
 
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
 use super::Dialect;
 use crate::error::Result;
@@ -19,8 +19,7 @@ pub(crate) struct Tools {
 #[derive(Debug)]
 pub(crate) struct Tool {
     pub name: String,
-    pub parameters: Option<Map<String, Value>>,
-    /// The arguments must fit `parameters` even in a call that the model chose to make.
+    /// The arguments must fit its parameters even in a call that the model chose to make.
     pub strict: bool,
     /// As chat templates expect it.
     pub definition: Value,
@@ -94,6 +93,10 @@ fn function<'v, 'p>(tool: &'p Field<'v, 'p>, dialect: Dialect) -> Result<Field<'
 }
 
 impl Tool {
+    pub fn parameters(&self) -> Option<&Map<String, Value>> {
+        self.definition["function"]["parameters"].as_object().filter(|schema| !schema.is_empty())
+    }
+
     fn parse(function: &Field) -> Result<Self> {
         // A forced call's name is tokenized as a template's text is, so it must not be able to spell a control token.
         let is_plain = |name: &&str| (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(is_name_char);
@@ -101,15 +104,14 @@ impl Tool {
         let name = function.get("name").required(|name| name.read(expected, |name| name.as_str().filter(is_plain)))?;
         function.get("description").string()?;
         let parameters = function.get("parameters");
-        parameters.get("type").one_of(&["object"])?;
+        parameters.get("type").one_of(&["object"]).and(parameters.object())?;
 
         let mut definition = function.required(Field::object)?.clone();
         definition.retain(|key, value| key != "type" && !value.is_null());
         Ok(Self {
             name: name.to_owned(),
-            parameters: parameters.object()?.filter(|schema| !schema.is_empty()).cloned(),
             strict: function.get("strict").flag()?,
-            definition: json!({"type": "function", "function": definition}),
+            definition: Value::from_iter([("type", "function".into()), ("function", Value::Object(definition))]),
         })
     }
 }

@@ -1,20 +1,31 @@
 //! The engine's events for all of a request's choices, as one stream of what is new.
 
-use std::pin::Pin;
+use std::future::poll_fn;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 use std::time::Instant;
 
 use axum::http::StatusCode;
 use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream, SelectAll};
-use futures_util::{FutureExt, Stream, StreamExt};
+use futures_util::{FutureExt, StreamExt};
 use warpline_engine::{Event, FinishReason, Scores, Submission};
 
+use super::Format;
+use super::kept::Kept;
 use super::scanner::{Expect, Part, Scanner};
 use crate::app::{App, Model, Phase};
+use crate::budget::Share;
 use crate::error::{ApiError, Result};
+use crate::json::escaped_bytes;
 use crate::sampling::Settings;
+
+/// Of events that the engine holds for a client that reads too slowly: about a million tokens without logprobs.
+const MAX_UNREAD_BYTES: usize = 64 << 20;
+/// The scores of a prompt come as one event, with at most this much for each token.
+const PROMPT_SCORE_BYTES: usize = 80;
+/// Of a call's JSON as values, less its name and arguments.
+const CALL_BYTES: usize = 1024;
 
 /// What one choice has added.
 #[derive(Debug, Default)]
@@ -50,6 +61,15 @@ impl Delta {
         Self { choice, ..Self::default() }
     }
 
+    /// The length of its text as JSON.
+    pub fn text_bytes(&self) -> usize {
+        let bytes = |part: &Part| match part {
+            Part::Reasoning(text) | Part::Content(text) | Part::Arguments(text) => escaped_bytes(text.as_bytes()),
+            Part::Call(name) => CALL_BYTES + name.len(),
+        };
+        self.parts.iter().map(bytes).sum()
+    }
+
     pub fn append(&mut self, later: Self) {
         self.prompt_scores.extend(later.prompt_scores);
         self.scored.extend(later.scored);
@@ -58,8 +78,20 @@ impl Delta {
     }
 }
 
+/// The replies that a request asks for, and the memory that it has been given.
+pub(super) struct Replies {
+    pub settings: Settings,
+    pub prompts: Vec<Vec<u32>>,
+    pub n: usize,
+    pub expect: Expect,
+    pub share: Share,
+    pub kept: Kept,
+}
+
 /// Ends when every choice has finished, or with an error. Dropping it cancels the choices and logs the outcome.
-pub(crate) struct Deltas {
+pub(super) struct Deltas {
+    pub kept: Kept,
+    _share: Share,
     app: Arc<App>,
     model: Arc<Model>,
     events: SelectAll<BoxStream<'static, (usize, Event)>>,
@@ -83,18 +115,13 @@ struct Choice {
 }
 
 impl Deltas {
-    pub fn submit(
-        app: Arc<App>,
-        model: Arc<Model>,
-        Settings { request, cache_salt }: Settings,
-        prompts: Vec<Vec<u32>>,
-        n: usize,
-        expect: &Expect,
-        arrived: Instant,
-    ) -> Result<Self> {
+    pub fn submit(app: Arc<App>, model: Arc<Model>, replies: Replies, arrived: Instant) -> Result<Self> {
+        let Replies { settings: Settings { request, cache_salt }, prompts, n, expect, share, mut kept } = replies;
         let prompt_tokens = prompts.iter().map(Vec::len).sum();
         let (skips_special, has_grammar) = (request.skip_special_tokens, request.grammar.is_some());
-        let mut submission = Submission::new(request).prompts(prompts).replies(n);
+        let scored_tokens = request.prompt_logprobs.and(prompts.iter().map(Vec::len).max()).unwrap_or(0);
+        let max_unread_bytes = MAX_UNREAD_BYTES + scored_tokens * PROMPT_SCORE_BYTES;
+        let mut submission = Submission::new(request).prompts(prompts).replies(n).max_unread_bytes(max_unread_bytes);
         if let Some(salt) = cache_salt {
             submission = submission.cache_salt(salt.as_bytes());
         }
@@ -102,10 +129,13 @@ impl Deltas {
         let choice =
             |_| Choice { scanner: Scanner::new(expect.clone()), prompt_scores: Vec::new(), latest_token: None };
         let choices: Vec<_> = (0..generations.len()).map(choice).collect();
+        kept.add(choices.iter().map(|choice| choice.scanner.held_bytes()).sum())?;
         let events = generations.into_iter().enumerate().map(|(index, mut generation)| {
             stream::poll_fn(move |context| generation.poll_next(context)).map(move |event| (index, event)).boxed()
         });
         Ok(Self {
+            kept,
+            _share: share,
             events: events.collect(),
             stopped: app.reached(Phase::Stopped).boxed(),
             unfinished: choices.len(),
@@ -129,7 +159,7 @@ impl Deltas {
 
     fn take(&mut self, index: usize, event: Event) -> Result<Option<Delta>> {
         let (choice, metrics) = (&mut self.choices[index], &self.app.metrics);
-        let mut delta = Delta::new(index);
+        let (mut delta, held_bytes) = (Delta::new(index), choice.scanner.held_bytes());
         match event {
             Event::Started { cached_tokens, queued } => {
                 metrics.queue_time.record(queued);
@@ -171,6 +201,7 @@ impl Deltas {
             }
             Event::Failed(cause) => return Err(self.error(cause)),
         }
+        self.kept.replace(held_bytes, choice.scanner.held_bytes())?;
         delta.prompt_scores = std::mem::take(&mut choice.prompt_scores);
         Ok(Some(delta))
     }
@@ -196,18 +227,22 @@ impl Deltas {
         stopped
             .map(|()| Err(self.model.engine.failure().map_or_else(ApiError::shutting_down, |cause| self.error(cause))))
     }
-}
 
-impl Stream for Deltas {
-    type Item = Result<Delta>;
-
-    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Self::Item>> {
-        if self.unfinished == 0 || self.failure.is_some() {
-            return Poll::Ready(None);
-        }
-        let delta = ready!(self.poll_delta(context));
-        self.failure = delta.as_ref().err().map(|error| error.code.unwrap_or("failed"));
-        Poll::Ready(Some(delta))
+    /// The next delta, once there is memory for what `format` keeps of it. Cancel-safe.
+    pub fn next_for<F: Format>(&mut self, format: &mut F) -> impl Future<Output = Option<Result<Delta>>> {
+        poll_fn(move |context| {
+            if self.unfinished == 0 || self.failure.is_some() {
+                return Poll::Ready(None);
+            }
+            self.poll_delta(context).map(|delta| {
+                let delta = delta.and_then(|delta| self.kept.add(format.kept_bytes(&delta)).map(|()| delta));
+                if let Err(error) = &delta {
+                    self.failure = Some(error.code.unwrap_or("failed"));
+                    self.events.clear();
+                }
+                Some(delta)
+            })
+        })
     }
 }
 

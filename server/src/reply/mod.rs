@@ -1,6 +1,7 @@
 //! From a prepared request to its answer, whole or streamed.
 
 mod deltas;
+mod kept;
 pub(crate) mod logprobs;
 mod scanner;
 mod stream;
@@ -8,25 +9,26 @@ mod stream;
 use std::sync::Arc;
 use std::time::Instant;
 
-use axum::body::Body;
+use axum::body::{Body, Bytes};
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
-use futures_util::StreamExt;
 use serde::Serialize;
 
-use self::deltas::Deltas;
 pub(crate) use self::deltas::{Delta, Finish, Usage};
+use self::deltas::{Deltas, Replies};
+use self::kept::Kept;
+pub(crate) use self::kept::check_size;
 pub(crate) use self::scanner::{Calls, Expect, Part, THINK, THINK_END};
 pub(crate) use self::stream::Events;
 use crate::app::{App, Model};
 use crate::error::{ApiError, Result};
 use crate::field::Field;
-use crate::prompt::Constraint;
+use crate::lanes::Turn;
+use crate::prompt::Checked;
 use crate::sampling::Settings;
 
-/// With more tokens than these, submitting a request or writing an answer's scores is large work.
-const SMALL_PROMPT_TOKENS: usize = 1 << 16;
-const SMALL_ANSWER_TOKENS: usize = 4096;
+/// Copying or writing this many bytes takes about as long as tokenizing one.
+pub(crate) const BYTES_A_COST: usize = 16;
 
 /// A request that is ready for the engine, but for its grammar.
 pub(crate) struct Job<F> {
@@ -35,7 +37,7 @@ pub(crate) struct Job<F> {
     pub prompts: Vec<Vec<u32>>,
     /// The replies to each prompt.
     pub n: usize,
-    pub constraint: Option<Constraint>,
+    pub constraint: Option<Checked>,
     pub expect: Expect,
     pub stream: bool,
     pub format: F,
@@ -43,6 +45,12 @@ pub(crate) struct Job<F> {
 
 /// How one route writes its answers.
 pub(crate) trait Format: Send + 'static {
+    /// The memory that the answer takes before any token comes, as it is kept and as JSON.
+    fn opening_bytes(&self) -> usize {
+        0
+    }
+    /// The same for what `delta` adds, unless it is sent and forgotten.
+    fn kept_bytes(&self, delta: &Delta) -> usize;
     /// The JSON of an answer that is not streamed, from everything that each choice produced.
     fn whole(self, choices: Vec<Delta>, usage: Usage) -> Vec<u8>;
     fn open_stream(&mut self, _events: &mut Events) {}
@@ -55,41 +63,48 @@ pub(crate) trait Format: Send + 'static {
 }
 
 /// Whatever can be refused is refused before the first byte of the answer, so a stream gets a status too.
-pub(crate) async fn answer<F: Format>(
+pub(crate) async fn answer<P: 'static, F: Format>(
     app: Arc<App>,
     body: Body,
-    prepare: fn(&Arc<Model>, &Field) -> Result<Job<F>>,
+    parse: fn(&Field, usize) -> Result<P>,
+    prepare: fn(P, &Arc<Model>, &Turn) -> Result<Job<F>>,
 ) -> Result<Response> {
     let arrived = Instant::now();
-    let Job { model, mut settings, prompts, n, constraint, expect, stream, format } = app.read(body, prepare).await?;
+    let Job { model, mut settings, prompts, n, constraint, expect, stream, mut format } =
+        app.read(body, parse, prepare).await?;
+    let mut kept = Kept::new(&app.answers)?;
+    kept.add(format.opening_bytes())?;
+
+    // Each reply has its prompt to itself.
+    let prompt_bytes = prompts.iter().map(|prompt| size_of_val(&prompt[..])).sum::<usize>() * n;
+    let request_bytes = prompt_bytes + settings.size_bytes();
+    let mut share = app.requests.share(request_bytes + constraint.as_ref().map_or(0, Checked::size_bytes))?;
+    if let Some(constraint) = constraint {
+        let grammar = constraint.compile(model.engine.clone(), &app.grammars).await?;
+        share.resize(request_bytes + grammar.size_bytes())?;
+        settings.request.grammar = Some(grammar);
+    }
     let mut choices: Vec<_> = (0..prompts.len() * n).map(Delta::new).collect();
-    let prompt_tokens = prompts.iter().map(Vec::len).sum::<usize>() * n;
-    let lane = if constraint.is_some() { &app.grammars } else { app.lane(prompt_tokens > SMALL_PROMPT_TOKENS) };
+    let replies = Replies { settings, prompts, n, expect, share, kept };
     let own_app = app.clone();
-    let submit = move || {
-        if let Some(constraint) = constraint {
-            settings.request.grammar = Some(constraint.compile(&model.engine)?);
-        }
-        Deltas::submit(own_app, model, settings, prompts, n, &expect, arrived)
-    };
-    let mut deltas = lane.run(submit).await?;
+    let submit = move |_: &Turn| Deltas::submit(own_app, model, replies, arrived);
+    let mut deltas = app.text.run(request_bytes / BYTES_A_COST, submit).await?;
     if stream {
         return Ok(stream::respond(deltas, format, app.options.stream_keep_alive));
     }
 
-    while let Some(delta) = deltas.next().await.transpose()? {
+    while let Some(delta) = deltas.next_for(&mut format).await.transpose()? {
         choices[delta.choice].append(delta);
     }
-    let scored: usize = choices.iter().map(|choice| choice.prompt_scores.len() + choice.scored.len()).sum();
-    let lane = app.lane(scored > SMALL_ANSWER_TOKENS);
-    let usage = deltas.usage();
-    Ok(json_response(lane.run(move || Ok(format.whole(choices, usage))).await?))
+    let (usage, kept) = (deltas.usage(), std::mem::replace(&mut deltas.kept, Kept::new(&app.answers)?));
+    let cost = kept.bytes() / BYTES_A_COST;
+    app.text.run(cost, move |_| kept.into_json(format.whole(choices, usage))).await.map(json_response)
 }
 
 pub(crate) fn to_json(value: &impl Serialize) -> Vec<u8> {
     serde_json::to_vec(value).expect("answers have only string keys")
 }
 
-pub(crate) fn json_response(json: Vec<u8>) -> Response {
+pub(crate) fn json_response(json: Bytes) -> Response {
     ([(header::CONTENT_TYPE, "application/json")], json).into_response()
 }

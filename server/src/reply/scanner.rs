@@ -116,6 +116,10 @@ impl Scanner {
         matches!(self.state, State::Thinking)
     }
 
+    pub fn held_bytes(&self) -> usize {
+        self.held.len()
+    }
+
     /// Whether this text of a special token, which replies otherwise leave out, means something here.
     pub fn wants(&self, special: &str) -> bool {
         match self.state {
@@ -132,8 +136,10 @@ impl Scanner {
         if is_plain_start || matches!(self.state, State::Verbatim) && !self.trims {
             return vec![Part::Content(text)];
         }
+        // More whitespace settles nothing, and looking through a long run of it again would cost its square.
+        let is_more_space = self.held.ends_with(char::is_whitespace) && text.trim().is_empty();
         self.held.push_str(&text);
-        self.scan(false)
+        if is_more_space { Vec::new() } else { self.scan(false) }
     }
 
     /// Takes the last of the text, and gives up on whatever is still unsettled.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use axum::body::Body;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
-use futures_util::{FutureExt, StreamExt, stream};
+use futures_util::{FutureExt, stream};
 use serde::Serialize;
 use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at};
 
@@ -15,6 +15,8 @@ use super::deltas::Deltas;
 
 /// Events that are ready go out together, up to about this much.
 const WRITE_BYTES: usize = 32 << 10;
+/// An answer that keeps more than this may write it all in one event, which would hold up an async worker.
+const SMALL_BYTES: usize = 1 << 20;
 
 /// The bytes of the events that will be written next.
 #[derive(Default)]
@@ -71,7 +73,7 @@ impl<F: Format> Writer<F> {
             let delta = if self.events.0.is_empty() {
                 tokio::select! {
                     biased;
-                    delta = self.deltas.next() => delta,
+                    delta = self.deltas.next_for(&mut self.format) => delta,
                     _ = self.ticks.tick() => {
                         if std::mem::replace(&mut self.is_quiet, true) {
                             self.events.0.extend_from_slice(b": keep-alive\n\n");
@@ -80,16 +82,20 @@ impl<F: Format> Writer<F> {
                     }
                 }
             } else {
-                let Some(delta) = self.deltas.next().now_or_never() else { break };
+                let Some(delta) = self.deltas.next_for(&mut self.format).now_or_never() else { break };
                 delta
             };
             self.is_over = !matches!(delta, Some(Ok(_)));
-            match delta {
-                Some(Ok(delta)) if delta.prompt_scores.is_empty() => self.format.stream(delta, &mut self.events),
-                Some(Ok(delta)) => tokio::task::block_in_place(|| self.format.stream(delta, &mut self.events)),
+            let is_large = match &delta {
+                Some(Ok(delta)) => !delta.prompt_scores.is_empty(),
+                _ => self.deltas.kept.bytes() > SMALL_BYTES,
+            };
+            let write = || match delta {
+                Some(Ok(delta)) => self.format.stream(delta, &mut self.events),
                 Some(Err(error)) => self.format.fail_stream(&error, &mut self.events),
                 None => self.format.close_stream(self.deltas.usage(), &mut self.events),
-            }
+            };
+            if is_large { tokio::task::block_in_place(write) } else { write() }
         }
         self.is_quiet = false;
         Some(std::mem::take(&mut self.events.0)).filter(|bytes| !bytes.is_empty())

@@ -8,12 +8,16 @@ use warpline_engine::{MAX_TOP_LOGPROBS, Request, Scores};
 
 use super::envelope::{Delivery, Envelope};
 use crate::app::Model;
-use crate::error::Result;
+use crate::error::{ApiError, Result};
 use crate::field::Field;
+use crate::lanes::Turn;
 use crate::prompt::{Conversation, Dialect, Message};
-use crate::reply::logprobs::{self, Entry};
+use crate::reply::logprobs::Entries;
 use crate::reply::{Delta, Events, Finish, Format, Job, Part, Usage};
 use crate::sampling::{self, Settings};
+
+/// Over all choices.
+const MAX_PROMPT_TOKENS: usize = 1 << 25;
 
 /// A chat request whose every field has been checked.
 #[derive(Debug)]
@@ -41,7 +45,7 @@ impl ChatRequest {
         };
         let max_tokens = limit("max_completion_tokens")?.or(limit("max_tokens")?);
         Ok(Self {
-            conversation: Conversation::parse(request, Message::parse_all(&request.get("messages"))?, Dialect::Chat)?,
+            conversation: Conversation::parse(request, Message::parse_all, Dialect::Chat)?,
             settings: sampling::parse(request, vocabulary, Request { max_tokens, logprobs, ..Request::default() })?,
             n: sampling::parse_n(request)?,
             delivery: Delivery::parse(request)?,
@@ -49,10 +53,15 @@ impl ChatRequest {
     }
 }
 
-pub(super) fn prepare(model: &Arc<Model>, request: &Field) -> Result<Job<ChatFormat>> {
-    let ChatRequest { conversation, settings, n, delivery } =
-        ChatRequest::parse(request, model.engine.info().vocabulary)?;
-    let prompt = conversation.prompt(model)?;
+pub(super) fn prepare(request: ChatRequest, model: &Arc<Model>, turn: &Turn) -> Result<Job<ChatFormat>> {
+    let ChatRequest { conversation, settings, n, delivery } = request;
+    let prompt = conversation.prompt(model, turn)?;
+    if prompt.tokens.len() * n > MAX_PROMPT_TOKENS {
+        return Err(ApiError::invalid(
+            "n",
+            format!("`n` times the prompt is over {MAX_PROMPT_TOKENS} tokens; ask for fewer"),
+        ));
+    }
     let object = if delivery.stream { "chat.completion.chunk" } else { "chat.completion" };
     Ok(Job {
         model: model.clone(),
@@ -99,26 +108,41 @@ enum Said {
 
 #[derive(Serialize)]
 struct Logprobs<'a> {
-    content: Vec<Entry<'a>>,
+    content: Entries<'a>,
     refusal: (),
 }
 
 impl ChatFormat {
-    fn choice(&self, index: usize, said: Said, scored: &[(u32, Scores)], finish_reason: Option<Finish>) -> Choice<'_> {
-        let content = logprobs::entries(self.envelope.model.engine.tokenizer(), scored);
+    fn entries<'a>(&'a self, scored: &'a [(u32, Scores)]) -> Entries<'a> {
+        Entries { tokenizer: self.envelope.model.engine.tokenizer(), scored }
+    }
+
+    fn choice<'a>(
+        &'a self,
+        index: usize,
+        said: Said,
+        scored: &'a [(u32, Scores)],
+        finish_reason: Option<Finish>,
+    ) -> Choice<'a> {
         Choice {
             index,
             said,
-            logprobs: (!content.is_empty()).then_some(Logprobs { content, refusal: () }),
+            logprobs: (!scored.is_empty()).then(|| Logprobs { content: self.entries(scored), refusal: () }),
             finish_reason,
         }
     }
 }
 
 impl Format for ChatFormat {
-    fn whole(self, choices: Vec<Delta>, usage: Usage) -> Vec<u8> {
-        let choice = |all: Delta| self.choice(all.choice, Said::Message(message(all.parts)), &all.scored, all.finish);
-        self.envelope.whole(choices.into_iter().map(choice), usage)
+    fn kept_bytes(&self, delta: &Delta) -> usize {
+        if self.envelope.is_stream { 0 } else { 2 * delta.text_bytes() + self.entries(&delta.scored).size_bytes() }
+    }
+
+    fn whole(self, mut choices: Vec<Delta>, usage: Usage) -> Vec<u8> {
+        let choices = choices.iter_mut().map(|all| {
+            self.choice(all.choice, Said::Message(message(std::mem::take(&mut all.parts))), &all.scored, all.finish)
+        });
+        self.envelope.whole(choices, usage)
     }
 
     fn stream(&mut self, Delta { choice: index, parts, mut scored, finish, .. }: Delta, events: &mut Events) {

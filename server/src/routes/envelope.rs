@@ -1,8 +1,9 @@
 //! What chat completions and completions put around their choices.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 
 use crate::app::Model;
@@ -27,6 +28,7 @@ impl Delivery {
 
 pub(super) struct Envelope {
     pub model: Arc<Model>,
+    pub is_stream: bool,
     id: String,
     object: &'static str,
     created: u64,
@@ -39,35 +41,56 @@ struct Answer<'a, C> {
     object: &'a str,
     created: u64,
     model: &'a str,
-    choices: &'a [C],
+    choices: C,
     #[serde(skip_serializing_if = "Option::is_none")]
     usage: Option<Value>,
+}
+
+/// A list whose items are made as they are written.
+pub(super) struct OneByOne<I>(RefCell<I>);
+
+impl<I> OneByOne<I> {
+    pub fn new(items: I) -> Self {
+        Self(RefCell::new(items))
+    }
+}
+
+impl<I: Iterator<Item: Serialize>> Serialize for OneByOne<I> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(&mut *self.0.borrow_mut())
+    }
 }
 
 impl Envelope {
     pub fn new(model: &Arc<Model>, id_prefix: &str, object: &'static str, delivery: Delivery) -> Self {
         let (id, created) = (crate::new_id(id_prefix), crate::unix_seconds());
-        Self { model: model.clone(), id, object, created, include_usage: delivery.include_usage }
+        Self {
+            model: model.clone(),
+            is_stream: delivery.stream,
+            id,
+            object,
+            created,
+            include_usage: delivery.include_usage,
+        }
     }
 
-    /// Each choice becomes text before the next is built, since logprobs are many times larger as values.
+    /// Each choice becomes text before the next is built.
     pub fn whole(&self, choices: impl Iterator<Item = impl Serialize>, usage: Usage) -> Vec<u8> {
-        let text = |choice| serde_json::value::to_raw_value(&choice).expect("choices have only string keys");
-        to_json(&self.wrap(&choices.map(text).collect::<Vec<_>>(), Some(usage_json(usage))))
+        to_json(&self.wrap(OneByOne::new(choices), Some(usage_json(usage))))
     }
 
     pub fn chunk(&self, choice: impl Serialize, events: &mut Events) {
-        events.data(&self.wrap(&[choice], self.include_usage.then_some(Value::Null)));
+        events.data(&self.wrap([choice], self.include_usage.then_some(Value::Null)));
     }
 
     pub fn close(&self, usage: Usage, events: &mut Events) {
         if self.include_usage {
-            events.data(&self.wrap::<()>(&[], Some(usage_json(usage))));
+            events.data(&self.wrap([(); 0], Some(usage_json(usage))));
         }
         events.done();
     }
 
-    fn wrap<'a, C>(&'a self, choices: &'a [C], usage: Option<Value>) -> Answer<'a, C> {
+    fn wrap<C>(&self, choices: C, usage: Option<Value>) -> Answer<'_, C> {
         Answer { id: &self.id, object: self.object, created: self.created, model: &self.model.name, choices, usage }
     }
 }

@@ -19,6 +19,9 @@ use axum::routing::{get, post};
 use axum::{Json, Router};
 use serde_json::{Value, json};
 
+use self::chat::ChatRequest;
+use self::completions::CompletionRequest;
+use self::responses::ResponseRequest;
 use crate::app::{App, Model};
 use crate::error::{ApiError, Result};
 use crate::http::middleware;
@@ -26,9 +29,12 @@ use crate::reply::answer;
 
 pub(crate) fn router(app: &Arc<App>) -> Router {
     let mut router = Router::new()
-        .route("/v1/chat/completions", post(|State(app), body| answer(app, body, chat::prepare)))
-        .route("/v1/completions", post(|State(app), body| answer(app, body, completions::prepare)))
-        .route("/v1/responses", post(|State(app), body| answer(app, body, responses::prepare)))
+        .route("/v1/chat/completions", post(|State(app), body| answer(app, body, ChatRequest::parse, chat::prepare)))
+        .route(
+            "/v1/completions",
+            post(|State(app), body| answer(app, body, CompletionRequest::parse, completions::prepare)),
+        )
+        .route("/v1/responses", post(|State(app), body| answer(app, body, ResponseRequest::parse, responses::prepare)))
         .route("/v1/models", get(list_models))
         .route("/v1/models/{*id}", get(show_model))
         .route("/tokenize", post(tokenize::tokenize))

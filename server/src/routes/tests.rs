@@ -28,7 +28,9 @@ impl Route {
         match self {
             Self::Chat => ChatRequest::parse(&request, VOCABULARY).map(|parsed| format!("{parsed:?}")),
             Self::Completions => CompletionRequest::parse(&request, VOCABULARY).map(|parsed| format!("{parsed:?}")),
-            Self::Responses => ResponseRequest::parse(&request, VOCABULARY).map(|parsed| format!("{parsed:?}")),
+            // What a response says back is kept as it came.
+            Self::Responses => ResponseRequest::parse(&request, VOCABULARY)
+                .map(|parsed| format!("{parsed:?}").split_once("repeated:").unwrap().0.to_owned()),
         }
     }
 

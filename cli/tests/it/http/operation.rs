@@ -102,16 +102,17 @@ fn metrics_count_what_was_served() {
 #[test]
 fn a_client_that_leaves_frees_its_pages() {
     let server = scripted::serve(PLAIN, &[]);
-    for stream in [true, false] {
+    // Some clients end a body with a line break that its length does not count.
+    for (stream, extra) in [(true, ""), (false, ""), (false, "\r\n")] {
         let body = merged(&endless(), json!({"stream": stream})).to_string();
         let request = format!("POST {COMPLETIONS} HTTP/1.1\r\nHost: a\r\nContent-Length: {}\r\n\r\n{body}", body.len());
         let mut connection = TcpStream::connect(&server.address).unwrap();
-        connection.write_all(request.as_bytes()).unwrap();
+        connection.write_all((request + extra).as_bytes()).unwrap();
         eventually("it holds pages", || server.metric("kv_pages_in_use") > 0.0);
         drop(connection);
         eventually("the pages are free", || server.metric("kv_pages_in_use") == 0.0);
     }
-    eventually("both are logged", || server.log().matches("client_left").count() == 2);
+    eventually("all are logged", || server.log().matches("client_left").count() == 3);
 }
 
 #[test]
@@ -144,6 +145,20 @@ fn sigterm_lets_streams_finish_and_takes_no_new_work() {
     assert!(!server.request(Method::POST, CHAT).json(&cued("A")).send().is_ok_and(|answer| answer.status() != 503));
     drop(running);
     assert_eq!(joined(&chunks(waiting), 0, "/delta/content"), "a b c d e");
+    assert!(server.wait().success());
+}
+
+#[test]
+fn sigterm_does_not_wait_for_half_a_head() {
+    let mut scripted = scripted::serve(PLAIN, &["--read-timeout", "600", "--drain-timeout", "600"]);
+    let server = &mut scripted.server;
+    let _connections = ["", "GET /health HTTP/1.1\r\nHost: a\r\n\r\n"].map(|earlier| {
+        let mut connection = TcpStream::connect(&server.address).unwrap();
+        connection.write_all(format!("{earlier}POST {CHAT} HTTP/1.1\r\nHost").as_bytes()).unwrap();
+        connection
+    });
+    assert_eq!(server.get("/health").status(), 200);
+    server.terminate();
     assert!(server.wait().success());
 }
 

@@ -85,6 +85,42 @@ fn a_bad_field_gets_a_400_that_names_it() {
 }
 
 #[test]
+fn an_image_or_a_sound_is_refused_with_the_reason_on_every_route() {
+    let server = scripted::serve(PLAIN, &[]);
+    let check = |path, fields: Value| {
+        let message = error(server.post(path, &fields), 400)["message"].take();
+        assert!(
+            message.as_str().unwrap().contains("only the text model"),
+            "{path} {:.200} got {message}",
+            fields.to_string()
+        );
+    };
+    for part in [
+        json!({"type": "image_url", "image_url": {"url": "data:,"}}),
+        json!({"type": "input_image", "image_url": "data:,"}),
+        json!({"type": "input_audio", "input_audio": {"data": "", "format": "wav"}}),
+        json!({"type": "video_url", "video_url": {"url": "data:,"}}),
+        json!({"type": "input_file", "file_data": ""}),
+        json!({"image_url": "data:,"}),
+    ] {
+        let turns = json!([{"role": "user", "content": [{"type": "text", "text": "Look"}, part]}]);
+        check(CHAT, json!({"messages": turns}));
+        check("/tokenize", json!({"messages": turns}));
+        check(RESPONSES, json!({"input": turns}));
+        check(RESPONSES, json!({"input": [part]}));
+        check(RESPONSES, json!({"input": [{"type": "function_call_output", "call_id": "1", "output": [part]}]}));
+        check(COMPLETIONS, json!({"prompt": ["Look", part]}));
+    }
+    // A photograph is larger than a conversation's text may be.
+    let photograph = json!([{"type": "image_url", "image_url": {"url": "A".repeat(9 << 20)}}]);
+    check(CHAT, json!({"messages": [{"role": "user", "content": photograph}]}));
+    check(CHAT, json!({"messages": [{"role": "user", "content": "Look", "images": ["AAAA"]}]}));
+    check(CHAT, json!({"messages": [{"role": "assistant", "audio": {"id": "1"}}]}));
+    check(COMPLETIONS, json!({"prompt": "Look", "image_data": ["AAAA"]}));
+    check(COMPLETIONS, json!({"prompt": {"prompt": "Look", "multi_modal_data": {"image": "AAAA"}}}));
+}
+
+#[test]
 fn the_context_is_filled_exactly_and_never_trimmed() {
     let server = scripted::serve(PLAIN, &["--max-model-len", "64"]);
     let fits = server.ask(COMPLETIONS, &json!({"prompt": vec![7; 60], "max_tokens": 4, "ignore_eos": true}));
@@ -132,7 +168,7 @@ fn bad_bodies_routes_and_models_get_the_same_shape_of_error() {
         );
         error(server.get(path), 405);
     }
-    error(send(COMPLETIONS, format!(r#"{{"prompt": "A", "x": [{}0]}}"#, "0,".repeat(1 << 21)).into()), 400);
+    error(send(COMPLETIONS, format!(r#"{{"prompt": "A", "x": [{}0]}}"#, "0,".repeat(2_100_000)).into()), 400);
     error(send(CHAT, vec![b' '; (32 << 20) + 1]), 413);
     let chunk = format!("100000\r\n{}\r\n", " ".repeat(1 << 20));
     let no_length =

@@ -4,11 +4,12 @@
 //! piece of its script, each piece to the one after it, and everything else to the stop token.
 
 use std::fs;
+use std::process::Command;
 
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 
-use super::server::Server;
+use super::server::{Server, command};
 
 const HIDDEN: usize = 64;
 const SPECIAL: [&str; 6] = ["<|end|>", "<|start|>", "<s>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]"];
@@ -66,6 +67,11 @@ pub fn endless() -> Value {
 }
 
 pub fn serve(template: &str, flags: &[&str]) -> Scripted {
+    serve_with(template, |command| command.args(flags))
+}
+
+/// Lets `adjust` change the command before it starts.
+pub fn serve_with(template: &str, adjust: impl FnOnce(&mut Command) -> &mut Command) -> Scripted {
     let mut vocabulary: Vec<Vec<u8>> = (0..=255).map(|byte| vec![byte]).collect();
     vocabulary.extend(
         SCRIPTS.iter().flat_map(|(_, pieces)| *pieces).filter(|piece| !is_special(piece)).map(|piece| piece.to_vec()),
@@ -83,7 +89,8 @@ pub fn serve(template: &str, flags: &[&str]) -> Scripted {
     write("chat_template.jinja", template.as_bytes());
     write("tokenizer.json", tokenizer(&vocabulary, end).to_string().as_bytes());
     write("model.safetensors", &weights(&vocabulary, end));
-    Scripted { server: Server::start(folder.path().to_str().unwrap(), flags), _folder: folder }
+    let server = Server::spawn(adjust(command(folder.path().to_str().unwrap()).args(["--port", "0"])));
+    Scripted { server, _folder: folder }
 }
 
 fn is_special(piece: &[u8]) -> bool {

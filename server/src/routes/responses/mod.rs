@@ -4,13 +4,17 @@ mod output;
 
 use std::sync::Arc;
 
+use serde_json::value::to_raw_value;
 use serde_json::{Value, json};
 use warpline_engine::{MAX_TOP_LOGPROBS, Request};
 
-use self::output::ResponseFormat;
+use self::output::{Repeated, ResponseFormat};
 use crate::app::Model;
 use crate::error::Result;
 use crate::field::Field;
+use crate::json::Allowance;
+use crate::lanes::Turn;
+use crate::media;
 use crate::prompt::{Call, Conversation, Dialect, Message, Role, text_content};
 use crate::reply::Job;
 use crate::sampling::{self, Settings};
@@ -23,6 +27,7 @@ pub(super) struct ResponseRequest {
     conversation: Conversation,
     settings: Settings,
     stream: bool,
+    repeated: Repeated,
 }
 
 impl ResponseRequest {
@@ -45,19 +50,20 @@ impl ResponseRequest {
             ..Request::default()
         };
         let settings = sampling::parse(request, vocabulary, own)?;
-        let conversation = Conversation::parse(request, messages(request)?, Dialect::Responses)?;
-        Ok(Self { conversation, settings, stream: request.get("stream").flag()? })
+        let conversation = Conversation::parse(request, messages, Dialect::Responses)?;
+        Ok(Self { conversation, settings, stream: request.get("stream").flag()?, repeated: repeated(request) })
     }
 }
 
-fn messages(request: &Field) -> Result<Vec<Message>> {
+fn messages(request: &Field, allowance: &mut Allowance) -> Result<Vec<Message>> {
     let input = request.get("input");
     let mut turns: Vec<Message> = Vec::new();
     if let Some(Value::String(text)) = input.value() {
         turns.push(Message::new(Role::User, text));
     } else {
+        media::refuse(&input)?;
         // The reasoning, text and calls of one turn are separate items.
-        for item in input.required(|input| input.list(Message::MAX_COUNT, item))? {
+        for item in input.required(|input| input.list(Message::MAX_COUNT, |field| item(field, allowance)))? {
             match turns.last_mut() {
                 Some(turn)
                     if turn.role == Role::Assistant && item.role == Role::Assistant && item.reasoning.is_none() =>
@@ -76,12 +82,13 @@ fn messages(request: &Field) -> Result<Vec<Message>> {
     Ok(turns)
 }
 
-fn item(item: &Field) -> Result<Message> {
+fn item(item: &Field, allowance: &mut Allowance) -> Result<Message> {
     item.required(Field::object)?;
+    media::refuse(item)?;
     let (assistant, call_id) = (Message::new(Role::Assistant, ""), item.get("call_id"));
     Ok(match item.get("type").one_of(&["message", "reasoning", "function_call", "function_call_output"])? {
         Some("reasoning") => Message { reasoning: text_content(&item.get("content"))?, ..assistant },
-        Some("function_call") => Message { calls: vec![Call::parse(&call_id, item)?], ..assistant },
+        Some("function_call") => Message { calls: vec![Call::parse(&call_id, item, allowance)?], ..assistant },
         Some("function_call_output") => Message {
             call_id: Some(call_id.required(Field::string)?.to_owned()),
             ..Message::new(Role::Tool, item.get("output").required(text_content)?)
@@ -90,38 +97,31 @@ fn item(item: &Field) -> Result<Message> {
     })
 }
 
-pub(super) fn prepare(model: &Arc<Model>, request: &Field) -> Result<Job<ResponseFormat>> {
-    let ResponseRequest { conversation, settings, stream } =
-        ResponseRequest::parse(request, model.engine.info().vocabulary)?;
-    let prompt = conversation.prompt(model)?;
-    let mut response = json!({
-        "id": crate::new_id("resp_"),
-        "object": "response",
-        "created_at": crate::unix_seconds(),
-        "status": "in_progress",
-        "error": null,
-        "incomplete_details": null,
-        "model": model.name,
-        "output": [],
-        "usage": null,
-        "previous_response_id": null,
-        "store": false,
-    });
-    for (key, default) in [
-        ("instructions", Value::Null),
-        ("max_output_tokens", Value::Null),
-        ("metadata", json!({})),
-        ("parallel_tool_calls", true.into()),
-        ("reasoning", Value::Null),
-        ("temperature", 1.0.into()),
-        ("text", json!({"format": {"type": "text"}})),
-        ("tool_choice", "auto".into()),
-        ("tools", json!([])),
-        ("top_p", 1.0.into()),
-        ("truncation", "disabled".into()),
-    ] {
-        response[key] = request.get(key).value().cloned().unwrap_or(default);
-    }
+/// The fields that a response says back.
+fn repeated(request: &Field) -> Repeated {
+    let text =
+        |(key, default)| (key, to_raw_value(request.get(key).value().unwrap_or(&default)).expect("a value is JSON"));
+    Repeated::from(
+        [
+            ("instructions", Value::Null),
+            ("max_output_tokens", Value::Null),
+            ("metadata", json!({})),
+            ("parallel_tool_calls", true.into()),
+            ("reasoning", Value::Null),
+            ("temperature", 1.0.into()),
+            ("text", json!({"format": {"type": "text"}})),
+            ("tool_choice", "auto".into()),
+            ("tools", json!([])),
+            ("top_p", 1.0.into()),
+            ("truncation", "disabled".into()),
+        ]
+        .map(text),
+    )
+}
+
+pub(super) fn prepare(request: ResponseRequest, model: &Arc<Model>, turn: &Turn) -> Result<Job<ResponseFormat>> {
+    let ResponseRequest { conversation, settings, stream, repeated } = request;
+    let prompt = conversation.prompt(model, turn)?;
     Ok(Job {
         model: model.clone(),
         settings,
@@ -130,6 +130,6 @@ pub(super) fn prepare(model: &Arc<Model>, request: &Field) -> Result<Job<Respons
         constraint: prompt.constraint,
         expect: prompt.expect,
         stream,
-        format: ResponseFormat::new(model.clone(), response),
+        format: ResponseFormat::new(model.clone(), repeated, stream),
     })
 }

@@ -1,32 +1,49 @@
 //! A response's output items, and the events that announce them.
 
+use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use serde::Serialize;
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use warpline_engine::Scores;
 
 use crate::app::Model;
 use crate::error::ApiError;
-use crate::reply::{Delta, Events, Finish, Format, Part, Usage, logprobs, to_json};
+use crate::reply::logprobs::Entries;
+use crate::reply::{Delta, Events, Finish, Format, Part, Usage, to_json};
+
+/// The fields of a request that its response says back, as text.
+pub(super) type Repeated = BTreeMap<&'static str, Box<RawValue>>;
 
 pub(crate) struct ResponseFormat {
     model: Arc<Model>,
-    /// The response object, less its output.
+    /// The response object, less what is repeated and its output.
     response: Value,
-    output: Vec<Value>,
+    repeated: Repeated,
+    /// The items that have ended, each with its status.
+    output: Vec<(Item, &'static str)>,
     open: Option<Item>,
     /// The scores of tokens whose text has not been sent.
     unsent: Vec<(u32, Scores)>,
     finish: Option<Finish>,
-    sequence_number: usize,
+    is_stream: bool,
+    sequence_number: Cell<usize>,
 }
 
-/// The output item that is being written.
+/// An output item.
 struct Item {
     kind: Kind,
     id: String,
     text: String,
     scored: Vec<(u32, Scores)>,
+}
+
+impl Item {
+    fn has_part(&self) -> bool {
+        !matches!(self.kind, Kind::Call { .. })
+    }
 }
 
 #[derive(PartialEq)]
@@ -47,55 +64,94 @@ impl Kind {
     }
 }
 
+/// An object with one more member, or none, that need not become a [`Value`] to be written.
+#[derive(Serialize)]
+struct With<A, B> {
+    #[serde(flatten)]
+    object: A,
+    #[serde(flatten)]
+    member: BTreeMap<&'static str, B>,
+}
+
+fn with<A, B>(object: A, key: &'static str, value: impl IntoIterator<Item = B>) -> With<A, B> {
+    With { object, member: value.into_iter().map(|value| (key, value)).collect() }
+}
+
 impl ResponseFormat {
-    pub fn new(model: Arc<Model>, response: Value) -> Self {
-        Self { model, response, output: Vec::new(), open: None, unsent: Vec::new(), finish: None, sequence_number: 0 }
+    pub(super) fn new(model: Arc<Model>, repeated: Repeated, is_stream: bool) -> Self {
+        let response = json!({
+            "id": crate::new_id("resp_"),
+            "object": "response",
+            "created_at": crate::unix_seconds(),
+            "status": "in_progress",
+            "error": null,
+            "incomplete_details": null,
+            "model": model.name,
+            "usage": null,
+            "previous_response_id": null,
+            "store": false,
+        });
+        let (output, unsent, sequence_number) = Default::default();
+        Self { model, response, repeated, output, open: None, unsent, finish: None, is_stream, sequence_number }
     }
 
-    fn send(&mut self, name: &str, mut event: Value, events: &mut Events) {
-        let name = format!("response.{name}");
-        event["type"] = name.as_str().into();
-        event["sequence_number"] = self.sequence_number.into();
-        self.sequence_number += 1;
-        events.named(&name, &event);
+    fn send(&self, name: &str, event: impl Serialize, events: &mut Events) {
+        if self.is_stream {
+            let (name, number) =
+                (format!("response.{name}"), self.sequence_number.replace(self.sequence_number.get() + 1));
+            events.named(&name, &with(with(event, "type", [&name]), "sequence_number", [number]));
+        }
     }
 
     /// Sends an event about the text or arguments of `item`.
-    fn send_about(&mut self, item: &Item, name: &str, mut event: Value, events: &mut Events) {
-        event["item_id"] = item.id.as_str().into();
-        event["output_index"] = self.output.len().into();
-        if !matches!(item.kind, Kind::Call { .. }) {
-            event["content_index"] = 0.into();
-        }
-        self.send(name, event, events);
+    fn send_about(&self, item: &Item, name: &str, event: impl Serialize, events: &mut Events) {
+        let event = with(with(event, "item_id", [&item.id]), "output_index", [self.output.len()]);
+        self.send(name, with(event, "content_index", item.has_part().then_some(0)), events);
     }
 
-    fn logprobs(&self, scored: &[(u32, Scores)]) -> Value {
-        json!(logprobs::entries(self.model.engine.tokenizer(), scored))
+    fn send_item(&self, name: &str, item: impl Serialize, events: &mut Events) {
+        self.send(name, with(json!({"output_index": self.output.len()}), "item", [item]), events);
     }
 
-    /// The one content part of an item that is not a call.
-    fn part(&self, Item { kind, text, scored, .. }: &Item) -> Option<Value> {
-        match kind {
-            Kind::Reasoning => Some(json!({"type": "reasoning_text", "text": text})),
-            Kind::Message => {
-                Some(json!({"type": "output_text", "text": text, "annotations": [], "logprobs": self.logprobs(scored)}))
-            }
-            Kind::Call { .. } => None,
-        }
+    fn entries<'a>(&'a self, scored: &'a [(u32, Scores)]) -> Entries<'a> {
+        Entries { tokenizer: self.model.engine.tokenizer(), scored }
     }
 
-    fn item_event(&self, item: &Item, status: &str, part: Option<Value>) -> Value {
-        let content = Vec::from_iter(part);
+    /// `object`, with the logprobs of `scored` if it is about a message.
+    fn scored<'a, A>(&'a self, object: A, kind: &Kind, scored: &'a [(u32, Scores)]) -> With<A, Entries<'a>> {
+        with(object, "logprobs", (*kind == Kind::Message).then(|| self.entries(scored)))
+    }
+
+    /// The one content part of an item that has one.
+    fn part<'a>(&'a self, Item { kind, text, scored, .. }: &'a Item) -> impl Serialize {
+        let part = match kind {
+            Kind::Reasoning => json!({"type": "reasoning_text"}),
+            _ => json!({"type": "output_text", "annotations": []}),
+        };
+        self.scored(with(part, "text", [text]), kind, scored)
+    }
+
+    fn item<'a>(&'a self, item: &'a Item, status: &str) -> impl Serialize + use<'a> {
         let mut json = match &item.kind {
-            Kind::Reasoning => json!({"type": "reasoning", "summary": [], "content": content}),
-            Kind::Message => json!({"type": "message", "role": "assistant", "content": content}),
+            Kind::Reasoning => json!({"type": "reasoning", "summary": []}),
+            Kind::Message => json!({"type": "message", "role": "assistant"}),
             Kind::Call { name, call_id } => {
                 json!({"type": "function_call", "call_id": call_id, "name": name, "arguments": item.text})
             }
         };
         (json["id"], json["status"]) = (item.id.as_str().into(), status.into());
-        json!({"output_index": self.output.len(), "item": json})
+        let content = || Vec::from_iter((status != "in_progress").then(|| self.part(item)));
+        with(json, "content", item.has_part().then(content))
+    }
+
+    fn response(&self) -> impl Serialize {
+        let output: Vec<_> = self.output.iter().map(|(item, status)| self.item(item, status)).collect();
+        let member = self.repeated.iter().map(|(key, text)| (*key, text)).collect();
+        with(With { object: &self.response, member }, "output", [output])
+    }
+
+    fn send_response(&self, name: &str, events: &mut Events) {
+        self.send(name, BTreeMap::from([("response", self.response())]), events);
     }
 
     fn begin(&mut self, kind: Kind, events: &mut Events) {
@@ -106,9 +162,9 @@ impl ResponseFormat {
             Kind::Call { .. } => "fc_",
         };
         let item = Item { kind, id: crate::new_id(prefix), text: String::new(), scored: Vec::new() };
-        self.send("output_item.added", self.item_event(&item, "in_progress", None), events);
-        if let Some(part) = self.part(&item) {
-            self.send_about(&item, "content_part.added", json!({"part": part}), events);
+        self.send_item("output_item.added", self.item(&item, "in_progress"), events);
+        if item.has_part() {
+            self.send_about(&item, "content_part.added", BTreeMap::from([("part", self.part(&item))]), events);
         }
         self.open = Some(item);
     }
@@ -118,56 +174,66 @@ impl ResponseFormat {
         if let Some(kind) = kind.filter(|kind| self.open.as_ref().is_none_or(|item| item.kind != *kind)) {
             self.begin(kind, events);
         }
-        let mut item = self.open.take().expect("arguments follow a call");
-        let (mut event, scored) = (json!({"delta": text}), std::mem::take(&mut self.unsent));
+        let (mut item, scored) = (self.open.take().expect("arguments follow a call"), std::mem::take(&mut self.unsent));
+        let event = self.scored(BTreeMap::from([("delta", &text)]), &item.kind, &scored);
+        self.send_about(&item, &format!("{}.delta", item.kind.event()), event, events);
         if item.kind == Kind::Message {
-            event["logprobs"] = self.logprobs(&scored);
             item.scored.extend(scored);
         }
-        self.send_about(&item, &format!("{}.delta", item.kind.event()), event, events);
         item.text += &text;
         self.open = Some(item);
     }
 
-    fn end(&mut self, status: &str, events: &mut Events) {
+    fn end(&mut self, status: &'static str, events: &mut Events) {
         let Some(item) = self.open.take() else { return };
         let done = match &item.kind {
-            Kind::Reasoning => json!({"text": item.text}),
-            Kind::Message => json!({"text": item.text, "logprobs": self.logprobs(&item.scored)}),
-            Kind::Call { name, .. } => json!({"name": name, "arguments": item.text}),
+            Kind::Call { name, .. } => BTreeMap::from([("name", name), ("arguments", &item.text)]),
+            _ => BTreeMap::from([("text", &item.text)]),
         };
-        self.send_about(&item, &format!("{}.done", item.kind.event()), done, events);
-        let part = self.part(&item);
-        if let Some(part) = &part {
-            self.send_about(&item, "content_part.done", json!({"part": part}), events);
+        self.send_about(
+            &item,
+            &format!("{}.done", item.kind.event()),
+            self.scored(done, &item.kind, &item.scored),
+            events,
+        );
+        if item.has_part() {
+            self.send_about(&item, "content_part.done", BTreeMap::from([("part", self.part(&item))]), events);
         }
-        let event = self.item_event(&item, status, part);
-        self.output.push(event["item"].clone());
-        self.send("output_item.done", event, events);
+        self.send_item("output_item.done", self.item(&item, status), events);
+        self.output.push((item, status));
     }
 
     /// Ends the output, and sends the response with its final `status`.
-    fn conclude(&mut self, status: &str, events: &mut Events) {
+    fn conclude(&mut self, status: &'static str, events: &mut Events) {
         self.end(if status == "completed" { status } else { "incomplete" }, events);
         self.response["status"] = status.into();
-        self.response["output"] = std::mem::take(&mut self.output).into();
-        self.send(status, json!({"response": self.response}), events);
+        self.send_response(status, events);
     }
 }
 
 impl Format for ResponseFormat {
+    /// A stream opens with two copies of the response.
+    fn opening_bytes(&self) -> usize {
+        let copies = if self.is_stream { 3 } else { 2 };
+        copies * self.repeated.values().map(|text| text.get().len()).sum::<usize>()
+    }
+
+    /// A stream ends with four events that each have all of the last item.
+    fn kept_bytes(&self, delta: &Delta) -> usize {
+        let copies = if self.is_stream { 4 } else { 1 };
+        (copies + 1) * delta.text_bytes() + copies * self.entries(&delta.scored).size_bytes()
+    }
+
     /// A whole response is the one that its stream would end with.
     fn whole(mut self, choices: Vec<Delta>, usage: Usage) -> Vec<u8> {
-        let mut unheard = Events::default();
-        choices.into_iter().for_each(|all| self.stream(all, &mut unheard));
-        self.close_stream(usage, &mut unheard);
-        to_json(&self.response)
+        let mut none = Events::default();
+        choices.into_iter().for_each(|all| self.stream(all, &mut none));
+        self.close_stream(usage, &mut none);
+        to_json(&self.response())
     }
 
     fn open_stream(&mut self, events: &mut Events) {
-        for name in ["created", "in_progress"] {
-            self.send(name, json!({"response": self.response}), events);
-        }
+        ["created", "in_progress"].into_iter().for_each(|name| self.send_response(name, events));
     }
 
     fn stream(&mut self, delta: Delta, events: &mut Events) {
@@ -196,7 +262,7 @@ impl Format for ResponseFormat {
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         });
         // A reply that ends in a whole call finishes with `ToolCalls`.
-        let is_in_call = self.open.as_ref().is_some_and(|item| matches!(item.kind, Kind::Call { .. }));
+        let is_in_call = self.open.as_ref().is_some_and(|item| !item.has_part());
         if is_in_call && self.finish == Some(Finish::Stop) {
             self.end("incomplete", events);
         }
