@@ -6,7 +6,7 @@ use axum::http::StatusCode;
 use crate::budget::{Budget, Share};
 use crate::error::{ApiError, Result};
 
-/// About 1.3 million tokens with their own logprobs, or 90,000 with 20 alternatives each.
+/// About a million tokens with their own logprobs, or 100,000 with 20 alternatives each.
 const MAX_BYTES: usize = 160 << 20;
 
 /// What an answer keeps, together with the JSON that it will become.

@@ -233,8 +233,9 @@ fn cheap_requests_pass_costly_ones_whose_work_is_dropped_when_they_leave() {
 
 #[test]
 fn a_burst_is_queued_only_as_far_as_the_cache_and_the_queue_allow() {
-    let server = serve(&["--max-queue", "4", "--max-model-len", "4096", "--kv-cache-tokens", "4096"]);
-    let request = |index| merged(&endless(), json!({"prompt": vec![index; 2100], "max_tokens": 1900, "stream": true}));
+    let server = serve(&["--max-queue", "4", "--max-model-len", "65536", "--kv-cache-tokens", "65536"]);
+    let request =
+        |index| merged(&endless(), json!({"prompt": vec![index; 33_000], "max_tokens": 32_000, "stream": true}));
     let responses: Vec<_> = thread::scope(|scope| {
         let (server, requests) = (&server, (0..16).map(request));
         let clients: Vec<_> = requests.map(|request| scope.spawn(move || server.post(COMPLETIONS, &request))).collect();
