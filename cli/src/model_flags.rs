@@ -114,6 +114,7 @@ enum QuantFlag {
     Int8,
     Int4,
     Fp8,
+    Fp8Block,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -145,9 +146,9 @@ impl ModelFlags {
                 QuantFlag::None => None,
                 QuantFlag::Int8 => Some(Scheme::Int8),
                 QuantFlag::Int4 => Some(Scheme::Int4),
-                QuantFlag::Fp8 => Some(Scheme::Fp8),
+                QuantFlag::Fp8 | QuantFlag::Fp8Block => Some(Scheme::Fp8),
             },
-            group_size: self.group_size,
+            group_size: self.group_size.or(matches!(self.quant, QuantFlag::Fp8Block).then_some(128)),
             max_model_len: self.max_model_len,
             max_num_seqs: self.max_num_seqs,
             max_num_batched_tokens: self.max_num_batched_tokens,

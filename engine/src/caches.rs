@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use warpline_kernels::PAGE_TOKENS;
+use warpline_kernels::{PAGE_TOKENS, StateRun};
 use warpline_scheduler::Window;
 
 #[derive(Clone, Debug, Default)]
@@ -12,6 +12,9 @@ pub(crate) struct Caches {
     /// Whether that group holds only the tokens themselves, since every layer has a window.
     pub only_windows: bool,
     pub windows: Vec<Window>,
+    /// For recurrent states and their snapshots; none if the model has no such layers.
+    pub slots: usize,
+    pub slot_bytes: usize,
     /// The keys and values that are stored for one token.
     pub token_bytes: usize,
     /// For each kind of layer, its window and the bytes that all such layers read of one token.
@@ -19,11 +22,12 @@ pub(crate) struct Caches {
 }
 
 impl Caches {
-    /// What a step must read for these positions of one sequence.
+    /// What a step must move for these positions of one sequence. Its state is both read and written.
     pub fn bytes_read(&self, positions: Range<usize>) -> usize {
         let first_seen =
             |window: Option<usize>| window.map_or(0, |window| (positions.start + 1).saturating_sub(window));
-        self.reads.iter().map(|&(window, bytes)| (positions.end - first_seen(window)) * bytes).sum()
+        self.reads.iter().map(|&(window, bytes)| (positions.end - first_seen(window)) * bytes).sum::<usize>()
+            + 2 * self.slot_bytes
     }
 
     /// Whether so many sequences of this length can decode at once.
@@ -32,6 +36,12 @@ impl Caches {
         let fits = |each: usize, all: usize| sequences.saturating_mul(each) <= all;
         fits(pages, self.pages)
             && self.windows.iter().all(|window| fits(pages.min(Window::pages_seen(window.tokens)), window.pages))
+    }
+
+    /// States for a step that adds `positions` to each of `sequences`, each in a slot of its own.
+    pub fn any_states(&self, sequences: usize, positions: Range<usize>) -> Vec<StateRun> {
+        let slots = 0..sequences.min(self.slots) as u32;
+        slots.map(|slot| StateRun::new((positions.start > 0).then_some(slot), slot)).collect()
     }
 
     /// Pages for a step that adds `positions` to each of `sequences`, as [`Work`](warpline_kernels::Work) lists them

@@ -18,6 +18,7 @@ pub struct Config {
     /// Quantize the weights while they load.
     pub quant: Option<Scheme>,
     /// The inputs that share a scale under [`Scheme::Int4`].
+    /// With FP8, 128 gives a scale to each 128 outputs and inputs, as `--quant fp8-block` does.
     pub group_size: Option<usize>,
     /// The number of tensor-parallel ranks.
     pub tp: usize,

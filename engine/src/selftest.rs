@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde_json::json;
 use warpline_kernels::selftest::{self as kernel_checks, Check};
-use warpline_kernels::{Backend, Batch, KvDtype, Pick, Picked, Reference, Sampling, Sequence, Token, Work};
+use warpline_kernels::{Backend, Batch, KvDtype, Pick, Picked, Reference, Sampling, Sequence, StateRun, Token, Work};
 use warpline_models::{Model, NoProgress, Scheme, Shard};
 
 use crate::caches::Caches;
@@ -22,7 +22,7 @@ const STEPS: [[usize; SEQUENCES]; 8] =
     [[70, 5, 0], [7, 1, 18], [1, 1, 1], [1, 1, 1], [1, 0, 0], [1, 0, 0], [1, 0, 0], [1, 0, 0]];
 
 /// Cases share a shape where they can, since each shape costs a round of compiling.
-const CASES: [(&str, &str, Option<Scheme>, KvDtype); 14] = [
+const CASES: [(&str, &str, Option<Scheme>, KvDtype); 15] = [
     ("llama", "bf16", None, KvDtype::Bf16),
     ("mistral", "bf16", None, KvDtype::Bf16),
     ("qwen2", "bf16", None, KvDtype::Bf16),
@@ -31,6 +31,7 @@ const CASES: [(&str, &str, Option<Scheme>, KvDtype); 14] = [
     ("llama", "fp8", Some(Scheme::Fp8), KvDtype::Bf16),
     ("llama", "int4", Some(Scheme::Int4), KvDtype::Bf16),
     ("llama", "fp8 KV", None, KvDtype::Fp8),
+    ("qwen3_5_text", "bf16", None, KvDtype::Bf16),
     ("ministral3", "bf16", None, KvDtype::Bf16),
     ("smollm3", "bf16", None, KvDtype::Bf16),
     ("phi3", "bf16", None, KvDtype::Bf16),
@@ -55,6 +56,7 @@ pub fn selftest(config: &Config, report: &mut dyn FnMut(Check)) -> Result<()> {
         threads: config.threads,
         deterministic: config.deterministic,
         portable_kernels: config.portable_kernels,
+        max_model_len: Some(CONTEXT_TOKENS),
         max_num_seqs: Some(SEQUENCES),
         max_num_batched_tokens: Some(CONTEXT_TOKENS),
         kv_cache_tokens: Some(SEQUENCES * CONTEXT_TOKENS),
@@ -116,6 +118,9 @@ fn tiny_model(family: &str) -> Result<Model> {
     let sliding_and_full = ["sliding_attention", "full_attention"];
     let own = match family {
         "qwen3" => json!({"head_dim": 128, "tie_word_embeddings": true}),
+        "qwen3_5_text" => json!({
+            "head_dim": 256, "full_attention_interval": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 2,
+        }),
         "smollm3" => json!({"no_rope_layers": [1, 0]}),
         "phi3" => json!({"head_dim": 96, "partial_rotary_factor": 0.5}),
         "gemma3_text" => json!({"head_dim": 256, "layer_types": sliding_and_full, "query_pre_attn_scalar": 200}),
@@ -141,7 +146,7 @@ fn run(executor: &mut dyn Executor, caches: &Caches, feed_back: bool) -> Result<
     let token_at = |sequence: usize, position: usize| ((position * position + 37 * sequence + 11) % VOCABULARY) as u32;
     let (mut lengths, mut last_picks, mut picked) = ([0; SEQUENCES], [0; SEQUENCES], Vec::new());
     for (number, counts) in STEPS.iter().enumerate() {
-        let mut batch = Batch::default();
+        let (mut batch, mut states) = (Batch::default(), Vec::new());
         for (index, &count) in counts.iter().enumerate().filter(|&(_, &count)| count > 0) {
             let positions = lengths[index]..lengths[index] + count;
             let token = |position| match count {
@@ -156,10 +161,12 @@ fn run(executor: &mut dyn Executor, caches: &Caches, feed_back: bool) -> Result<
                 pages: pages.map(|page| (page * SEQUENCES + index) as u32).collect(),
                 picks: positions.map(pick).collect(),
             });
+            states.push(StateRun::new((lengths[index] > 0).then_some(index as u32), index as u32));
             lengths[index] += count;
             last_picks[index] = batch.pick_count() as u32 - 1;
         }
         let mut work = Work::from(batch);
+        work.states = states;
         for window in &caches.windows {
             let first_page = |start: usize| (start + 1).saturating_sub(window.tokens) / warpline_kernels::PAGE_TOKENS;
             work.windows

@@ -44,7 +44,8 @@ pub struct Info {
 }
 
 impl Info {
-    /// The keys and values that a step must read for these positions of one sequence.
+    /// The keys and values that a step must read for these positions of one sequence, and the recurrent state that
+    /// it reads and writes.
     pub fn kv_bytes_read(&self, positions: Range<usize>) -> usize {
         self.caches.bytes_read(positions)
     }
@@ -102,9 +103,10 @@ impl Status {
         Stats { waiting: self.queue.live().saturating_sub(stats.running), ..stats }
     }
 
-    /// `started` has the keys of the replies that run for the first time.
-    pub fn publish(&self, stats: Stats, started: &[u64]) {
-        let running = Load { replies: stats.running, pages: stats.kv_pages_in_use };
+    /// `pages` are those in use of the group that keeps every position. `started` has the keys of the replies that run
+    /// for the first time.
+    pub fn publish(&self, stats: Stats, pages: usize, started: &[u64]) {
+        let running = Load { replies: stats.running, pages };
         self.queue.update(running, stats.waiting > 0, started);
         *self.lock() = stats;
     }

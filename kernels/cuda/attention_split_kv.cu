@@ -142,11 +142,14 @@ struct Merged {
     total = total * mine + other_total * theirs;
     largest = next;
   }
-  INLINE uint2 result() const { return to_bf16x4(sums * (1 / total)); }
+  INLINE uint2 result(const bf16* gates) const {
+    const float2 first = opening(gates), second = opening(gates + 2);
+    return to_bf16x4(sums * (1 / total) * float4{first.x, first.y, second.x, second.y});
+  }
 };
 
 // Eight loads at a time, since each is a round trip to L2.
-INLINE uint2 merge_splits(const Partial* of_head, int quad, int splits) {
+INLINE Merged merge_splits(const Partial* of_head, int quad, int splits) {
   Merged merged;
   for (int first = 0; first < splits; first += 8) {
     float4 sums[8];
@@ -159,7 +162,7 @@ INLINE uint2 merge_splits(const Partial* of_head, int quad, int splits) {
       if (first + s < splits) merged.add(sums[s], weights[s].x, weights[s].y);
     }
   }
-  return merged.result();
+  return merged;
 }
 
 // Counts this block in, and says whether it is the last of `splits`. The counter is left at zero.
@@ -246,6 +249,7 @@ KERNEL(THREADS, 512 / THREADS) attention_split_kv(SplitArguments arguments) {
   __syncthreads();
 
   uint2* out = (uint2*)(layer.out + u64(split.row) * layer.out_stride + first_head * HEAD_SIZE);
+  const auto gates = [&](int i) { return layer.head(split.row, first_head + i / QUADS) + HEAD_SIZE + i % QUADS * 4; };
   Partial* partials = arguments.partials + u64(entry - split.index) * QUERY_HEADS + first_head;
   for (int i = threadIdx.x; i < heads * QUADS; i += THREADS) {
     Merged merged;
@@ -254,7 +258,7 @@ KERNEL(THREADS, 512 / THREADS) attention_split_kv(SplitArguments arguments) {
       merged.add(((const float4*)partial.sums)[i % QUADS], partial.largest, partial.total);
     }
     if (split.count == 1) {
-      out[i] = merged.result();
+      out[i] = merged.result(gates(i));
       continue;
     }
     Partial& mine = partials[split.index * QUERY_HEADS + i / QUADS];
@@ -265,5 +269,5 @@ KERNEL(THREADS, 512 / THREADS) attention_split_kv(SplitArguments arguments) {
   if (split.count == 1 || !finishes_last(counter, split.count)) return;
 
   for (int i = threadIdx.x; i < heads * QUADS; i += THREADS)
-    out[i] = merge_splits(partials + i / QUADS, i % QUADS, split.count);
+    out[i] = merge_splits(partials + i / QUADS, i % QUADS, split.count).result(gates(i));
 }

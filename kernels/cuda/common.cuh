@@ -85,11 +85,14 @@ INLINE u32 mask_and_flip(u32 bits, u32 mask, u32 flip) {
 
 // Bytes `i` and `i + 2` of `bytes` as e4m3. Their bits move into a bf16's sign and the low end of its exponent,
 // which leaves the value 2^120 too small, subnormals included.
-INLINE bf16x2 widen_fp8_pair(u32 bytes, int i) {
+INLINE bf16x2 shrunken_fp8_pair(u32 bytes, int i) {
   const u32 on_top = i == 0 ? bytes << 8 : bytes;
   const u32 magnitude = (i == 0 ? bytes << 4 : bytes >> 4) & 0x07f007f0;
-  return mul_bf16x2(mask_and_flip(on_top, 0x80008000, magnitude), 0x7b807b80);
+  return mask_and_flip(on_top, 0x80008000, magnitude);
 }
+
+constexpr bf16x2 TWO_TO_120 = 0x7b807b80;
+INLINE bf16x2 widen_fp8_pair(u32 bytes, int i) { return mul_bf16x2(shrunken_fp8_pair(bytes, i), TWO_TO_120); }
 
 // The nearest e4m3 byte, saturating.
 INLINE u32 to_fp8(float value) {
@@ -114,6 +117,8 @@ INLINE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+
+INLINE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
 
 enum Activation { Silu, GeluTanh };
 
@@ -188,6 +193,15 @@ INLINE uint4 load_once(const void* from) {
 
 INLINE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address) : "memory"); }
 
+// One thread asks for a whole range that will be read once, where the card has such an instruction.
+INLINE void prefetch_range_to_l2(const void* start, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(start), "r"(bytes),
+               "l"(read_once_policy())
+               : "memory");
+#endif
+}
+
 // Takes no cache policy: with one, ptxas 13.0 can emit an illegal instruction.
 INLINE void copy_16_async(void* to_shared, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to_shared)), "l"(from) : "memory");
@@ -220,6 +234,11 @@ INLINE void mma(float* c, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
 INLINE void mma_runs(float* c, uint4 top_row, uint4 bottom_row, uint4 b) {
   mma(c, top_row.x, bottom_row.x, top_row.y, bottom_row.y, b.x, b.y);
   mma(c, top_row.z, bottom_row.z, top_row.w, bottom_row.w, b.z, b.w);
+}
+
+// Sums leave the tensor cores in just the arrangement in which an `a` enters them.
+template <int COUNT> INLINE void to_fragments(const float (&sums)[COUNT], u32 (&fragments)[COUNT / 2]) {
+  UNROLLED_FOR (int i = 0; i < COUNT / 2; i++) fragments[i] = to_bf16x2(sums[2 * i], sums[2 * i + 1]);
 }
 
 // Four 8 x 8 matrices of 16-bit values; lane i gives the address of row i % 8 of matrix i / 8.

@@ -1,7 +1,7 @@
 // Y = X W' for many tokens on Hopper: bulk copies fill a ring in shared memory, and wgmma empties it.
 //
 // Given:  the matrix's format; OUTPUT and ACTIVATION; PANELS and TOKENS of the tile; STAGES and STAGE_COLUMNS of
-//         the ring; CLUSTER; FP8_INPUT, whether X is e4m3 with a scale per token.
+//         the ring; CLUSTER; FP8_INPUT, whether X is e4m3 with a scale for each token and group of W.
 // Work:   resident blocks walk over tiles of PANELS panels by TOKENS tokens by one split of K. Weights are on
 //         wgmma's M side, a panel to a warpgroup: straight from shared memory if they have the inputs' type, else
 //         unpacked in registers. One warp loads weights, starting while the previous kernel still runs, and another
@@ -18,7 +18,8 @@ constexpr int THREADS = 128 * PANELS + (WIDE ? 128 : 64);
 constexpr int WEIGHT_WARP = 4 * PANELS, INPUT_WARP = WEIGHT_WARP + 1;
 constexpr int TILE_ROWS = PANELS * PANEL_ROWS;
 constexpr bool UNPACKS = FORMAT != Bf16 && !FP8_INPUT;
-constexpr int BOX_COLUMNS = FP8_INPUT ? 128 : 64;  // 128 bytes of each token
+constexpr bool SCALES_STAGES = FP8_INPUT && GROUP > 0;  // a stage is then a group
+constexpr int BOX_COLUMNS = FP8_INPUT ? 128 : 64;       // 128 bytes of each token
 constexpr int BOX_BYTES = TOKENS * 128;
 constexpr int BOXES = STAGE_COLUMNS / BOX_COLUMNS;
 constexpr int PANEL_BYTES = STAGE_COLUMNS / STEP_COLUMNS * PANEL_STEP_BYTES;
@@ -36,6 +37,7 @@ struct Stage {
 struct Shared {
   Stage stages[STAGES];
   uint4 outgoing[PANELS][32][8];  // per warpgroup: 32 tokens of a panel in bf16
+  float2 token_scales[STAGES][SCALES_STAGES ? TOKENS / 2 : 2];
   uint2 scales[GROUP > 0 ? STAGES : 1][PANELS][larger(STAGE_GROUPS, 1)][32];
   Barrier full[STAGES], empty[STAGES];
 };
@@ -84,11 +86,15 @@ INLINE void load_weights(Shared& shared, const Matrix& w, const Product& y) {
   });
 }
 
-INLINE void load_inputs(Shared& shared, const Matrix& w, const TensorMap& x, const Product& y) {
+INLINE void load_inputs(Shared& shared, const Matrix& w, const TensorMap& x, const float* token_scales,
+                        const Product& y) {
   prefetch_tensor_map(x);
   wait_for_previous_kernel();
   const int my_tokens = blockIdx.x % CLUSTER * (TOKENS / CLUSTER);
-  produce(shared, w, y, BOXES * BOX_BYTES, [&](const Tile& tile, int column, int slot) {
+  produce(shared, w, y, BOXES * BOX_BYTES + SCALES_STAGES * 4 * TOKENS, [&](const Tile& tile, int column, int slot) {
+    const float* scales =
+        token_scales + column / STAGE_COLUMNS * ceil_div(y.tokens, TOKENS) * TOKENS + tile.first_token;
+    if (SCALES_STAGES) copy_bulk(shared.token_scales[slot], scales, 4 * TOKENS, shared.full[slot]);
     UNROLLED_FOR (int box = 0; box < BOXES; box++) {
       u8* to = shared.stages[slot].inputs[box] + my_tokens * 128;
       copy_box<CLUSTER>(to, x, column + box * BOX_COLUMNS, tile.first_token + my_tokens, shared.full[slot]);
@@ -107,17 +113,36 @@ INLINE Operand input_slice(const Stage& stage, int slice) {
   return Operand::at<128>(stage.inputs, 1024) + (slice / 4 * BOX_BYTES + slice % 4 * 32);
 }
 
-// Starts a stage's products on weights that need no unpacking, and frees the stage before it.
-INLINE void multiply_direct(Sums& sums, Shared& shared, int slot, int previous_slot, int panel) {
-  const Stage& stage = shared.stages[slot];
+// Starts a stage's products on weights that need no unpacking.
+INLINE void start_direct(Sums& sums, const Stage& stage, int panel) {
   wgmma_begin();
   UNROLLED_FOR (int slice = 0; slice < SLICES; slice++) {
     const Operand weights =
         Operand::at<64>(stage.panels[panel], ATOM_BYTES) + (slice / 2 * PANEL_STEP_BYTES + slice % 2 * 32);
-    if constexpr (FP8_INPUT) wgmma_fp8(sums, weights, input_slice(stage, slice));
+    if constexpr (FP8_INPUT) wgmma_fp8(sums, weights, input_slice(stage, slice), !SCALES_STAGES || slice > 0);
     else wgmma(sums, weights, input_slice(stage, slice));
   }
   wgmma_commit();
+}
+
+// Adds a stage's products under their scales, and frees it. The other warpgroup has the tensor cores meanwhile.
+INLINE void multiply_scaled(Sums& sums, Shared& shared, int slot, int panel) {
+  Sums products;
+  start_direct(products, shared.stages[slot], panel);
+  const float2 of_rows = *(const float2*)&shared.scales[slot][panel][0][threadIdx.x % 128 / 4];
+  wgmma_wait<0>();
+  pin(products);
+  UNROLLED_FOR (int i = 0; i < TOKENS / 2; i++) {
+    const float2 of_tokens = shared.token_scales[slot][i / 4 * 4 + lane_index() % 4];
+    sums[i] = fmaf(products[i] * (i % 2 ? of_tokens.y : of_tokens.x), i / 2 % 2 ? of_rows.y : of_rows.x, sums[i]);
+  }
+  __syncwarp();
+  release(shared, slot);
+}
+
+// Starts a stage's products, and frees the stage before it.
+INLINE void multiply_direct(Sums& sums, Shared& shared, int slot, int previous_slot, int panel) {
+  start_direct(sums, shared.stages[slot], panel);
   wgmma_wait<1>();
   release(shared, previous_slot);
 }
@@ -208,15 +233,16 @@ INLINE void consume(Shared& shared, const Matrix& w, const float* token_scales, 
     for (int column = tile.columns.begin; column < tile.columns.end; column += STAGE_COLUMNS, cursor.advance()) {
       cursor.wait_until_full(shared.full);
       if constexpr (UNPACKS) multiply_unpacked(sums, shared, cursor.slot, previous_slot, panel, fragments);
+      else if constexpr (SCALES_STAGES) multiply_scaled(sums, shared, cursor.slot, panel);
       else multiply_direct(sums, shared, cursor.slot, previous_slot, panel);
-      previous_slot = cursor.slot;
+      if (!SCALES_STAGES) previous_slot = cursor.slot;
     }
     wgmma_wait<0>();
     pin(sums);
     release(shared, previous_slot);
 
     UNROLLED_FOR (int i = 0; i < TOKENS / 2; i++) {
-      if (FP8_INPUT) sums[i] *= token_scales[tile.first_token + i / 4 * 8 + lane_index() % 4 * 2 + i % 2];
+      if (FP8_INPUT && GROUP == 0) sums[i] *= token_scales[tile.first_token + i / 4 * 8 + lane_index() % 4 * 2 + i % 2];
       sums[i] = fmaf(sums[i], scales[i / 2 % 2], biases[i / 2 % 2]);
     }
     if constexpr (OUTPUT == ToF32) write_f32(sums, y, tile, row);
@@ -226,7 +252,7 @@ INLINE void consume(Shared& shared, const Matrix& w, const float* token_scales, 
 
 struct WgmmaArguments {
   TensorMap x;
-  const float* token_scales;  // padded to whole tiles
+  const float* token_scales;  // [group][token], padded to whole tiles
   Matrix w;
   Product y;
 };
@@ -247,7 +273,7 @@ KERNEL(THREADS, 1) gemm_wgmma(const __grid_constant__ WgmmaArguments arguments) 
   if (warp >= WEIGHT_WARP) {
     if (WIDE) give_up_registers();
     if (warp == WEIGHT_WARP && lane_index() == 0) load_weights(shared, w, y);
-    if (warp == INPUT_WARP && lane_index() == 0) load_inputs(shared, w, x, y);
+    if (warp == INPUT_WARP && lane_index() == 0) load_inputs(shared, w, x, token_scales, y);
   } else {
     if (WIDE) take_registers();
     consume(shared, w, token_scales, y);

@@ -180,8 +180,7 @@ struct Writer {
     const float squares = OUTPUT == ToStream ? warp_sum<1, 16>(value * value) : 0.0f;
     if (token >= tokens) return;
     if (OUTPUT == ToBf16) ((bf16*)y.values)[at] = to_bf16(value);
-    if (OUTPUT == ToGated && row % 16 < 8)
-      ((bf16*)y.values)[at - row / 16 * 8] = to_bf16(gated<ACTIVATION>(value, up));
+    if (OUTPUT == ToGated && row % 16 < 8) ((bf16*)y.values)[at - row / 16 * 8] = to_bf16(gated<ACTIVATION>(value, up));
     if (OUTPUT == ToF32 || OUTPUT == ToStream) ((float*)y.values)[at] = value;
     if (OUTPUT == ToStream) y.weighted[at] = to_bf16(value * norm_weight);
     if (OUTPUT == ToStream && row % 16 == 0) y.squares[at / 16] = squares;

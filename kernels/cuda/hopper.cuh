@@ -148,10 +148,10 @@ template <int COUNT> INLINE void pin(float (&sums)[COUNT]) {
                  : __VA_ARGS__                                                                                        \
                  : "l"(a.bits), "l"(b.bits), "r"(keep));                                                              \
   }                                                                                                                   \
-  INLINE void wgmma_fp8(float (&d)[N / 2], Operand a, Operand b) {                                                    \
+  INLINE void wgmma_fp8(float (&d)[N / 2], Operand a, Operand b, int keep = 1) {                                      \
     asm volatile(WGMMA_TEXT(N, "k32.f32.e4m3.e4m3 ", I2) D ", " I0 ", " I1 ", keep, 1, 1; }"                          \
                  : __VA_ARGS__                                                                                        \
-                 : "l"(a.bits), "l"(b.bits), "r"(1));                                                                 \
+                 : "l"(a.bits), "l"(b.bits), "r"(keep));                                                              \
   }                                                                                                                   \
   template <int TRANSPOSE_B = 0> INLINE void wgmma(float (&d)[N / 2], const u32* a, Operand b) {                      \
     asm volatile(WGMMA_TEXT(N, "k16.f32.bf16.bf16 ", I5) D ", {" I0 "," I1 "," I2 "," I3 "}, " I4 ", keep, 1, 1, " I6 \

@@ -1,7 +1,8 @@
 // The paged KV cache, and the way into it: QK-norm, RoPE and the store.
 //
 // Given:  QUERY_HEADS, KV_HEADS, HEAD_SIZE, FP8_KV; INVERSE_ROOT, 1e8 / sqrt(HEAD_SIZE); ROTATED, the channels of a
-//         head that RoPE turns; PROJECTED, what follows the queries in a token's row.
+//         head that RoPE turns; PROJECTED, what follows the queries in a token's row; GATED, whether each query
+//         head is followed by the gate of its result.
 // Layout: a layer is [page][KV head][keys, values][two groups of 8 tokens][atoms along the head]. A page's keys
 //         for one head are one piece that a bulk copy can hand to wgmma as it is. A head is padded with zeros to
 //         whole atoms.
@@ -37,9 +38,18 @@ struct Layer {
   int growth_tokens;
 
   INLINE u8* keys(int page, int kv_head) const { return cache + (u64(page) * KV_HEADS + kv_head) * 2 * PAGE_BYTES; }
-  INLINE bf16* head(int row, int head) const { return qkv + u64(row) * qkv_stride + head * HEAD_SIZE; }
+  INLINE bf16* head(int row, int head) const {
+    return qkv + u64(row) * qkv_stride + (head + (GATED ? min(head, QUERY_HEADS) : 0)) * HEAD_SIZE;
+  }
   INLINE int first_visible(int position) const { return max(position + 1 - window, 0); }
 };
+
+// What two neighbouring gates let through.
+INLINE float2 opening(const bf16* gates) {
+  if (!GATED) return {1.0f, 1.0f};
+  const bf16x2 pair = *(const bf16x2*)gates;
+  return {sigmoid(low(pair)), sigmoid(high(pair))};
+}
 
 // Where chunk `chunk` of row `row` lies, among rows that are ATOMS atoms wide.
 template <int ATOMS> INLINE int chunk_offset(int row, int chunk) {

@@ -55,12 +55,13 @@ struct Matrix {
 struct Unpacker {
   static constexpr bf16x2 TWO_TO_127 = 0x7f007f00, TWO_TO_123 = 0x7d007d00, MINUS_TWO = 0xc000c000;
   float scale;
-  bf16x2 minus_zero, coarse_scale, fine_scale;
+  bf16x2 minus_zero, coarse_scale, fine_scale, grown_scale;
 
   INLINE explicit Unpacker(u32 stored_scale) {
     scale = __uint_as_float(stored_scale & ~ZERO_POINT_BITS) * CODE_UNIT;
     minus_zero = mul_bf16x2((stored_scale & ZERO_POINT_BITS) * 0x00010001, TWO_TO_127 | 0x80008000);
     coarse_scale = to_bf16x2(scale, scale);
+    grown_scale = mul_bf16x2(coarse_scale, TWO_TO_120);  // finite for weights up to 100,000
     fine_scale = to_bf16x2(scale - low(coarse_scale), scale - low(coarse_scale));
   }
 
@@ -79,8 +80,9 @@ struct Unpacker {
 
   // The same with its group's scale, rounded once.
   INLINE bf16x2 scaled(u32 codes, int i) const {
+    if constexpr (GROUP == 0) return unscaled(codes, i);
+    if constexpr (FORMAT == Fp8 && !FINE_SCALES) return mul_bf16x2(shrunken_fp8_pair(codes, i), grown_scale);
     const bf16x2 pair = unscaled(codes, i);
-    if constexpr (GROUP == 0) return pair;
     return FINE_SCALES ? fma_bf16x2(pair, coarse_scale, mul_bf16x2(pair, fine_scale)) : mul_bf16x2(pair, coarse_scale);
   }
 

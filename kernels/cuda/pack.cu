@@ -3,34 +3,7 @@
 // Given:  the matrix's format.
 // Work:   a warp per row, a chunk per lane. The codes are those that quantize.rs gives on the host.
 #include "matrix.cuh"
-
-enum Kind { StoredBf16, StoredF16, StoredF32, Random, Codes };
-
-// Row-major weights, of which the columns from `first_column` on are kept.
-struct Source {
-  const void* values;
-  u64 seed;
-  u64 first_random_row;
-  int kind, rows, width, first_column, columns;
-  int int4_group;
-  float deviation;
-
-  INLINE float value(int row, int column) const {
-    const u64 at = u64(row) * width + column;
-    if (kind == StoredBf16) return low(((const u16*)values)[at]);
-    if (kind == StoredF32) return ((const float*)values)[at];
-    float value;
-    if (kind == StoredF16) {
-      asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(((const u16*)values)[at]));
-      return value;
-    }
-    value = float(int(hash(hash(seed, 0), first_random_row * width + at) >> 32)) / 2147483648.0f;
-    return low(to_bf16(value * (deviation * 1.7320508f)));
-  }
-};
-
-// `zeros` is the sum of each weight times zero: NaN if any is not finite, which then shows in the results.
-INLINE float usable(float scale, float zeros) { return (scale >= 1.17549435e-38f ? scale : 1.0f) + zeros; }
+#include "source.cuh"
 
 INLINE float whole_row_scale(const Source& source, int row) {
   float largest = 0, zeros = 0;
@@ -74,13 +47,14 @@ KERNEL(256) pack(PackArguments arguments) {
   const int stored_row = gate_half < 0 ? part_row : part_row / 8 * 16 + gate_half * 8 + part_row % 8;
 
   float2 range = {1.0f, 0.0f};
-  if (source.kind != Codes && (FORMAT == Int8 || FORMAT == Fp8)) {
+  if (source.kind != Codes && FORMAT != Bf16 && GROUP == 0) {
     range.x = whole_row_scale(source, row);
     if (lane_index() == 0) w.row_scales[stored_row] = range.x;
   }
   for (int first = lane_index() * CHUNK_COLUMNS; first < source.columns; first += 32 * CHUNK_COLUMNS) {
-    if (source.kind != Codes && FORMAT == Int4) {
-      range = group_range(source, row, source.first_column + first);
+    if (source.kind != Codes && GROUP > 0) {
+      const int column = source.first_column + first;
+      range = FORMAT == Int4 ? group_range(source, row, column) : float2{source.block_scale(row, column), 0.0f};
       if (first % GROUP_COLUMNS == 0)
         *w.group_scale(stored_row, first) = (__float_as_uint(range.x) & ~ZERO_POINT_BITS) | u32(range.y);
     }

@@ -96,10 +96,14 @@ struct Softmax {
       const float scale = 1 / warp_sum<1, 4>(total[r]);
       bf16* out = layer.out + u64(tile.first_row + tile.token(row)) * layer.out_stride + tile.head(row) * HEAD_SIZE;
       out += warp_column();
+      const bf16* gates = tile.query(layer, row) + HEAD_SIZE + warp_column() + 2 * t;
       UNROLLED_FOR (int i = 2 * r; i < PART_COLUMNS / 2; i += 8) {
         // Neighbours trade pairs, so that a quad writes a whole sector.
-        const bf16x2 first = to_bf16x2(sums[i] * scale, sums[i + 1] * scale);
-        const bf16x2 second = to_bf16x2(sums[i + 4] * scale, sums[i + 5] * scale);
+        const auto pair = [&](int at, int column) {
+          const float2 open = opening(gates + column);
+          return to_bf16x2(sums[at] * scale * open.x, sums[at + 1] * scale * open.y);
+        };
+        const bf16x2 first = pair(i, i / 8 * 16), second = pair(i + 4, i / 8 * 16 + 8);
         const bf16x2 traded = __shfl_xor_sync(ALL_LANES, t % 2 ? first : second, 1);
         const uint2 four = t % 2 ? uint2{traded, second} : uint2{first, traded};
         if (row < tile.tokens * GROUP_HEADS) *(uint2*)(out + i / 8 * 16 + t % 2 * 8 + t / 2 * 4) = four;
@@ -107,8 +111,3 @@ struct Softmax {
     }
   }
 };
-
-// Scores leave the tensor cores in just the arrangement in which weights enter them.
-template <int COUNT> INLINE void to_fragments(const float (&weights)[COUNT], u32 (&fragments)[COUNT / 2]) {
-  UNROLLED_FOR (int i = 0; i < COUNT / 2; i++) fragments[i] = to_bf16x2(weights[2 * i], weights[2 * i + 1]);
-}

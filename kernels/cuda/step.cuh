@@ -1,4 +1,5 @@
-// A step's tables, as cuda/step.rs and cuda/tables.rs lay them out. The host writes them before the step's first kernel.
+// A step's tables, as cuda/step.rs and cuda/tables.rs lay them out. The host writes them before the step's first
+// kernel.
 #pragma once
 #include "common.cuh"
 

@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Activation, Addend, AttentionForm, Batch, CacheGroup, Error, LayerInput, Mask, PAGE_TOKENS, Part, Picked, Result,
-    Stacking, Update, Work,
+    Activation, Addend, AttentionForm, Batch, CacheGroup, Delta, Error, LayerInput, Mask, MatrixForm, PAGE_TOKENS,
+    Part, Picked, Result, Stacking, Update, Work,
 };
 
 /// A device that runs a decoder.
@@ -141,16 +141,26 @@ pub trait Backend: Sized {
     /// Measures how fast the device streams memory that no cache holds, in GB/s.
     fn read_ceiling_gb_s(&mut self) -> Result<f64>;
 
-    /// A matrix of two parts, gate and up, whose output is `activation(gate x) * (up x)`.
-    fn load_gated_matrix(&mut self, parts: &[Part], activation: Activation) -> Result<Self::Matrix> {
-        match activation {
-            Activation::Silu => self.load_matrix(parts, Stacking::SwiGlu),
-            Activation::GeluTanh => lacks("GELU"),
+    /// [`load_matrix`](Self::load_matrix) in any form.
+    fn load_matrix_as(&mut self, parts: &[Part], form: MatrixForm) -> Result<Self::Matrix> {
+        match form {
+            MatrixForm { fp8_blocks: true, .. } => lacks("FP8 in blocks"),
+            MatrixForm { gate: Some(Activation::GeluTanh), .. } => lacks("GELU"),
+            _ => self.load_matrix(parts, form.stacking()),
         }
     }
-    /// [`new_step`](Self::new_step), for layers that fall into `windows` beside the group that keeps everything.
-    fn new_grouped_step(&mut self, limits: &Limits, windows: &[CacheGroup]) -> Result<Self::Step> {
-        if windows.is_empty() { self.new_step(limits) } else { lacks("cache groups") }
+    /// One row of constants.
+    fn load_sums(&mut self, _values: &[f32]) -> Result<Self::Sums> {
+        lacks("recurrent layers")
+    }
+    /// [`new_step`](Self::new_step), for layers that fall into `windows` beside the group that keeps everything, or
+    /// are `recurrent`.
+    fn new_grouped_step(&mut self, limits: &Limits, windows: &[CacheGroup], recurrent: bool) -> Result<Self::Step> {
+        if windows.is_empty() && !recurrent { self.new_step(limits) } else { lacks("cache groups") }
+    }
+    /// The width of the sums that hold a [`Delta`]'s state, a slot to a row.
+    fn state_width(&self, heads: Heads) -> usize {
+        heads.query * heads.size * (heads.size + 3 * (crate::DELTA_TAPS - 1))
     }
     /// The memory that a page of such a cache takes.
     fn page_bytes(&self, shape: KvShape) -> usize {
@@ -188,6 +198,18 @@ pub trait Backend: Sized {
             return lacks("this form of attention");
         }
         self.attention(step, qkv, layer, kv, out)
+    }
+    /// Runs the step's tokens through a recurrent layer. A row of `gates` is each value head's `a`, then each one's `b`.
+    fn delta(
+        &mut self,
+        _step: &Self::Step,
+        _projected: &Self::Buffer,
+        _gates: &Self::Sums,
+        _layer: Delta<Self>,
+        _states: &mut Self::Sums,
+        _out: &mut Self::Buffer,
+    ) -> Result<()> {
+        lacks("recurrent layers")
     }
     /// `gate = gelu(gate) * input`.
     fn gate_by_layer_input(&mut self, _gate: &mut Self::Buffer, _input: LayerInput<Self>) -> Result<()> {

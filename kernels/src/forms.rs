@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Backend, Batch, Heads, PAGE_TOKENS};
+use crate::{Backend, Batch, Heads, PAGE_TOKENS, Stacking};
 
 /// What a gated matrix applies to its gate.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -12,6 +12,30 @@ pub enum Activation {
     Silu,
     /// GELU in its approximation by tanh.
     GeluTanh,
+}
+
+/// How a matrix's parts combine, and how they are rounded.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct MatrixForm {
+    /// With it the parts are gate and up, and the output is `activation(gate x) * (up x)`.
+    pub gate: Option<Activation>,
+    /// Whether [`Quant::Fp8`](crate::Quant::Fp8) takes a scale for each 128 rows and columns of a part.
+    pub fp8_blocks: bool,
+}
+
+impl MatrixForm {
+    pub fn new(gate: Option<Activation>, fp8_blocks: bool) -> Self {
+        Self { gate, fp8_blocks }
+    }
+
+    pub(crate) fn of(stacking: Stacking) -> Self {
+        Self::new((stacking == Stacking::SwiGlu).then_some(Activation::Silu), false)
+    }
+
+    pub(crate) fn stacking(self) -> Stacking {
+        if self.gate.is_some() { Stacking::SwiGlu } else { Stacking::Rows }
+    }
 }
 
 /// Layers that keep their keys and values alike, and so share pages.
@@ -42,6 +66,27 @@ pub struct Work {
     pub batch: Batch,
     /// For each further group and each sequence, the pages from the [first](CacheGroup::first_page) that it sees.
     pub windows: Vec<Vec<Vec<u32>>>,
+    /// For each sequence, if the model has recurrent layers.
+    pub states: Vec<StateRun>,
+}
+
+/// The slots of recurrent state that a sequence's run of tokens reads and writes. No other run of the step uses a slot
+/// that it writes.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct StateRun {
+    /// The state before its first token; zeros without it.
+    pub from: Option<u32>,
+    /// Gets the state after its last token. May be `from`.
+    pub to: u32,
+    /// Up to three further slots, each with the position before which it gets the state, in order.
+    pub saves: Vec<(usize, u32)>,
+}
+
+impl StateRun {
+    pub fn new(from: Option<u32>, to: u32) -> Self {
+        Self { from, to, saves: Vec::new() }
+    }
 }
 
 impl Work {
@@ -55,7 +100,7 @@ impl Work {
 
 impl From<Batch> for Work {
     fn from(batch: Batch) -> Self {
-        Self { batch, windows: Vec::new() }
+        Self { batch, ..Self::default() }
     }
 }
 
@@ -105,18 +150,6 @@ pub enum Projected {
     QueriesOnly,
 }
 
-impl Projected {
-    /// The width of such a row.
-    pub fn width(self, heads: Heads) -> usize {
-        let kinds = match self {
-            Self::KeysAndValues => 2,
-            Self::KeysAsValues => 1,
-            Self::QueriesOnly => 0,
-        };
-        (heads.query + kinds * heads.kv) * heads.size
-    }
-}
-
 /// How a layer's attention departs from what [`Backend::attention`] computes. The default does not.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
@@ -124,6 +157,8 @@ pub struct AttentionForm {
     /// The cache group whose pages it uses.
     pub group: usize,
     pub projected: Projected,
+    /// Whether each query head is followed by as many gates, whose sigmoids multiply its result.
+    pub gated: bool,
     /// Whether each value head passes an RMSNorm without weights. It goes with norms of the queries and keys.
     pub norms_values: bool,
     /// Multiplies the queries.
@@ -132,9 +167,28 @@ pub struct AttentionForm {
     pub query_growth: Option<(f32, usize)>,
 }
 
+impl AttentionForm {
+    /// The width of a token's row of queries and what comes with them.
+    pub fn width(self, heads: Heads) -> usize {
+        let kinds = match self.projected {
+            Projected::KeysAndValues => 2,
+            Projected::KeysAsValues => 1,
+            Projected::QueriesOnly => 0,
+        };
+        ((1 + usize::from(self.gated)) * heads.query + kinds * heads.kv) * heads.size
+    }
+}
+
 impl Default for AttentionForm {
     fn default() -> Self {
-        Self { group: 0, projected: Projected::default(), norms_values: false, query_gain: 1.0, query_growth: None }
+        Self {
+            group: 0,
+            projected: Projected::default(),
+            gated: false,
+            norms_values: false,
+            query_gain: 1.0,
+            query_growth: None,
+        }
     }
 }
 
@@ -152,5 +206,31 @@ pub struct LayerInput<'a, B: Backend> {
 impl<'a, B: Backend> LayerInput<'a, B> {
     pub fn new(looked_up: &'a B::Sums, scale: f32, projected: &'a B::Sums, norm: &'a B::Norm, slice: usize) -> Self {
         Self { looked_up, scale, projected, norm, slice }
+    }
+}
+
+/// The taps of a [`Delta`]'s convolution.
+pub const DELTA_TAPS: usize = 4;
+
+/// A layer of Gated DeltaNet.
+///
+/// A token's row is the queries and keys of every key head, then the values and the `z` of every value head. The first
+/// three pass a causal convolution and SiLU, and queries and keys are scaled to unit length. With gates `a` and `b`, a
+/// value head's matrix `S` decays by `exp(-rate softplus(a + bias))`; then `S += k (sigmoid(b) (v - S'k))'`; and the
+/// result is `norm(S'q / sqrt(size)) silu(z)`.
+#[non_exhaustive]
+pub struct Delta<'a, B: Backend> {
+    /// `query` counts the value heads, and `kv` the key heads that they share.
+    pub heads: Heads,
+    /// Those of each channel, of which the last meets the token itself.
+    pub taps: &'a B::Sums,
+    /// Each value head's rate, then each one's bias.
+    pub decays: &'a B::Sums,
+    pub norm: &'a B::Norm,
+}
+
+impl<'a, B: Backend> Delta<'a, B> {
+    pub fn new(heads: Heads, taps: &'a B::Sums, decays: &'a B::Sums, norm: &'a B::Norm) -> Self {
+        Self { heads, taps, decays, norm }
     }
 }

@@ -25,7 +25,10 @@ pub use backend::{
 };
 pub use batch::{Batch, MAX_TOP_LOGPROBS, Mask, PAGE_TOKENS, Pick, Picked, Sampling, Sequence, Token};
 pub use error::{Error, Result};
-pub use forms::{Activation, Addend, AttentionForm, CacheGroup, LayerInput, Projected, Update, Work};
+pub use forms::{
+    Activation, Addend, AttentionForm, CacheGroup, DELTA_TAPS, Delta, LayerInput, MatrixForm, Projected, StateRun,
+    Update, Work,
+};
 pub use host::{Cpu, Host, Reference};
 pub use pool::Pool;
 pub use weights::{Code, Dense, Dtype, Part, Quant, Quantized, Stacking, Values, Weights};

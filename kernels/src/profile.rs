@@ -22,6 +22,12 @@ impl Cost {
         Self { name: format!("{kernel} {rows}x{columns}"), bytes: weight_bytes as u64, flops }
     }
 
+    /// Gated DeltaNet, which reads and writes a state for each of `runs`.
+    pub fn delta(name: &str, runs: usize, tokens: usize, heads: Heads) -> Self {
+        let values = heads.query * heads.size * heads.size;
+        Self { name: name.to_owned(), bytes: (8 * runs * values) as u64, flops: (6 * tokens * values) as u64 }
+    }
+
     /// Attention for sequences whose new tokens have the positions in `spans`.
     pub fn attention(
         name: &str,

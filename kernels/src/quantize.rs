@@ -3,10 +3,13 @@
 use std::borrow::Cow;
 
 use crate::numerics::{FP8_MAX, narrow_to_fp8, random_weight, round_to_bf16, widen_fp8};
-use crate::{Code, Dense, Quant, Quantized, Values, Weights};
+use crate::{Code, Dense, MatrixForm, Quant, Quantized, Values, Weights};
 
 /// The group sizes that kernels handle, best first.
 pub const GROUP_SIZES: [usize; 3] = [128, 64, 32];
+
+/// The rows and columns that share a scale, for FP8 in blocks.
+pub const SCALE_BLOCK: usize = 128;
 
 /// In [`Grouping::order`], a stored column that meets a zero.
 pub const NO_COLUMN: u32 = u32::MAX;
@@ -50,12 +53,7 @@ impl Dense<'_> {
                     // A scale that bf16 holds exactly saves the GPU an instruction per pair of weights.
                     Quant::Int4 { .. } => round_to_bf16((high - low) / 15.0),
                 };
-                let scale = match scale {
-                    // No code stands for such a weight, so the scale carries it into the results.
-                    _ if !values.iter().all(|value| value.is_finite()) => f32::NAN,
-                    f32::MIN_POSITIVE.. => scale,
-                    _ => 1.0,
-                };
+                let scale = usable(scale, values.iter());
                 let scaled = values.iter().map(|value| value / scale);
                 match quant {
                     Quant::Int8 => codes.extend(scaled.map(|value| value.round_ties_even() as i8 as u8)),
@@ -71,6 +69,36 @@ impl Dense<'_> {
             out.codes.extend_from_slice(&codes[self.columns.clone()]);
         }
         out
+    }
+
+    /// The same to FP8 with a scale for each block, which is a bf16 as in published checkpoints.
+    pub(crate) fn quantize_in_blocks(&self) -> Quantized {
+        let groups = self.width.div_ceil(SCALE_BLOCK);
+        let (mut codes, mut scales) = (Vec::with_capacity(self.rows * self.columns.len()), Vec::new());
+        for first in (0..self.rows).step_by(SCALE_BLOCK) {
+            let rows: Vec<_> = (first..self.rows.min(first + SCALE_BLOCK)).map(|row| self.whole_row(row)).collect();
+            let scale = |group: usize| {
+                let block = rows.iter().flat_map(|row| row[group * SCALE_BLOCK..].iter().take(SCALE_BLOCK));
+                usable(round_to_bf16(block.clone().fold(0.0, |most, value| value.abs().max(most)) / FP8_MAX), block)
+            };
+            let band: Vec<f32> = (0..groups).map(scale).collect();
+            for row in &rows {
+                codes
+                    .extend(self.columns.clone().map(|column| narrow_to_fp8(row[column] / band[column / SCALE_BLOCK])));
+                scales.extend(&band);
+            }
+        }
+        let group_of_column = self.columns.clone().map(|column| (column / SCALE_BLOCK) as u32).collect();
+        Quantized { code: Code::Fp8, rows: self.rows, codes, group_of_column, groups, scales, zeros: Vec::new() }
+    }
+}
+
+fn usable<'a>(scale: f32, mut values: impl Iterator<Item = &'a f32>) -> f32 {
+    match scale {
+        // No code stands for such a weight, so the scale carries it into the results.
+        _ if !values.all(|value| value.is_finite()) => f32::NAN,
+        f32::MIN_POSITIVE.. => scale,
+        _ => 1.0,
     }
 }
 
@@ -92,6 +120,12 @@ pub enum Settled<'a> {
 }
 
 impl Weights<'_> {
+    /// Their codes, if they are to become FP8 in blocks.
+    pub(crate) fn in_blocks(&self, form: MatrixForm) -> Option<Quantized> {
+        let Self::Dense(dense @ Dense { quant: Some(Quant::Fp8), .. }) = self else { return None };
+        form.fp8_blocks.then(|| dense.quantize_in_blocks())
+    }
+
     /// Does the quantization that was asked for, on the host.
     pub(crate) fn settle(&self) -> Settled<'_> {
         match self {

@@ -21,7 +21,7 @@ pub struct Decoder<B: Backend> {
     head: Option<B::Matrix>,
     logit_cap: Option<f32>,
     pub(crate) groups: Vec<LayerGroup>,
-    needs: Needs,
+    pub(crate) needs: Needs,
     layer_bytes: usize,
     shard: Shard,
     hidden: usize,
@@ -53,7 +53,7 @@ impl<B: Backend> Decoder<B> {
         &self,
         b: &mut B,
         step: &B::Step,
-        caches: &mut [B::Kv],
+        (caches, states): (&mut [B::Kv], &mut [B::Sums]),
         s: &mut Scratch<B>,
     ) -> kernels::Result<()> {
         let first_token = self.shard.rank * self.logit_share();
@@ -61,8 +61,18 @@ impl<B: Backend> Decoder<B> {
         b.all_reduce(&mut s.partial)?;
 
         let Scratch { partial, stream, buffers, sums, .. } = s;
-        let pass =
-            &mut Pass { b, step, caches, ropes: &self.ropes, stream, partial, buffers, sums, ranks: self.shard.ranks };
+        let pass = &mut Pass {
+            b,
+            step,
+            caches,
+            states,
+            ropes: &self.ropes,
+            stream,
+            partial,
+            buffers,
+            sums,
+            ranks: self.shard.ranks,
+        };
         let start = |pass: &mut Pass<B>, norm| {
             pass.b.update_stream(Addend::Sums(pass.partial), Update::starting(self.embedding_scale, norm), pass.stream)
         };

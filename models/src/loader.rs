@@ -1,6 +1,6 @@
 //! From a source's tensors to a backend's matrices and norms.
 
-use warpline_kernels::{Activation, Backend, Part, Stacking};
+use warpline_kernels::{Activation, Backend, MatrixForm, Part, Stacking};
 
 use crate::config::Settings;
 use crate::shard::Rectangle;
@@ -15,7 +15,7 @@ pub(crate) const HEAD: &str = "lm_head";
 pub(crate) fn loaded_bytes(settings: &Settings, part: &Rectangle, quantize: Quantize) -> usize {
     let bits =
         settings.format.as_ref().map_or(quantize.bits_per_weight(part.shape[1]), |format| format.bits_per_weight());
-    (part.weight_count() as f64 * bits / 8.0) as usize
+    (part.weight_count() as f64 * if part.exact { 16.0 } else { bits } / 8.0) as usize
 }
 
 /// Loads one rank's weights, and reports its progress until it is dropped.
@@ -46,11 +46,11 @@ impl<'a, B: Backend> Loader<'a, B> {
 
     /// The parts, one below the other.
     pub fn matrix(&mut self, parts: &[Rectangle]) -> Result<B::Matrix> {
-        self.load(parts, |b, parts| b.load_matrix(parts, Stacking::Rows))
+        self.load(parts, None)
     }
 
     pub fn gated_matrix(&mut self, gate_and_up: &[Rectangle], activation: Activation) -> Result<B::Matrix> {
-        self.load(gate_and_up, |b, parts| b.load_gated_matrix(parts, activation))
+        self.load(gate_and_up, Some(activation))
     }
 
     pub fn norm(&mut self, norm: &Norm) -> Result<B::Norm> {
@@ -58,7 +58,7 @@ impl<'a, B: Backend> Loader<'a, B> {
     }
 
     pub fn scaled_norm(&mut self, Norm { name, width, epsilon, offset }: &Norm, scale: f32) -> Result<B::Norm> {
-        let stored = self.source.vector(&format!("{name}.weight"), *width, 1.0 - offset)?;
+        let stored = self.source.vector(&format!("{name}.weight"), &[*width], 1.0 - offset)?;
         let weights: Vec<f32> = stored.iter().map(|weight| (offset + weight) * scale).collect();
         Ok(self.b.load_norm(&weights, *epsilon)?)
     }
@@ -73,13 +73,9 @@ impl<'a, B: Backend> Loader<'a, B> {
         Ok(index)
     }
 
-    fn load(
-        &mut self,
-        parts: &[Rectangle],
-        pack: impl FnOnce(&mut B, &[Part]) -> warpline_kernels::Result<B::Matrix>,
-    ) -> Result<B::Matrix> {
+    fn load(&mut self, parts: &[Rectangle], gate: Option<Activation>) -> Result<B::Matrix> {
         let read = parts.iter().map(|part| self.part(part)).collect::<Result<Vec<_>>>()?;
-        let matrix = pack(self.b, &read)?;
+        let matrix = self.b.load_matrix_as(&read, MatrixForm::new(gate, self.quantize.is_fp8_in_blocks()))?;
         for part in parts {
             self.source.release(&part.name);
             self.progress.advance(loaded_bytes(self.settings, part, self.quantize) as u64);
@@ -90,8 +86,12 @@ impl<'a, B: Backend> Loader<'a, B> {
 
     fn part(&self, part: &Rectangle) -> Result<Part<'a>> {
         let [height, width] = part.shape;
-        let weights = self.source.weights(part, self.settings.format.as_ref(), self.quantize.for_width(width))?;
-        let bias = part.bias.then(|| self.source.vector(&format!("{}.bias", part.name), height, 0.0)).transpose()?;
+        let weights = self.source.weights(
+            part,
+            self.settings.format.as_ref(),
+            self.quantize.for_width(width).filter(|_| !part.exact),
+        )?;
+        let bias = part.bias.then(|| self.source.vector(&format!("{}.bias", part.name), &[height], 0.0)).transpose()?;
         Ok(Part { weights, bias: bias.map(|bias| bias[part.rows.clone()].to_vec()) })
     }
 }

@@ -12,6 +12,7 @@ pub struct Program<B: Backend> {
     // Fields drop in order: recordings go before what they name.
     step: B::Step,
     caches: Vec<B::Kv>,
+    states: Vec<B::Sums>,
     scratch: Scratch<B>,
     decoder: Decoder<B>,
     dtype: KvDtype,
@@ -30,12 +31,14 @@ impl<B: Backend> Program<B> {
     ) -> Result<Self> {
         let decoder = Decoder::load_for(b, model, (shard, quantize), limits.context_tokens, progress)?;
         let windows: Vec<_> = decoder.groups[1..].iter().map(|layers| layers.group).collect();
-        let (scratch, step) = (decoder.scratch(b, limits)?, b.new_grouped_step(limits, &windows)?);
-        let mut program = Self { step, caches: Vec::new(), scratch, decoder, dtype };
-        program.new_caches(b, &vec![1; 1 + windows.len()])?;
-        let Self { step, caches, scratch, decoder, .. } = &mut program;
-        b.prepare(step, |b, step| decoder.run(b, step, caches, scratch))?;
+        let (scratch, step) =
+            (decoder.scratch(b, limits)?, b.new_grouped_step(limits, &windows, model.is_recurrent())?);
+        let mut program = Self { step, caches: Vec::new(), states: Vec::new(), scratch, decoder, dtype };
+        program.new_caches(b, &vec![1; 1 + windows.len()], 1)?;
+        let Self { step, caches, states, scratch, decoder, .. } = &mut program;
+        b.prepare(step, |b, step| decoder.run(b, step, (caches, states), scratch))?;
         caches.clear();
+        states.clear();
         Ok(program)
     }
 
@@ -44,24 +47,29 @@ impl<B: Backend> Program<B> {
         &self.decoder.groups
     }
 
+    /// The bytes of one sequence's recurrent state; zero if no layer has any.
+    pub fn state_bytes(&self) -> usize {
+        size_of::<f32>() * self.decoder.needs.states.iter().sum::<usize>()
+    }
+
     /// The bytes of weights that a step reads.
     pub fn step_bytes(&self) -> usize {
         self.decoder.step_bytes()
     }
 
-    /// Allocates this many pages for each group, and records the passes that run on them.
-    pub fn allocate(&mut self, b: &mut B, pages: &[usize]) -> kernels::Result<()> {
+    /// Allocates this many pages for each group and slots of recurrent state, and records the passes that run on them.
+    pub fn allocate(&mut self, b: &mut B, pages: &[usize], slots: usize) -> kernels::Result<()> {
         assert!(self.caches.is_empty() && pages.len() == self.groups().len(), "each group gets one cache");
-        self.new_caches(b, pages)?;
-        let Self { step, caches, scratch, decoder, .. } = self;
-        b.record(step, |b, step| decoder.run(b, step, caches, scratch))
+        self.new_caches(b, pages, slots)?;
+        let Self { step, caches, states, scratch, decoder, .. } = self;
+        b.record(step, |b, step| decoder.run(b, step, (caches, states), scratch))
     }
 
     /// Queues the forward pass.
     pub fn forward(&mut self, b: &mut B, work: &Work) -> kernels::Result<()> {
-        let Self { step, caches, scratch, decoder, .. } = self;
+        let Self { step, caches, states, scratch, decoder, .. } = self;
         b.load_work(step, work)?;
-        b.forward(step, |b, step| decoder.run(b, step, caches, scratch))
+        b.forward(step, |b, step| decoder.run(b, step, (caches, states), scratch))
     }
 
     /// Queues the picks of the pass that was queued last.
@@ -76,14 +84,16 @@ impl<B: Backend> Program<B> {
 
     /// Says where the time of a pass goes. No step may be in flight.
     pub fn profile(&mut self, b: &mut B, work: &Work) -> kernels::Result<Vec<KernelTime>> {
-        let Self { step, caches, scratch, decoder, .. } = self;
+        let Self { step, caches, states, scratch, decoder, .. } = self;
         b.load_work(step, work)?;
-        b.profile(step, |b, step| decoder.run(b, step, caches, scratch))
+        b.profile(step, |b, step| decoder.run(b, step, (caches, states), scratch))
     }
 
-    fn new_caches(&mut self, b: &mut B, pages: &[usize]) -> kernels::Result<()> {
+    fn new_caches(&mut self, b: &mut B, pages: &[usize], slots: usize) -> kernels::Result<()> {
         let shapes = self.decoder.groups.iter().zip(pages).map(|(layers, &pages)| layers.shape(self.dtype, pages));
         self.caches = shapes.map(|shape| b.new_cache(shape)).collect::<kernels::Result<_>>()?;
+        let states = self.decoder.needs.states.iter().map(|&width| b.new_sums(slots, width));
+        self.states = states.collect::<kernels::Result<_>>()?;
         Ok(())
     }
 }

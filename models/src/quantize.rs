@@ -41,20 +41,30 @@ impl fmt::Display for Scheme {
 pub struct Quantize {
     pub scheme: Option<Scheme>,
     /// Inputs that share a scale under [`Scheme::Int4`]. By default 128, 64 or 32: the largest that divides a matrix.
+    /// Under [`Scheme::Fp8`] it may be 128, for a scale for each 128 outputs and inputs.
     pub group_size: Option<usize>,
 }
 
 impl Quantize {
+    pub(crate) fn is_fp8_in_blocks(self) -> bool {
+        (self.scheme, self.group_size) == (Some(Scheme::Fp8), Some(128))
+    }
+
+    /// What `--quant` calls it, unless it leaves the weights as they are.
+    pub fn name(self) -> Option<&'static str> {
+        if self.is_fp8_in_blocks() { Some("fp8-block") } else { self.scheme.map(Scheme::name) }
+    }
+
     /// Refuses what cannot be done to a model that was published in `method`, and whose matrices have these numbers
     /// of inputs.
     pub(crate) fn check_widths(self, method: Option<&str>, widths: &[usize]) -> Result<()> {
-        if let (Some(scheme), Some(method)) = (self.scheme, method) {
+        if let (Some(scheme), Some(method)) = (self.name(), method) {
             return Err(Error::Options(format!(
                 "--quant {scheme} would round weights that are already quantized ({method})\n  \
                  leave --quant out, or start from the unquantized model"
             )));
         }
-        let Some(group) = self.group_size else { return Ok(()) };
+        let Some(group) = self.group_size.filter(|_| !self.is_fp8_in_blocks()) else { return Ok(()) };
         if self.scheme != Some(Scheme::Int4) {
             return Err(Error::Options("--group-size applies only to --quant int4".to_owned()));
         }
@@ -95,11 +105,15 @@ impl Quantize {
     pub(crate) fn bits_per_weight(self, width: usize) -> f64 {
         match self.for_width(width) {
             None => 16.0,
+            Some(Quant::Fp8) if self.is_fp8_in_blocks() => FP8_BLOCK_BITS,
             Some(Quant::Int8 | Quant::Fp8) => 8.0,
             Some(Quant::Int4 { group }) => int4_bits_per_weight(group.max(32)),
         }
     }
 }
+
+/// A byte, and its share of the scale that each row keeps for a block.
+const FP8_BLOCK_BITS: f64 = 8.25;
 
 /// A 4-bit code, and its share of a group's scale and zero point.
 pub(crate) fn int4_bits_per_weight(group: usize) -> f64 {

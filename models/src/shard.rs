@@ -58,6 +58,8 @@ pub(crate) struct Rectangle {
     pub rows: Range<usize>,
     pub columns: Range<usize>,
     pub bias: bool,
+    /// Whether it is too small and too sensitive to be quantized while loading.
+    pub exact: bool,
 }
 
 impl Rectangle {
@@ -67,7 +69,7 @@ impl Rectangle {
 
     pub fn rows(Linear { name, shape, rows: all, bias }: &Linear, rows: Range<usize>) -> Self {
         let rows = all.start + rows.start..all.start + rows.end;
-        Self { name: name.clone(), shape: *shape, rows, columns: 0..shape[1], bias: *bias }
+        Self { name: name.clone(), shape: *shape, rows, columns: 0..shape[1], bias: *bias, exact: false }
     }
 
     pub fn weight_count(&self) -> usize {

@@ -31,6 +31,10 @@ impl Spec {
         self.blocks.iter().filter_map(|block| if let Op::Attention(op) = &block.op { Some(&**op) } else { None })
     }
 
+    pub fn deltas(&self) -> impl Iterator<Item = &Delta> {
+        self.blocks.iter().filter_map(|block| if let Op::Delta(op) = &block.op { Some(&**op) } else { None })
+    }
+
     pub fn mlps(&self) -> impl Iterator<Item = &Mlp> {
         self.blocks.iter().filter_map(|block| if let Op::Mlp(op) = &block.op { Some(op) } else { None })
     }
@@ -49,6 +53,7 @@ pub(crate) struct Block {
 #[derive(Clone, Debug)]
 pub(crate) enum Op {
     Attention(Box<Attention>),
+    Delta(Box<Delta>),
     Mlp(Mlp),
     LayerInput(LayerInput),
 }
@@ -79,6 +84,22 @@ pub(crate) enum Keys {
     AsValues(Linear),
     /// Those of the attention with this number, which comes earlier and has the same heads and window.
     Shared(usize),
+}
+
+/// Gated DeltaNet, as [`warpline_kernels::Delta`] states it.
+#[derive(Clone, Debug)]
+pub(crate) struct Delta {
+    /// `query` counts the value heads, and `kv` the key heads.
+    pub heads: Heads,
+    pub qkv: [Linear; 3],
+    pub z: Linear,
+    /// `a` and `b`.
+    pub gates: [Linear; 2],
+    /// The whole names of the convolution's taps, and of each value head's logarithm of the rate and its bias.
+    pub taps: String,
+    pub decays: [String; 2],
+    pub norm: Norm,
+    pub out: Linear,
 }
 
 /// `down(activation(gate x) * up x)`.

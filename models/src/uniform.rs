@@ -163,6 +163,6 @@ impl<B: Backend> Decoder<B> {
         kv: &mut B::Kv,
         s: &mut Scratch<B>,
     ) -> warpline_kernels::Result<()> {
-        self.run(b, step, std::slice::from_mut(kv), s)
+        self.run(b, step, (std::slice::from_mut(kv), &mut []), s)
     }
 }

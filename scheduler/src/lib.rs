@@ -11,9 +11,11 @@ mod pages;
 mod plan;
 mod scheduler;
 mod sequence;
+mod states;
 
 pub use cache::Window;
 pub use pages::{PAGE_TOKENS, PageId};
 pub use plan::{Entry, Inputs, Pick, StepPlan, Verdict};
 pub use scheduler::{Limits, Scheduler};
 pub use sequence::{Prompt, SequenceId};
+pub use states::StateUse;

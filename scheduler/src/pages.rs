@@ -102,16 +102,28 @@ impl Pages {
         self.clock += 1;
         self.pages[id.0 as usize].key = Some(key);
         let (holder, longer) = self.index.entry(key).or_insert((id, Prefix::Named(self.clock)));
-        let replaced = std::mem::replace(holder, id);
+        let (replaced, longer) = (std::mem::replace(holder, id), *longer);
         if replaced != id {
-            let page = &mut self.pages[replaced.0 as usize];
-            page.key = None;
-            if page.users == 0 {
-                self.cached.remove(&page.released_at);
-                self.free.push(replaced);
-            }
+            self.unlist(replaced);
         }
-        *longer
+        longer
+    }
+
+    /// Makes page `id` unfindable, if it still holds `key`.
+    pub fn forget(&mut self, id: PageId, key: &Key) {
+        if self.pages[id.0 as usize].key.as_ref() == Some(key) {
+            self.index.remove(key);
+            self.unlist(id);
+        }
+    }
+
+    fn unlist(&mut self, id: PageId) {
+        let page = &mut self.pages[id.0 as usize];
+        page.key = None;
+        if page.users == 0 {
+            self.cached.remove(&page.released_at);
+            self.free.push(id);
+        }
     }
 
     /// Takes a user from each of a sequence's pages, last page first, so that prefixes outlive what follows them.

@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use crate::cache::{Cache, Held};
+use crate::cache::{Cache, Holding};
 use crate::sequence::{Sequence, Table};
-use crate::{Entry, Inputs, PAGE_TOKENS, PageId, Pick, Prompt, SequenceId, StepPlan, Verdict, Window};
+use crate::states::States;
+use crate::{Entry, Inputs, PAGE_TOKENS, PageId, Pick, Prompt, SequenceId, StateUse, StepPlan, Verdict, Window};
 
 /// What the device can hold.
 #[derive(Clone, Copy, Debug)]
@@ -49,7 +50,7 @@ pub struct Scheduler<T> {
 struct Flight {
     entries: Vec<Entry>,
     /// The pages of sequences that have ended, which this step may still touch.
-    orphans: Vec<Vec<Held>>,
+    orphans: Vec<Holding>,
 }
 
 /// What a step can still take.
@@ -62,11 +63,12 @@ struct Budget {
 impl<T> Scheduler<T> {
     /// A scheduler with every page free.
     pub fn new(limits: Limits) -> Self {
-        Self::with_windows(limits, &[])
+        Self::with_groups(limits, &[], 0)
     }
 
-    /// The same for a cache with further groups of pages, beside the one of `limits` that keeps every position.
-    pub fn with_windows(limits: Limits, windows: &[Window]) -> Self {
+    /// The same for a cache with further groups of pages, beside the one of `limits` that keeps every position,
+    /// and with no slots of recurrent state or at least two.
+    pub fn with_groups(limits: Limits, windows: &[Window], state_slots: usize) -> Self {
         let sequences = limits.sequences.min(limits.step_tokens).min(limits.step_picks);
         assert!(sequences > 0, "a step holds at least one sequence");
         Self {
@@ -74,7 +76,7 @@ impl<T> Scheduler<T> {
             sequences: Table::new(),
             running: Vec::new(),
             waiting: BTreeSet::new(),
-            cache: Cache::new(limits.pages, windows),
+            cache: Cache::new(limits.pages, windows, state_slots),
             in_flight: VecDeque::new(),
             preemptions: 0,
         }
@@ -125,8 +127,10 @@ impl<T> Scheduler<T> {
         }
     }
 
-    /// Has the next step verify as much of `draft` as its budget allows. No step may be in flight.
+    /// Has the next step verify as much of `draft` as its budget allows. No step may be in flight, and the
+    /// cache may have no recurrent state, which a wrong draft would spoil.
     pub fn propose(&mut self, id: SequenceId, draft: Vec<u32>) {
+        assert!(self.cache.states.is_none(), "a draft can be taken back");
         let sequence = &mut self.sequences[id];
         assert!(self.in_flight.is_empty() && sequence.is_decoding(), "a draft follows the latest token");
         sequence.draft = draft;
@@ -144,6 +148,7 @@ impl<T> Scheduler<T> {
             return None;
         }
         let mut plan = StepPlan { entries: Vec::with_capacity(self.running.len()), ..StepPlan::default() };
+        self.cache.states.iter_mut().for_each(States::begin_step);
         while is_short && self.is_short() {
             self.preempt_youngest();
         }
@@ -182,15 +187,20 @@ impl<T> Scheduler<T> {
             history: &sequence.tokens,
             known: &sequence.tokens[entry.positions.start..end],
             drafts: &sequence.draft,
-            pages: self.cache.groups[0].seen(&sequence.held[0], &entry.positions),
+            pages: self.cache.groups[0].seen(&sequence.held.groups[0], &entry.positions),
         };
         (inputs, &sequence.job)
     }
 
     /// The pages of such an entry in each window, from the first that its first token sees.
     pub fn window_pages(&self, entry: &Entry) -> impl Iterator<Item = &[PageId]> {
-        let groups = self.cache.groups.iter().zip(&self.sequences[entry.id].held).skip(1);
+        let groups = self.cache.groups.iter().zip(&self.sequences[entry.id].held.groups).skip(1);
         groups.map(|(group, held)| group.seen(held, &entry.positions))
+    }
+
+    /// The slots of such an entry, if the cache has recurrent state.
+    pub fn state_use(&self, entry: &Entry) -> Option<StateUse<'_>> {
+        Some(self.sequences[entry.id].held.state.as_ref()?.used_by(&entry.positions))
     }
 
     /// Records the oldest step in flight, and returns the jobs of the sequences that ended with it.
@@ -246,9 +256,9 @@ impl<T> Scheduler<T> {
         self.pages_in_use_by_group().sum()
     }
 
-    /// The same for the group that keeps every position, and then for each window.
+    /// The same for the group that keeps every position, then for each window, then for the slots of state.
     pub fn pages_in_use_by_group(&self) -> impl Iterator<Item = usize> {
-        self.cache.groups.iter().map(|group| group.pages.in_use())
+        self.cache.pools().map(|pages| pages.in_use())
     }
 
     /// Whether there is neither a sequence nor a step in flight.
@@ -266,10 +276,7 @@ impl<T> Scheduler<T> {
     pub fn audit(&self) {
         let running = self.running.iter().map(|&id| &self.sequences[id].held);
         let orphans = self.in_flight.iter().flat_map(|flight| &flight.orphans);
-        let holders = running.chain(orphans);
-        for (index, group) in self.cache.groups.iter().enumerate() {
-            group.pages.audit(holders.clone().flat_map(|held| &held[index].pages).copied());
-        }
+        self.cache.audit(running.chain(orphans));
         assert!(self.running.iter().chain(self.waiting.first()).is_sorted(), "sequences run in order of arrival");
     }
 
@@ -277,7 +284,8 @@ impl<T> Scheduler<T> {
     fn is_short(&self) -> bool {
         self.cache.groups.iter().enumerate().any(|(index, group)| {
             let running = self.running.iter().map(|&id| &self.sequences[id]);
-            let short: usize = running.map(|sequence| group.short(&sequence.held[index], &sequence.ready())).sum();
+            let short: usize =
+                running.map(|sequence| group.short(&sequence.held.groups[index], &sequence.ready())).sum();
             short > group.pages.available()
         })
     }
@@ -301,21 +309,21 @@ impl<T> Scheduler<T> {
         let lacks =
             |awaited: &[usize]| groups.iter().zip(awaited).any(|(group, &pages)| group.pages.available() < pages);
         // A long prompt that cannot get in is not looked up again at every step.
-        if self.running.len() == self.limits.sequences || lacks(&sequence.pages_awaited) {
+        let has_slots = |snapshot| self.cache.states.as_ref().is_none_or(|states| states.admit(snapshot));
+        if self.running.len() == self.limits.sequences || !has_slots(None) || lacks(&sequence.pages_awaited) {
             return None;
         }
         let skippable = if sequence.by_token { 0 } else { sequence.next_pick };
         let hit = self.cache.find(sequence.salt, &sequence.tokens[..skippable]);
         let ready = hit.tokens..sequence.ready().end;
         sequence.pages_awaited = groups.iter().zip(&hit.held).map(|(group, held)| group.cost(held, &ready)).collect();
-        if lacks(&sequence.pages_awaited) {
+        if !has_slots(hit.snapshot) || lacks(&sequence.pages_awaited) {
             return None;
         }
 
-        self.cache.share(&hit.held);
         sequence.computed = hit.tokens;
         sequence.published = (hit.tokens / PAGE_TOKENS, hit.prefix);
-        sequence.held = hit.held;
+        sequence.held = self.cache.hold(hit, sequence.prompt_tokens);
         self.cache.claim(&mut sequence.held, &ready);
         if !std::mem::replace(&mut sequence.started, true) {
             plan.started.push((id, sequence.computed));
@@ -345,6 +353,11 @@ impl<T> Scheduler<T> {
         plan.entries.push(Entry { id, positions, picked, drafts, picks: first_pick..first_pick + picks });
 
         self.cache.grow(&mut sequence.held, end);
+        if let Some((states, state)) = self.cache.states.as_mut().zip(sequence.held.state.as_mut())
+            && self.limits.prefix_cache
+        {
+            states.plan_saves(state, &(ready.start..end));
+        }
         sequence.draft.truncate(drafts);
         sequence.computed = end;
         sequence.next_pick += picks;

@@ -2,7 +2,7 @@
 
 use std::ops::{Index, IndexMut, Range};
 
-use crate::cache::{Cache, Held};
+use crate::cache::{Cache, Holding};
 use crate::pages::Prefix;
 use crate::{Entry, Pick, Verdict};
 
@@ -38,6 +38,7 @@ pub(crate) struct Sequence<T> {
     pub salt: u128,
     /// The prompt, and what completed steps chose.
     pub tokens: Vec<u32>,
+    pub prompt_tokens: usize,
     /// Guesses at the tokens after those.
     pub draft: Vec<u32>,
     /// The positions that will ever run: all but that of the last token allowed, which is only chosen.
@@ -52,8 +53,8 @@ pub(crate) struct Sequence<T> {
     pub by_token: bool,
     pub started: bool,
     pub paused: bool,
-    /// Its pages in each group, while it runs.
-    pub held: Vec<Held>,
+    /// Nothing while it waits.
+    pub held: Holding,
     /// How many of its pages the prefix cache has been told of, and the prefix that they hold.
     pub published: (usize, Prefix),
     /// The available pages that it needed in each group when it last failed to get in.
@@ -74,7 +75,8 @@ impl<T> Sequence<T> {
             by_token: prompt.by_token,
             started: false,
             paused: false,
-            held: Vec::new(),
+            held: Holding::default(),
+            prompt_tokens: prompt.tokens.len(),
             published: (0, Prefix::Empty(salt)),
             pages_awaited: Vec::new(),
             tokens: prompt.tokens,
@@ -116,7 +118,7 @@ impl<T> Sequence<T> {
         let (count, prefix) = &mut self.published;
         let full = self.tokens[..self.computed.min(self.tokens.len())].as_chunks().0;
         while let Some(&tokens) = full.get(*count) {
-            *prefix = cache.publish(&self.held, *count, (*prefix, tokens));
+            *prefix = cache.publish(&mut self.held, *count, (*prefix, tokens));
             *count += 1;
         }
     }

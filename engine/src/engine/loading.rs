@@ -5,7 +5,7 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::JoinHandle;
 
 use warpline_kernels::PAGE_TOKENS;
-use warpline_models::{Model, Progress, Scheme, Tokenizer};
+use warpline_models::{Model, Progress, Quantize, Tokenizer};
 
 use crate::ranks::Started;
 use crate::step_loop::{Command, Shared, StepLoop};
@@ -53,7 +53,11 @@ fn serve(
         is_random: model.is_random(),
         device: started.device,
         device_reason: started.device_reason,
-        quant: model.quant_method().or(config.quant.map(Scheme::name)).unwrap_or("none").into(),
+        quant: model
+            .quant_method()
+            .or(Quantize { scheme: config.quant, group_size: config.group_size }.name())
+            .unwrap_or("none")
+            .into(),
         tp: config.tp,
         max_model_len: limits.context_tokens,
         max_num_seqs: limits.sequences,

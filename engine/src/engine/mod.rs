@@ -181,6 +181,7 @@ impl Engine {
         };
         let mut work = Work::from(Batch { sequences: (0..sequences).map(sequence).collect() });
         work.windows = info.caches.any_window_pages(sequences, context_tokens..length);
+        work.states = info.caches.any_states(sequences, context_tokens..length);
         self.ask(|reply| Command::Profile(work, reply))
     }
 

@@ -70,11 +70,11 @@ impl<B: Member> Leader<B> {
             Report::Joined(room) => Some(room),
             _ => None,
         })?;
-        let pages = rooms.into_iter().fold(room, Room::least).pages(config, &rank.demand());
-        let pages = pages.inspect_err(|error| drop(watchdog.fail(error.to_string())))?;
+        let allotment = rooms.into_iter().fold(room, Room::least).allot(config, &rank.demand());
+        let allotment = allotment.inspect_err(|error| drop(watchdog.fail(error.to_string())))?;
 
-        group.send(None, &Command::Allocate { pages: pages.clone() })?;
-        watchdog.guard("warming up", Some(start_limit), || rank.allocate(&pages))?;
+        group.send(None, &Command::Allocate(allotment.clone()))?;
+        watchdog.guard("warming up", Some(start_limit), || rank.allocate(&allotment))?;
         group.receive("warming up", start_limit, |report| matches!(report, Report::Ready).then_some(()))?;
         Ok(leader)
     }

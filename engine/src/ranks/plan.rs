@@ -5,7 +5,7 @@ use warpline_models::{self as models, Model, Quantize, Scheme, Shard};
 
 use super::layout::Seat;
 use super::sizing::{self, size};
-use crate::{Config, Error, Result};
+use crate::{Config, Error, Result, Speculate};
 
 /// Random weights were trained to no length, so they may be timed at any.
 const LONGEST_RANDOM_CONTEXT: usize = 1 << 20;
@@ -25,6 +25,11 @@ pub(super) struct Plan {
 impl Plan {
     pub fn new(config: &Config, shard: Shard, seat: Seat, memory: Memory, model: &Model) -> Result<Self> {
         let heads = model.split(shard.ranks)?;
+        if model.is_recurrent() && config.speculate != Speculate::Off {
+            return Err(Error::Config(
+                "--speculate does not work with this model: its recurrent layers cannot take back a wrong draft".into(),
+            ));
+        }
         let (context, longest) = model.context_tokens();
         let contexts = (context, if model.is_random() { LONGEST_RANDOM_CONTEXT } else { 0 }.max(longest));
         let plan = Self {

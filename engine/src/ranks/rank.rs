@@ -8,7 +8,7 @@ use warpline_scheduler::Window;
 
 use super::layout::Seat;
 use super::plan::Plan;
-use super::room::{Demand, Room};
+use super::room::{Allotment, Demand, Room};
 use crate::caches::Caches;
 use crate::executor::Executor;
 use crate::{Config, Result};
@@ -20,8 +20,7 @@ pub(crate) struct Rank<B: Backend> {
     program: Program<B>,
     pub(super) backend: B,
     plan: Plan,
-    /// Of each cache group, once they are allocated.
-    pages: Vec<usize>,
+    allotment: Allotment,
 }
 
 /// What came of the flags and the memory.
@@ -43,7 +42,7 @@ impl<B: Backend> Rank<B> {
     ) -> Result<Self> {
         let plan = Plan::new(config, shard, seat, backend.memory()?, model)?;
         let mut rank = Self::load(backend, plan, model, progress)?;
-        rank.allocate(&rank.room(config)?.pages(config, &rank.demand())?)?;
+        rank.allocate(&rank.room(config)?.allot(config, &rank.demand())?)?;
         Ok(rank)
     }
 
@@ -53,7 +52,7 @@ impl<B: Backend> Rank<B> {
         let fix = "freeing memory, a lower --max-num-batched-tokens or --max-num-seqs";
         let program =
             Program::load(&mut backend, model, plan.shard, plan.quantize, &plan.limits, plan.kv_dtype, progress);
-        Ok(Self { program: program.map_err(plan.if_full(what, fix))?, backend, plan, pages: Vec::new() })
+        Ok(Self { program: program.map_err(plan.if_full(what, fix))?, backend, plan, allotment: Allotment::default() })
     }
 
     /// What the cache's groups cost.
@@ -61,7 +60,7 @@ impl<B: Backend> Rank<B> {
         let page_bytes = |layers: &LayerGroup| self.backend.page_bytes(layers.shape(self.plan.kv_dtype, 0));
         let groups = self.program.groups();
         let windows = groups.iter().filter_map(|layers| Some((layers.group.window?, page_bytes(layers))));
-        Demand::new(self.plan.limits, page_bytes(&groups[0]), windows.collect())
+        Demand::new(self.plan.limits, page_bytes(&groups[0]), windows.collect(), self.program.state_bytes())
     }
 
     /// Measures the room for a cache. Every rank on the device must have loaded, and none allocated.
@@ -70,24 +69,32 @@ impl<B: Backend> Rank<B> {
     }
 
     /// Allocates the cache and records the graphs.
-    pub(super) fn allocate(&mut self, pages: &[usize]) -> Result<()> {
+    pub(super) fn allocate(&mut self, allotment: &Allotment) -> Result<()> {
         let (what, fix) = ("the KV cache and graphs", "a lower --gpu-memory-utilization or --kv-cache-tokens");
-        self.pages = pages.to_vec();
-        self.program.allocate(&mut self.backend, pages).map_err(self.plan.if_full(what, fix))
+        self.allotment.clone_from(allotment);
+        self.program
+            .allocate(&mut self.backend, &allotment.pages, allotment.slots)
+            .map_err(self.plan.if_full(what, fix))
     }
 
-    /// The sizes of the whole group, whose shards are alike, with a note if the context had to be shortened.
+    /// The sizes of the whole group, whose shards are alike, with a note on any limit that had to be lowered.
     pub(super) fn sizes(&self) -> Sizes {
         let Plan { limits, shard, .. } = self.plan;
-        let (wanted, cached) = (limits.context_tokens, self.pages[0] * PAGE_TOKENS);
+        let (wanted, cached) = (limits.context_tokens, self.allotment.pages[0] * PAGE_TOKENS);
         if cached < wanted {
             tracing::info!(
                 "the context is cut from the model's {wanted} tokens to the {cached} that the KV cache holds; \
                  a larger --kv-cache-tokens, --kv-cache-dtype fp8 or smaller weights make room for more"
             );
         }
+        let sequences = self.allotment.slots.checked_sub(1).map_or(limits.sequences, |most| most.min(limits.sequences));
+        if sequences < limits.sequences {
+            tracing::info!(
+                "{sequences} sequences may run at once, as their recurrent states allow; see --max-num-seqs"
+            );
+        }
         Sizes {
-            limits: Limits { context_tokens: wanted.min(cached), ..limits },
+            limits: Limits { context_tokens: wanted.min(cached), sequences, ..limits },
             step_weight_bytes: self.program.step_bytes() * shard.ranks,
             caches: self.caches(),
         }
@@ -105,9 +112,11 @@ impl<B: Backend> Rank<B> {
         }
         let window = |(layers, &pages): (&LayerGroup, &usize)| Some(Window::new(layers.group.window?, pages));
         Caches {
-            pages: self.pages[0],
+            pages: self.allotment.pages[0],
+            slots: self.allotment.slots,
+            slot_bytes: self.program.state_bytes() * self.plan.shard.ranks,
             only_windows: groups[0].layers == 0,
-            windows: groups.iter().zip(&self.pages).filter_map(window).collect(),
+            windows: groups.iter().zip(&self.allotment.pages).filter_map(window).collect(),
             token_bytes: groups.iter().map(|layers| layers.layers * layer_bytes(layers)).sum(),
             reads: reads.into_iter().collect(),
         }

@@ -15,6 +15,8 @@ const CEILING_BYTES: usize = 2 * GIB;
 /// The CPU's cache, unless the flags ask for more.
 const CPU_CACHE_BYTES: usize = 2 * GIB;
 
+/// A sequence's own state, and the snapshots that it leaves.
+const SLOTS_PER_SEQUENCE: usize = 4;
 /// What a window lends to each sequence for its chunks of a prompt.
 const LENT_TOKENS: usize = 512;
 
@@ -25,12 +27,23 @@ pub(super) struct Demand {
     page_bytes: usize,
     /// The tokens of each window, and the bytes of its page.
     windows: Vec<(usize, usize)>,
+    /// Of a recurrent state; zero if the model has none.
+    slot_bytes: usize,
+}
+
+/// What a rank is to allocate.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Allotment {
+    /// Of each cache group.
+    pub pages: Vec<usize>,
+    /// For recurrent states: more than the sequences that may run, or none.
+    pub slots: usize,
 }
 
 impl Demand {
-    pub fn new(limits: Limits, page_bytes: usize, windows: Vec<(usize, usize)>) -> Self {
+    pub fn new(limits: Limits, page_bytes: usize, windows: Vec<(usize, usize)>, slot_bytes: usize) -> Self {
         // A page without layers still holds its tokens.
-        Self { limits, page_bytes: page_bytes.max(4 * PAGE_TOKENS), windows }
+        Self { limits, page_bytes: page_bytes.max(4 * PAGE_TOKENS), windows, slot_bytes }
     }
 
     fn context_pages(&self) -> usize {
@@ -110,8 +123,34 @@ impl Room {
         Self { usual_bytes: self.usual_bytes.min(other.usual_bytes), ..tighter }
     }
 
+    /// Recurrent states take up to half the room, or what `--kv-cache-tokens` leaves, and pages the rest.
+    pub fn allot(&self, config: &Config, demand: &Demand) -> Result<Allotment> {
+        let (slot_bytes, sequences) = (demand.slot_bytes, demand.limits.sequences);
+        let asked = config.kv_cache_tokens.or(config.max_model_len).map(|tokens| tokens.div_ceil(PAGE_TOKENS));
+        let left = self.usual_bytes.saturating_sub(demand.bytes(&demand.least(asked.unwrap_or(1))));
+        let bytes = if config.kv_cache_tokens.is_some() { left } else { left.min(self.usual_bytes / 2) };
+        let least = 1 + if config.max_num_seqs.is_some() { sequences } else { 1 };
+        let most = if config.no_prefix_cache { sequences + 1 } else { SLOTS_PER_SEQUENCE * (sequences + 4) };
+        let slots = bytes.checked_div(slot_bytes).map_or(0, |fitting| fitting.clamp(least, most));
+        let Some(most_bytes) = self.most_bytes.checked_sub(slots * slot_bytes) else {
+            let fewer = match (self.most_bytes / 2 / slot_bytes).saturating_sub(1) {
+                0 => String::new(),
+                fitting => format!("--max-num-seqs {fitting}, or "),
+            };
+            return Err(Error::Config(format!(
+                "the recurrent states do not fit {}\n  {slots} states need {}; {} is left after weights\n  \
+                 try {fewer}smaller weights (--quant, --tp)",
+                self.seat.place(),
+                size(slots * slot_bytes),
+                size(self.most_bytes),
+            )));
+        };
+        let rest = Self { usual_bytes: self.usual_bytes.saturating_sub(slots * slot_bytes), most_bytes, ..*self };
+        Ok(Allotment { pages: rest.pages(config, demand)?, slots })
+    }
+
     /// The pages of each group. They hold one whole context if `--max-model-len` was given, and at least a page.
-    pub fn pages(&self, config: &Config, demand: &Demand) -> Result<Vec<usize>> {
+    fn pages(&self, config: &Config, demand: &Demand) -> Result<Vec<usize>> {
         let least_first = if config.max_model_len.is_some() { demand.context_pages() } else { 1 };
         let (pages, flag) = match config.kv_cache_tokens {
             Some(tokens) => {
@@ -161,7 +200,7 @@ mod tests {
     /// The cache's GiB on a device of 80, with `before` and `now` free.
     fn cache_gib(config: Config, seat: Seat, before: usize, now: usize) -> Result<f64> {
         let memory = |free| Memory { free_bytes: free * GIB, total_bytes: 80 * GIB };
-        let demand = Demand::new(step(&config, seat)?, PAGE_BYTES, Vec::new());
+        let demand = Demand::new(step(&config, seat)?, PAGE_BYTES, Vec::new(), 0);
         let room = Room::new(&config, seat, memory(before), memory(now), &demand);
         Ok((room.pages(&config, &demand)?[0] * PAGE_BYTES) as f64 / GIB as f64)
     }
@@ -198,7 +237,7 @@ mod tests {
 
     /// The pages of Gemma 4 31B's two groups in this many GiB, and the GiB that they take.
     fn gemma_pages(config: Config, gib: usize) -> (Vec<usize>, f64) {
-        let demand = Demand::new(step(&config, GPU).unwrap(), 10 << 17, vec![(1024, 50 << 18)]);
+        let demand = Demand::new(step(&config, GPU).unwrap(), 10 << 17, vec![(1024, 50 << 18)], 0);
         let pages = Room { usual_bytes: gib * GIB, most_bytes: gib * GIB, seat: GPU }.pages(&config, &demand).unwrap();
         (pages.clone(), demand.bytes(&pages) as f64 / GIB as f64)
     }
@@ -217,6 +256,21 @@ mod tests {
             assert_eq!(gemma_pages(config, gib).0, pages, "{case}");
         }
         assert!(gemma_pages(flags(Some(1), None, Some(32_768)), 50).1 < 4.0);
+    }
+
+    #[test]
+    fn states_take_half_the_room_unless_more_sequences_are_asked_for() {
+        let allot = |config: Config| {
+            let demand = Demand::new(step(&config, GPU).unwrap(), 1 << 20, Vec::new(), GIB / 8);
+            let allotment = Room { usual_bytes: 4 * GIB, most_bytes: 5 * GIB, seat: GPU }.allot(&config, &demand);
+            allotment.map(|allotment| (allotment.slots, allotment.pages[0])).map_err(|error| error.to_string())
+        };
+        assert_eq!(allot(Config::default()), Ok((16, 2048)));
+        assert_eq!(allot(flags(Some(23), None, None)), Ok((24, 1024)));
+        assert_eq!(allot(flags(None, None, Some(16_384))), Ok((24, 1024)));
+        assert_eq!(allot(Config { no_prefix_cache: true, ..flags(Some(3), None, None) }), Ok((4, 3584)));
+        let message = allot(flags(Some(64), None, None)).unwrap_err();
+        assert!(message.contains("65 states need 8.1 GiB; 5.0 GiB is left") && message.contains("--max-num-seqs 19"));
     }
 
     #[test]

@@ -13,11 +13,11 @@ use warpline_kernels::cuda::NcclId;
 use warpline_kernels::{Mask, Work};
 
 use super::layout::Seat;
-use super::room::Room;
+use super::room::{Allotment, Room};
 use crate::Config;
 
 /// Both ends must agree on this. Raise the last number when a message changes.
-pub(super) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (wire 2)");
+pub(super) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (wire 3)");
 
 /// The largest frame between ranks that have proved themselves.
 pub(super) const FRAME_BYTES: usize = 256 << 20;
@@ -30,10 +30,7 @@ pub(super) const VALUES_PER_FRAME: usize = 1 << 17;
 pub(super) enum Command {
     Load(Box<Assignment>),
     Join,
-    Allocate {
-        /// Of each cache group.
-        pages: Vec<usize>,
-    },
+    Allocate(Allotment),
     Forward(Work),
     Sample(Vec<Mask>),
     Collect,

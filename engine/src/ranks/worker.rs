@@ -209,8 +209,8 @@ impl Worker {
                     }
                     self.report(&Report::Joined(rank.room(config)?));
                 }
-                Command::Allocate { pages } => {
-                    rank.allocate(&pages)?;
+                Command::Allocate(allotment) => {
+                    rank.allocate(&allotment)?;
                     self.report(&Report::Ready);
                 }
                 Command::Forward(work) => rank.forward(&work)?,

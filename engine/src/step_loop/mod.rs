@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
-use warpline_kernels::{KernelTime, PAGE_TOKENS, Pool, Sequence, Token, Work};
+use warpline_kernels::{KernelTime, PAGE_TOKENS, Pool, Sequence, StateRun, Token, Work};
 use warpline_models::Tokenizer;
 use warpline_scheduler::{Limits, Prompt, Scheduler, SequenceId, StepPlan};
 
@@ -74,7 +74,7 @@ impl StepLoop {
     ) -> Self {
         Self {
             commands,
-            scheduler: Scheduler::with_windows(limits, &shared.info.caches.windows),
+            scheduler: Scheduler::with_groups(limits, &shared.info.caches.windows, shared.info.caches.slots),
             executor,
             sequence_of_key: HashMap::new(),
             work: Work::default(),
@@ -99,7 +99,7 @@ impl StepLoop {
         };
         tracing::error!(error = failure, "the engine has failed");
         self.shared.status.failure.set(failure).ok();
-        self.shared.status.publish(Stats { running: 0, waiting: 0, kv_pages_in_use: 0, ..self.stats }, &[]);
+        self.shared.status.publish(Stats { running: 0, waiting: 0, kv_pages_in_use: 0, ..self.stats }, 0, &[]);
     }
 
     fn serve(&mut self) -> Result<()> {
@@ -167,11 +167,17 @@ impl StepLoop {
         self.work.batch.sequences.resize_with(plan.entries.len(), empty);
         self.work.windows.resize_with(self.shared.info.caches.windows.len(), Vec::new);
         self.work.windows.iter_mut().for_each(|window| window.resize_with(plan.entries.len(), Vec::new));
+        self.work.states.clear();
         let mut is_constrained = false;
         for (index, (entry, sequence)) in plan.entries.iter().zip(&mut self.work.batch.sequences).enumerate() {
             for (window, pages) in self.work.windows.iter_mut().zip(self.scheduler.window_pages(entry)) {
                 refill(&mut window[index], pages.iter().map(|page| page.0));
             }
+            self.work.states.extend(self.scheduler.state_use(entry).map(|used| {
+                let mut run = StateRun::new(used.from.map(|slot| slot.0), used.to.0);
+                run.saves.extend(used.saves.iter().map(|&(position, slot)| (position, slot.0)));
+                run
+            }));
             let (inputs, job) = self.scheduler.inputs(entry);
             let tokens = inputs.known.iter().chain(inputs.drafts).map(|&token| Token::Known(token));
             sequence.start = entry.positions.start;
@@ -245,7 +251,8 @@ impl StepLoop {
         self.stats.preemptions = self.scheduler.preemptions();
         self.stats.kv_pages_in_use =
             self.scheduler.pages_in_use_by_group().skip(self.shared.info.caches.only_windows.into()).sum();
-        self.shared.status.publish(self.stats, started);
+        let pages = self.scheduler.pages_in_use_by_group().next().unwrap_or(0);
+        self.shared.status.publish(self.stats, pages, started);
     }
 
     fn add(&mut self, prompt: Prompt, mut job: Job) {

@@ -81,6 +81,21 @@ fn under_preemption() {
 }
 
 #[test]
+fn with_windows_and_recurrent_states() {
+    for model in ["gemma4-e", "qwen3_5-text"] {
+        let tight = Config { kv_cache_tokens: Some(256), max_num_batched_tokens: Some(40), ..config(model) };
+        let stats = check(model, tight);
+        assert!(stats.preemptions > 10 && stats.cached_tokens > 0, "{model}: {stats:?}");
+    }
+}
+
+#[test]
+fn with_speculation_in_windows() {
+    let stats = check("phi3", Config { speculate: Speculate::Ngram, kv_cache_tokens: Some(256), ..config("phi3") });
+    assert!(stats.accepted_draft_tokens > 100, "{stats:?}");
+}
+
+#[test]
 fn with_speculation() {
     for (max_num_seqs, kv_cache_tokens) in [(Some(1), Some(4096)), (Some(6), Some(256))] {
         let changed = Config { speculate: Speculate::Ngram, max_num_seqs, kv_cache_tokens, ..config("llama") };

@@ -16,6 +16,7 @@ pub trait Twin {
     }
 }
 
+impl Twin for u16 {}
 impl Twin for i32 {}
 impl Twin for u32 {}
 impl Twin for u64 {}
@@ -59,6 +60,10 @@ twins! {
     #[derive(Pod, Zeroable)]
     struct TileEntry { first_row: i32, tokens: i32 }
     #[derive(Pod, Zeroable)]
+    struct Run { first_row: i32, tokens: i32, from: i32, ends: [i32; 4], slots: [i32; 4] }
+    #[derive(Pod, Zeroable)]
+    struct Chunk { run: i32, start: i32, tokens: i32 }
+    #[derive(Pod, Zeroable)]
     struct Pick {
         noise_key: [u32; 2], row: i32, target: i32, inverse_temperature: f32, top_k: i32, top_p: f32, log_min_p: f32,
         repetition_penalty: f32, frequency_penalty: f32, presence_penalty: f32, prompt_tokens: i32, bias: i32,
@@ -74,8 +79,8 @@ twins! {
 twins! {
     struct Matrix { codes: Address, group_scales: Address, row_scales: Address, bias: Address, rows: i32, columns: i32 }
     struct Source {
-        values: Address, seed: u64, first_random_row: u64, kind: i32, rows: i32, width: i32, first_column: i32,
-        columns: i32, int4_group: i32, deviation: f32,
+        values: Address, block_scales: Address, seed: u64, first_random_row: u64, kind: i32, rows: i32, width: i32,
+        first_column: i32, columns: i32, int4_group: i32, deviation: f32,
     }
     struct PackArguments { source: Source, w: Matrix, first_row: i32, gate_half: i32 }
     struct EmbedArguments {
@@ -93,7 +98,7 @@ twins! {
     struct TensorMap { opaque: [u64; 16] }
     struct WgmmaArguments { x: TensorMap, token_scales: Address, w: Matrix, y: Product }
     struct ReorderArguments { from: Address, from_stride: i32, order: Address, to: Address }
-    struct ToFp8Arguments { from: Address, from_stride: i32, to: Address, token_scales: Address }
+    struct ToFp8Arguments { from: Address, from_stride: i32, to: Address, token_scales: Address, scale_stride: i32 }
     struct SumArguments {
         from: Address, to: Address, from_stride: i32, to_stride: i32, splits: i32, up_offset: i32, width: i32,
     }
@@ -108,6 +113,18 @@ twins! {
     }
     struct SplitArguments { layer: Layer, splits: Address, partials: Address, counters: Address }
     struct PrefillArguments { layer: Layer, entries: Address, items: i32 }
+}
+
+// Gated DeltaNet.
+twins! {
+    struct Delta {
+        runs: Address, projected: Address, gates: Address, taps: Address, decays: Address, norm_weights: Address,
+        states: Address, out: Address, projected_stride: i32, gate_stride: i32, state_stride: i32, out_stride: i32,
+        epsilon: f32,
+    }
+    struct ChunkArguments { layer: Delta, chunks: Address, convolved: Address, records: Address }
+    #[repr(align(16))]
+    struct Record { solve: [u16; 32], scores: [u16; 32], log_decay: f32 }
 }
 
 // The stream and the logits.

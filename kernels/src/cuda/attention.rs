@@ -21,7 +21,7 @@ pub struct Rope {
 }
 
 /// The macros of `cuda/kv.cuh`.
-fn macros(KvShape { heads, dtype, .. }: KvShape, rotated: usize, projected: Projected) -> [(&'static str, usize); 7] {
+fn macros(KvShape { heads, dtype, .. }: KvShape, rotated: usize, form: AttentionForm) -> [(&'static str, usize); 8] {
     [
         ("QUERY_HEADS", heads.query),
         ("KV_HEADS", heads.kv),
@@ -29,7 +29,8 @@ fn macros(KvShape { heads, dtype, .. }: KvShape, rotated: usize, projected: Proj
         ("FP8_KV", (dtype == KvDtype::Fp8).into()),
         ("INVERSE_ROOT", (1e8 / (heads.size as f64).sqrt()).round() as usize),
         ("ROTATED", rotated),
-        ("PROJECTED", projected as usize),
+        ("PROJECTED", form.projected as usize),
+        ("GATED", form.gated.into()),
     ]
 }
 
@@ -45,7 +46,7 @@ fn layer_argument(
     let (heads, tokens, tables) = (kv.shape.heads, step.shape.tokens, step.group_on(form.group, kv));
     assert_eq!(
         (qkv.count, qkv.width, out.width),
-        (tokens, form.projected.width(heads), heads.query * heads.size),
+        (tokens, form.width(heads), heads.query * heads.size),
         "buffers fit the heads"
     );
     let norms_fit = layer.qk_norm.is_none_or(|(query, key)| query.width == heads.size && key.width == heads.size);
@@ -93,9 +94,11 @@ impl Cuda {
         }
         let (layer, tables) = (layer_argument(step, qkv, &attention, form, kv, out), step.group_on(form.group, kv));
         let cost = |name, as_tasks| Cost::attention(name, step.spans(as_tasks), attention.window, heads, dtype);
-        // A kernel that prepares no heads serves every form.
-        let (preparing, reading) =
-            (macros(kv.shape, rotated, form.projected), macros(kv.shape, heads.size, Projected::default()));
+        // A kernel that prepares no heads needs to know less of the form.
+        let (preparing, reading) = (
+            macros(kv.shape, rotated, form),
+            macros(kv.shape, heads.size, AttentionForm { projected: Projected::default(), ..form }),
+        );
 
         if !shape.fused {
             let prepared = heads.query + if form.projected == Projected::QueriesOnly { 0 } else { 2 * heads.kv };

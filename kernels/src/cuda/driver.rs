@@ -164,11 +164,6 @@ pub struct Allocation {
     on_its_thread: PhantomData<*const ()>,
 }
 
-/// The address of an allocation, or null.
-pub fn address_of(allocation: &Option<Allocation>) -> Address {
-    allocation.as_ref().map_or(0, |allocation| allocation.address)
-}
-
 /// Host memory that the device can read and write.
 pub struct Pinned {
     start: NonNull<u8>,

@@ -91,7 +91,7 @@ impl Cuda {
         step.recordings = Recordings::default();
         let mut graphs = HashMap::new();
         for shape in if self.uses_graphs { buckets(&step.limits) } else { Vec::new() } {
-            step.load_as(&self.launcher.queue, &self.target, &Batch::default(), |_, _| &[], shape)?;
+            step.load_as(&self.launcher.queue, &self.target, &Batch::default(), |_, _| &[], &[], shape)?;
             if self.group.is_some() {
                 // NCCL connects to its peers on first use of each algorithm, which it cannot do in a capture.
                 self.launcher.break_overlap();
@@ -103,7 +103,7 @@ impl Cuda {
         step.recordings = Recordings {
             graphs,
             _held: (self.scratch.each().into_iter().flat_map(|scratch| scratch.shares()).collect(), self.group.clone()),
-            cache_pages: step.groups.iter().map(|tables| tables.cache_pages.get()).collect(),
+            capacities: step.capacities(),
             epoch: self.epoch,
         };
         self.finish()
@@ -112,10 +112,9 @@ impl Cuda {
     pub(super) fn run_forward(&mut self, step: &Step, pass: impl FnOnce(&mut Self, &Step) -> Result<()>) -> Result<()> {
         let StepShape { tokens, fused, .. } = step.shape;
         let _range = nvtx::range!("{} {tokens}", if fused { "decode" } else { "prefill" });
-        let Recordings { graphs, cache_pages, epoch, .. } = &step.recordings;
+        let Recordings { graphs, capacities, epoch, .. } = &step.recordings;
         let Some(graph) = graphs.get(&step.shape).filter(|_| *epoch == self.epoch) else { return pass(self, step) };
-        let fits = step.groups.iter().zip(cache_pages).all(|(tables, &pages)| tables.page_limit <= pages);
-        assert!(fits, "a step fits its cache");
+        assert!(step.fits(capacities), "a step fits its cache");
         self.launcher.break_overlap();
         // SAFETY: `pass` makes the calls that were recorded, on the same buffers, so it keeps them alive.
         unsafe { self.launcher.queue.replay(graph) }

@@ -12,7 +12,7 @@ use super::buffers::{PADDING, Results, Rows, Stream, View};
 use super::compiler::Kernel;
 use super::driver::{Address, call};
 use super::launcher::Launch;
-use super::matrix::{Matrix, Segment};
+use super::matrix::{Band, Matrix, Segment, Shape};
 use super::tiles::Gemm;
 use crate::profile::Cost;
 use crate::{Activation, Input, Output, Result, Stacking, Update};
@@ -55,16 +55,16 @@ enum Written {
 }
 
 impl Written {
-    fn to(results: Results, segment: &Segment) -> Self {
+    fn to(results: Results, band: Band) -> Self {
         match results {
             Results::F32(_) => Self::F32,
-            Results::Bf16(_) if segment.interleaved => Self::Gated,
+            Results::Bf16(_) if band.interleaved => Self::Gated,
             Results::Bf16(_) => Self::Bf16,
         }
     }
 
-    fn macros(self, segment: &Segment) -> [(&'static str, usize); 2] {
-        [("OUTPUT", self as usize), ("ACTIVATION", segment.activation as usize)]
+    fn macros(self, band: Band) -> [(&'static str, usize); 2] {
+        [("OUTPUT", self as usize), ("ACTIVATION", band.activation as usize)]
     }
 }
 
@@ -76,8 +76,8 @@ pub enum Gate {
     UpAt(usize, Activation),
 }
 
-fn cost(kernel: &str, segment: &Segment, tokens: usize) -> Cost {
-    Cost::linear(kernel, segment.shape.rows, segment.shape.columns, tokens, segment.shape.bytes())
+fn cost(kernel: &str, band: Band, tokens: usize) -> Cost {
+    Cost::linear(kernel, band.shape.rows, band.shape.columns, tokens, band.shape.bytes())
 }
 
 impl Cuda {
@@ -129,28 +129,33 @@ impl Cuda {
     }
 
     fn product(&mut self, inputs: Inputs, segment: &Segment, results: Results) -> Result<()> {
-        let inputs = self.reorder(inputs, segment)?;
+        let (inputs, rows) = (self.reorder(inputs, segment)?, segment.shape.rows);
+        let Some(cut) = self.target.whole_wave_rows(segment.shape, inputs.values.count) else {
+            return self.band_product(inputs, segment.whole(), results);
+        };
+        let is_gated = matches!(Written::to(results, segment.whole()), Written::Gated);
+        self.band_product(inputs, segment.band(0..cut), results)?;
+        self.band_product(inputs, segment.band(cut..rows), results.starting_at(if is_gated { cut / 2 } else { cut }))
+    }
+
+    fn band_product(&mut self, inputs: Inputs, band: Band, results: Results) -> Result<()> {
         let tokens = inputs.values.count;
         if self.target.uses_gemv(tokens) {
             let (values, stride) = results.address_and_stride();
             let destination = Destination { values, stride, ..Default::default() };
-            return self.gemv(inputs, segment, Written::to(results, segment), destination);
+            return self.gemv(inputs, band, Written::to(results, band), destination);
         }
-        let gemm = self.target.gemm(segment.shape, tokens, false);
+        let gemm = self.target.gemm(band.shape, tokens, false);
         if gemm.splits == 1 {
-            return self.gemm(inputs.values, segment, gemm, results);
+            return self.gemm(inputs.values, band, gemm, results);
         }
-        let splits = self.scratch.splits.rows(&self.launcher.queue, gemm.splits, tokens, segment.shape.rows)?;
-        self.gemm(inputs.values, segment, gemm, Results::F32(splits))?;
+        let splits = self.scratch.splits.rows(&self.launcher.queue, gemm.splits, tokens, band.shape.rows)?;
+        self.gemm(inputs.values, band, gemm, Results::F32(splits))?;
         match results {
-            Results::Bf16(_) if segment.interleaved => self.sum_splits(
-                splits,
-                gemm.splits,
-                Gate::Interleaved(segment.activation),
-                results,
-                segment.shape.rows / 2,
-            ),
-            _ => self.sum_splits(splits, gemm.splits, Gate::None, results, segment.shape.rows),
+            Results::Bf16(_) if band.interleaved => {
+                self.sum_splits(splits, gemm.splits, Gate::Interleaved(band.activation), results, band.shape.rows / 2)
+            }
+            _ => self.sum_splits(splits, gemm.splits, Gate::None, results, band.shape.rows),
         }
     }
 
@@ -183,14 +188,14 @@ impl Cuda {
                 1 => Results::Bf16(self.scratch.splits.rows(queue, 1, tokens, stride)?),
                 splits => Results::F32(self.scratch.splits.rows(queue, splits, tokens, stride)?),
             };
-            self.gemm(inputs.values, segment, gemm, values)?;
+            self.gemm(inputs.values, segment.whole(), gemm, values)?;
             return self.add_parts(values, gemm.splits, update, stream);
         }
         let Some(norm) = update.plain() else {
             // A norm of the product needs all of it, which no block of the GEMV has.
             let sums = self.scratch.splits.rows(queue, 1, tokens, stride)?;
             let destination = Destination { values: sums.address, stride: stride as i32, ..Default::default() };
-            self.gemv(inputs, segment, Written::F32, destination)?;
+            self.gemv(inputs, segment.whole(), Written::F32, destination)?;
             return self.add_parts(Results::F32(sums), 1, update, stream);
         };
         assert_eq!(norm.width, stream.x.width, "a norm is as wide as the stream");
@@ -202,7 +207,7 @@ impl Cuda {
             norm_weights: norm.weights.address,
             stride: stride as i32,
         };
-        self.gemv(inputs, segment, Written::Stream, destination)
+        self.gemv(inputs, segment.whole(), Written::Stream, destination)
     }
 
     fn reorder(&mut self, inputs: Inputs, segment: &Segment) -> Result<Inputs> {
@@ -222,10 +227,10 @@ impl Cuda {
         Ok(Inputs { values: to, ..inputs })
     }
 
-    fn gemv(&mut self, inputs: Inputs, segment: &Segment, written: Written, y: Destination) -> Result<()> {
-        let (Inputs { values, norm }, shape) = (inputs, segment.shape);
+    fn gemv(&mut self, inputs: Inputs, band: Band, written: Written, y: Destination) -> Result<()> {
+        let (Inputs { values, norm }, shape) = (inputs, band.shape);
         let plan = self.target.gemv(shape, values.count);
-        let kernel = shape.format.kernel("gemv").given(written.macros(segment)).given([
+        let kernel = shape.format.kernel("gemv").given(written.macros(band)).given([
             ("COLUMNS", shape.columns),
             ("TOKENS", plan.tokens),
             ("TILES", plan.tiles),
@@ -241,25 +246,24 @@ impl Cuda {
             tokens: values.count as i32,
             ..norm
         };
-        let arguments = GemvArguments { w: segment.argument(), x, y };
+        let arguments = GemvArguments { w: band.argument, x, y };
         // SAFETY: the callers checked the widths, and buffers are padded at least as much as matrices.
-        unsafe { self.launcher.launch(launch, arguments, || cost("gemv", segment, values.count)) }
+        unsafe { self.launcher.launch(launch, arguments, || cost("gemv", band, values.count)) }
     }
 
     /// With several splits, `results` is followed by as many more matrices.
-    fn gemm(&mut self, inputs: View<bf16>, segment: &Segment, gemm: Gemm, results: Results) -> Result<()> {
-        let (shape, tokens) = (segment.shape, inputs.count);
+    fn gemm(&mut self, inputs: View<bf16>, band: Band, gemm: Gemm, results: Results) -> Result<()> {
+        let (shape, tokens) = (band.shape, inputs.count);
         let (values, stride) = results.address_and_stride();
         let y = Product { values, stride, tokens: tokens as i32, splits: gemm.splits as i32 };
-        let written = Written::to(results, segment).macros(segment);
+        let written = Written::to(results, band).macros(band);
         let kernel = |name| shape.format.kernel(name).given(written).given([("TOKENS", gemm.tokens)]);
         let tiles = [tokens.div_ceil(gemm.tokens), shape.rows / gemm.rows, gemm.splits];
         if !self.target.hopper {
             let shared_bytes = 2 * (gemm.rows + gemm.tokens) * 144;
             let launch = Launch::new(kernel("gemm_wmma"), tiles, 256).with_shared(shared_bytes);
-            let arguments =
-                WmmaArguments { w: segment.argument(), x: inputs.address, x_stride: inputs.stride as i32, y };
-            let cost = || cost("gemm_wmma", segment, tokens);
+            let arguments = WmmaArguments { w: band.argument, x: inputs.address, x_stride: inputs.stride as i32, y };
+            let cost = || cost("gemm_wmma", band, tokens);
             // SAFETY: the callers checked the widths and made room for the splits.
             return unsafe { self.launcher.launch(launch, arguments, cost) };
         }
@@ -267,7 +271,7 @@ impl Cuda {
         let ring = self.target.ring(shape, gemm);
         let box_tokens = gemm.tokens / ring.cluster;
         let (x, token_scales) = if gemm.fp8_input {
-            let (codes, token_scales) = self.inputs_to_fp8(inputs, shape.columns, tiles[0] * gemm.tokens)?;
+            let (codes, token_scales) = self.inputs_to_fp8(inputs, shape, tiles[0] * gemm.tokens)?;
             (tensor_map(codes, box_tokens)?, token_scales)
         } else {
             (tensor_map(inputs, box_tokens)?, 0)
@@ -286,22 +290,27 @@ impl Cuda {
         let threads = 2 * gemm.rows + if gemm.tokens > 128 { 128 } else { 64 };
         let launch =
             Launch { cluster: ring.cluster, ..Launch::new(kernel, grid, threads).with_shared(ring.shared_bytes) };
-        let cost = || cost("gemm_wgmma", segment, tokens);
+        let cost = || cost("gemm_wgmma", band, tokens);
         // SAFETY: the callers checked the widths and made room for the splits; the map bounds the reads of inputs.
-        unsafe { self.launcher.launch(launch, WgmmaArguments { x, token_scales, w: segment.argument(), y }, cost) }
+        unsafe { self.launcher.launch(launch, WgmmaArguments { x, token_scales, w: band.argument, y }, cost) }
     }
 
-    /// Returns the codes and the address of `padded_tokens` scales.
+    /// Returns the codes and the address of `padded_tokens` scales for each of the matrix's groups.
     fn inputs_to_fp8(
         &mut self,
         inputs: View<bf16>,
-        columns: usize,
+        Shape { format, columns, .. }: Shape,
         padded_tokens: usize,
     ) -> Result<(View<u8>, Address)> {
         let codes = self.scratch.fp8_inputs.rows(&self.launcher.queue, 1, inputs.count, columns)?;
-        let scales = self.scratch.token_scales.reserve(&self.launcher.queue, 4 * padded_tokens)?.address;
+        let groups = format.group.map_or(1, |group| columns / group);
+        let scales = self.scratch.token_scales.reserve(&self.launcher.queue, 4 * groups * padded_tokens)?.address;
         let threads = (columns / 16).div_ceil(columns.div_ceil(16 * 512)).next_multiple_of(32);
-        let kernel = Kernel::new("inputs_to_fp8").given([("COLUMNS", columns), ("THREADS", threads)]);
+        let kernel = Kernel::new("inputs_to_fp8").given([
+            ("COLUMNS", columns),
+            ("THREADS", threads),
+            ("GROUP", format.group.unwrap_or(0)),
+        ]);
         let launch = Launch::new(kernel, [inputs.count, 1, 1], threads);
         let cost = || Cost::moving("inputs_to_fp8", 3 * codes.bytes());
         let arguments = ToFp8Arguments {
@@ -309,6 +318,7 @@ impl Cuda {
             from_stride: inputs.stride as i32,
             to: codes.address,
             token_scales: scales,
+            scale_stride: padded_tokens as i32,
         };
         // SAFETY: the inputs are padded to at least `columns`, and the outputs were just sized.
         unsafe { self.launcher.launch(launch, arguments, cost) }?;

@@ -1,8 +1,10 @@
 //! Matrices on the device, in the layout of `cuda/matrix.cuh`.
 
+use std::ops::Range;
+
 use super::arguments;
 use super::compiler::Kernel;
-use super::driver::{Allocation, address_of};
+use super::driver::Allocation;
 use crate::{Activation, Code, Stacking};
 
 /// How a matrix's values are stored.
@@ -97,15 +99,34 @@ pub struct Segment {
     pub bias: Option<Allocation>,
 }
 
+/// Rows of a segment, as a launch needs them.
+#[derive(Clone, Copy)]
+pub struct Band {
+    pub shape: Shape,
+    pub interleaved: bool,
+    pub activation: Activation,
+    pub argument: arguments::Matrix,
+}
+
 impl Segment {
-    pub fn argument(&self) -> arguments::Matrix {
-        arguments::Matrix {
-            codes: self.codes.address,
-            group_scales: address_of(&self.group_scales),
-            row_scales: address_of(&self.row_scales),
-            bias: address_of(&self.bias),
-            rows: self.shape.rows as i32,
-            columns: self.shape.columns as i32,
-        }
+    pub fn whole(&self) -> Band {
+        self.band(0..self.shape.rows)
+    }
+
+    /// Its ends are multiples of 128.
+    pub fn band(&self, rows: Range<usize>) -> Band {
+        let (before, shape) = (Shape { rows: rows.start, ..self.shape }, Shape { rows: rows.len(), ..self.shape });
+        let after = |memory: &Option<Allocation>, bytes: usize| {
+            memory.as_ref().map_or(0, |memory| memory.address + bytes as u64)
+        };
+        let argument = arguments::Matrix {
+            codes: self.codes.address + before.code_bytes() as u64,
+            group_scales: after(&self.group_scales, before.group_scale_bytes()),
+            row_scales: after(&self.row_scales, 4 * before.rows),
+            bias: after(&self.bias, 4 * before.rows),
+            rows: shape.rows as i32,
+            columns: shape.columns as i32,
+        };
+        Band { shape, interleaved: self.interleaved, activation: self.activation, argument }
     }
 }

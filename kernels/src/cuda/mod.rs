@@ -1,8 +1,8 @@
 //! The CUDA backend.
 //!
-//! The kernels are in `kernels/cuda`. `tiles` chooses among them, `linear`, `residual`, `attention` and `sample`
-//! launch them with the structs of `arguments`, and `graphs` records whole passes. The driver, NVRTC and NCCL are
-//! loaded at run time.
+//! The kernels are in `kernels/cuda`. `tiles` chooses among them, `linear`, `residual`, `attention`, `delta` and
+//! `sample` launch them with the structs of `arguments`, and `graphs` records whole passes. The driver, NVRTC and NCCL
+//! are loaded at run time.
 
 mod arguments;
 mod attention;
@@ -10,6 +10,7 @@ mod buffers;
 mod card;
 mod collectives;
 mod compiler;
+mod delta;
 mod driver;
 mod graphs;
 mod inspect;
@@ -23,6 +24,7 @@ mod memory;
 mod nccl;
 mod nvrtc;
 mod residual;
+mod runs;
 mod sample;
 mod sampler;
 mod sources;
@@ -53,8 +55,8 @@ use tiles::{GEMV_MOST_TOKENS, Target};
 use upload::Staging;
 
 use crate::{
-    Activation, Addend, Attention, AttentionForm, Backend, Batch, CacheGroup, Device, Input, KernelTime, KvShape,
-    LayerInput, Limits, Mask, Memory, Options, Output, Part, Picked, Result, Stacking, Update, Work,
+    Addend, Attention, AttentionForm, Backend, Batch, CacheGroup, Delta, Device, Heads, Input, KernelTime, KvShape,
+    LayerInput, Limits, Mask, MatrixForm, Memory, Options, Output, Part, Picked, Result, Stacking, Update, Work,
 };
 
 /// One GPU. It stays on the thread that opened it.
@@ -151,13 +153,16 @@ impl Backend for Cuda {
     }
 
     fn load_matrix(&mut self, parts: &[Part], stacking: Stacking) -> Result<Matrix> {
-        self.build_matrix(parts, stacking)
+        self.build_matrix(parts, MatrixForm::of(stacking))
     }
 
-    fn load_gated_matrix(&mut self, parts: &[Part], activation: Activation) -> Result<Matrix> {
-        let mut matrix = self.build_matrix(parts, Stacking::SwiGlu)?;
-        matrix.segments.iter_mut().for_each(|segment| segment.activation = activation);
-        Ok(matrix)
+    fn load_matrix_as(&mut self, parts: &[Part], form: MatrixForm) -> Result<Matrix> {
+        self.build_matrix(parts, form)
+    }
+
+    fn load_sums(&mut self, values: &[f32]) -> Result<Rows<f32>> {
+        let sums = self.new_sums(1, values.len())?;
+        self.launcher.queue.write(&sums.memory, values).map(|()| sums)
     }
 
     fn matrix_bytes(matrix: &Matrix) -> usize {
@@ -189,12 +194,16 @@ impl Backend for Cuda {
     }
 
     fn new_step(&mut self, limits: &Limits) -> Result<Step> {
-        self.new_grouped_step(limits, &[])
+        self.new_grouped_step(limits, &[], false)
     }
 
-    fn new_grouped_step(&mut self, limits: &Limits, windows: &[CacheGroup]) -> Result<Step> {
+    fn new_grouped_step(&mut self, limits: &Limits, windows: &[CacheGroup], recurrent: bool) -> Result<Step> {
         self.staging = None;
-        Step::new(&self.launcher.queue, &self.target, limits, windows)
+        Step::new(&self.launcher.queue, &self.target, limits, windows, recurrent)
+    }
+
+    fn state_width(&self, heads: Heads) -> usize {
+        delta::state_width(heads)
     }
 
     fn page_bytes(&self, shape: KvShape) -> usize {
@@ -221,12 +230,18 @@ impl Backend for Cuda {
     fn load_step(&mut self, step: &mut Step, batch: &Batch) -> Result<()> {
         assert_eq!(step.groups.len(), 1, "a bare batch has the pages of one group");
         self.launcher.break_overlap();
-        step.load(&self.launcher.queue, &self.target, batch, |_, sequence| &batch.sequences[sequence].pages)
+        step.load(&self.launcher.queue, &self.target, batch, |_, sequence| &batch.sequences[sequence].pages, &[])
     }
 
     fn load_work(&mut self, step: &mut Step, work: &Work) -> Result<()> {
         self.launcher.break_overlap();
-        step.load(&self.launcher.queue, &self.target, &work.batch, |group, sequence| work.pages(group, sequence))
+        step.load(
+            &self.launcher.queue,
+            &self.target,
+            &work.batch,
+            |group, sequence| work.pages(group, sequence),
+            &work.states,
+        )
     }
 
     fn forward(&mut self, step: &Step, pass: impl FnOnce(&mut Self, &Step) -> Result<()>) -> Result<()> {
@@ -289,6 +304,18 @@ impl Backend for Cuda {
         out: &mut Rows<bf16>,
     ) -> Result<()> {
         self.run_attention(step, qkv, layer, form, kv, out)
+    }
+
+    fn delta(
+        &mut self,
+        step: &Step,
+        projected: &Rows<bf16>,
+        gates: &Rows<f32>,
+        layer: Delta<Self>,
+        states: &mut Rows<f32>,
+        out: &mut Rows<bf16>,
+    ) -> Result<()> {
+        self.run_delta(step, (projected, gates), layer, states, out)
     }
 
     fn gate_by_layer_input(&mut self, gate: &mut Rows<bf16>, input: LayerInput<Self>) -> Result<()> {

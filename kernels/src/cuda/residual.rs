@@ -42,7 +42,7 @@ impl Cuda {
         let arguments = EmbedArguments {
             rows: step.address(step.group_on(0, kv).rows_at),
             picked: step.picked.address,
-            table: segment.argument(),
+            table: segment.whole().argument,
             first_token: first_token as i32,
             table_tokens: segment.rows as i32,
             history: kv.history.address,

@@ -29,6 +29,10 @@ pub const KERNELS: &[KernelSource] = kernels![
     attention_split_kv(SplitArguments, Split),
     attention_tiled(PrefillArguments, TileEntry),
     attention_wgmma(PrefillArguments, TileEntry),
+    delta_finish(ChunkArguments),
+    delta_prepare(ChunkArguments, Chunk, Record),
+    delta_scan(ChunkArguments),
+    delta_step(Delta, Run),
     embed(EmbedArguments, TokenRow),
     gate_layer_input(LayerInputArguments),
     gemm_wgmma(WgmmaArguments),
@@ -41,6 +45,7 @@ pub const KERNELS: &[KernelSource] = kernels![
     residual_norm(ResidualArguments),
     rope_store(Layer),
     sample(SampleArguments, Pick, Picked),
+    scale_blocks(Source),
     soft_cap(CapArguments),
     sum_splits(SumArguments),
 ];
@@ -62,8 +67,17 @@ macro_rules! headers {
     ($($name:literal),*) => { &[$(($name, include_str!(concat!("../../cuda/", $name)))),*] };
 }
 
-const HEADERS: &[(&str, &str)] =
-    headers!["common.cuh", "gemm.cuh", "hopper.cuh", "kv.cuh", "matrix.cuh", "prefill.cuh", "step.cuh"];
+const HEADERS: &[(&str, &str)] = headers![
+    "common.cuh",
+    "delta.cuh",
+    "gemm.cuh",
+    "hopper.cuh",
+    "kv.cuh",
+    "matrix.cuh",
+    "prefill.cuh",
+    "source.cuh",
+    "step.cuh"
+];
 
 /// The widths of wgmma that `hopper.cuh` defines.
 pub const WGMMA_WIDTHS: [usize; 6] = [32, 64, 96, 128, 192, 256];

@@ -1,7 +1,7 @@
 //! A batch as tables on the device.
 //!
-//! The tables are one array of 32-bit words: each cache group's rows, the row of each pick, the sampler's picks, and
-//! each group's splits; then what varies in length, the page tables and the tiles. So all that a step without tiles is
+//! The tables are one array of 32-bit words: each cache group's rows, the row of each pick, the sampler's picks,
+//! each group's splits, and the short runs of recurrent layers; then what varies in length, such as page tables. So all that a step without tiles is
 //! given the address of lies at an offset that depends on its [`StepShape`] alone, and one graph serves every batch of
 //! a shape.
 
@@ -9,14 +9,15 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::rc::Rc;
 
-use super::arguments::{self, Split, TokenRow};
+use super::arguments::{self, Run, Split, TokenRow};
 use super::driver::{Address, Allocation, Graph, Pinned, Queue};
 use super::kv::{Kv, check_heads};
 use super::nccl::Communicator;
+use super::runs::RunTables;
 use super::sampler::Sampler;
 use super::tables::{GroupTables, Words, is_tasks};
 use super::tiles::{TOKEN_GRAIN, Target};
-use crate::{Batch, CacheGroup, Limits, Result, Token};
+use crate::{Batch, CacheGroup, Limits, Result, StateRun, Token};
 
 /// All that a forward pass's launches depend on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -48,8 +49,8 @@ pub struct Recordings {
     pub graphs: HashMap<StepShape, Graph>,
     /// What the graphs name of the backend's own.
     pub _held: (Vec<Rc<Allocation>>, Option<Rc<Communicator>>),
-    /// The pages of each group's cache.
-    pub cache_pages: Vec<usize>,
+    /// What [`Step::capacities`] gave.
+    pub capacities: Vec<usize>,
     /// How often the backend had replaced its cache.
     pub epoch: u64,
 }
@@ -59,6 +60,7 @@ pub struct Step {
     pub(super) limits: Limits,
     pub(super) shape: StepShape,
     pub(super) groups: Vec<GroupTables>,
+    runs: Option<RunTables>,
     pub(super) pick_rows_at: usize,
     pub(super) picks_at: usize,
     tables: Allocation,
@@ -72,17 +74,25 @@ pub struct Step {
 }
 
 impl Step {
-    pub(super) fn new(queue: &Queue, target: &Target, limits: &Limits, windows: &[CacheGroup]) -> Result<Self> {
+    pub(super) fn new(
+        queue: &Queue,
+        target: &Target,
+        limits: &Limits,
+        windows: &[CacheGroup],
+        recurrent: bool,
+    ) -> Result<Self> {
         let groups = [&[CacheGroup::new(limits.heads, None)], windows].concat();
         groups.iter().try_for_each(|group| check_heads(group.heads))?;
         let groups: Vec<_> = groups.into_iter().map(GroupTables::new).collect();
         let bytes = groups.iter().map(|group| group.most_bytes(target, limits)).sum::<usize>()
-            + limits.picks * (4 + size_of::<arguments::Pick>());
+            + limits.picks * (4 + size_of::<arguments::Pick>())
+            + RunTables::most_bytes(limits);
         Ok(Self {
             recordings: Recordings::default(),
             limits: *limits,
             shape: StepShape::default(),
             groups,
+            runs: recurrent.then(RunTables::default),
             pick_rows_at: 0,
             picks_at: 0,
             tables: queue.allocate(bytes)?,
@@ -105,6 +115,29 @@ impl Step {
         tables
     }
 
+    /// The tables of the recurrent layers. Asserts that their slots are among `slots`.
+    pub(super) fn runs_on(&self, slots: usize) -> &RunTables {
+        let tables = self.runs.as_ref().filter(|tables| tables.slot_limit <= slots).expect("a step fits its states");
+        tables.slots.set(slots);
+        tables
+    }
+
+    /// The pages of each cache, and the slots of the states, that the step last ran on.
+    pub(super) fn capacities(&self) -> Vec<usize> {
+        self.groups
+            .iter()
+            .map(|tables| tables.cache_pages.get())
+            .chain(self.runs.iter().map(|runs| runs.slots.get()))
+            .collect()
+    }
+
+    /// Whether all that the batch names is within such capacities.
+    pub(super) fn fits(&self, capacities: &[usize]) -> bool {
+        let limits =
+            self.groups.iter().map(|tables| tables.page_limit).chain(self.runs.iter().map(|runs| runs.slot_limit));
+        limits.zip(capacities).all(|(limit, &capacity)| limit <= capacity)
+    }
+
     /// The positions of the sequences whose tokens are tasks, or of the others.
     pub(super) fn spans(&self, as_tasks: bool) -> impl Iterator<Item = Range<usize>> {
         self.spans.iter().filter(move |(_, tasks)| *tasks == as_tasks).map(|(span, _)| span.clone())
@@ -114,6 +147,9 @@ impl Step {
     pub(super) fn pretend(&mut self, shape: StepShape) {
         self.shape = shape;
         self.groups.iter_mut().for_each(|group| group.tiles = shape.tiled.into());
+        if let Some(runs) = &mut self.runs {
+            (runs.short.count, runs.long.count, runs.chunks.count) = (1, 1, 1);
+        }
     }
 
     /// Queues the upload of `batch`, whose pages in a group and a sequence `pages` gives.
@@ -123,6 +159,7 @@ impl Step {
         target: &Target,
         batch: &Batch,
         pages: impl Fn(usize, usize) -> &'a [u32],
+        states: &[StateRun],
     ) -> Result<()> {
         let (tokens, picks) = (batch.token_count(), batch.pick_count());
         assert!(tokens <= self.limits.tokens && picks <= self.limits.picks, "a batch is within the limits");
@@ -140,7 +177,7 @@ impl Step {
         } else {
             StepShape { tokens, picks, tasks, tiled: tasks < tokens, fused }
         };
-        self.load_as(queue, target, batch, pages, shape)
+        self.load_as(queue, target, batch, pages, states, shape)
     }
 
     /// The same with a given shape. Rows that the batch does not fill are padding, which touches no page.
@@ -150,6 +187,7 @@ impl Step {
         target: &Target,
         batch: &Batch,
         pages: impl Fn(usize, usize) -> &'a [u32],
+        states: &[StateRun],
         shape: StepShape,
     ) -> Result<()> {
         assert!(self.sampler.has_room(), "at most two steps are in flight, so the older staging is free");
@@ -164,6 +202,11 @@ impl Step {
         self.pick_rows_at = words.reserve::<i32>(shape.picks);
         self.picks_at = words.reserve::<arguments::Pick>(shape.picks);
         self.groups.iter_mut().for_each(|tables| tables.splits_at = words.reserve::<Split>(split(tables).capacity));
+        if let Some(runs) = &mut self.runs {
+            runs.short.count = shape.tasks.min(self.limits.sequences);
+            runs.short.at = words.reserve::<Run>(runs.short.count);
+            runs.write(&mut words, target, batch, states);
+        }
         for (group, tables) in self.groups.iter_mut().enumerate() {
             tables.write_rows(&mut words, shape.tokens, batch, |sequence| pages(group, sequence));
             tables.write_attention(&mut words, target, &split(tables), batch);

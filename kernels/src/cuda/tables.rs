@@ -40,7 +40,7 @@ impl<'a> Words<'a> {
         bytemuck::cast_slice_mut(&mut self.all[at..][..count * size_of::<T>() / 4])
     }
 
-    fn push<T: Pod>(&mut self, entries: &[T]) -> usize {
+    pub fn push<T: Pod>(&mut self, entries: &[T]) -> usize {
         let at = self.reserve::<T>(entries.len());
         self.table(at, entries.len()).copy_from_slice(entries);
         at

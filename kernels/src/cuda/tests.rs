@@ -54,8 +54,9 @@ fn every_kernel_compiles_for_every_card() {
         let mut seen = BTreeSet::new();
         kernels.retain(|kernel| {
             let text = kernel.to_string();
-            let essence =
-                |word: &&str| ["FORMAT=", "FP8_", "FUSED=", "HEAD_SIZE=512"].iter().any(|name| word.starts_with(name));
+            let essence = |word: &&str| {
+                ["FORMAT=", "FP8_", "FUSED=", "HEAD_SIZE=512", "GATED=1"].iter().any(|name| word.starts_with(name))
+            };
             seen.insert((kernel.name, text.split(' ').filter(essence).collect::<String>()))
         });
         let names: BTreeSet<_> = kernels.iter().map(|kernel| kernel.name).collect();

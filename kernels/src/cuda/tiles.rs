@@ -3,6 +3,7 @@
 use super::card::Card;
 use super::matrix::Shape;
 use super::sources::WGMMA_WIDTHS;
+use crate::quantize::SCALE_BLOCK;
 use crate::{Code, Heads, Options};
 
 /// The most tokens that the GEMV kernel takes.
@@ -15,6 +16,8 @@ const SPARED_SHARED_BYTES: usize = 27 << 10;
 const MOST_FIXED_SPLITS: usize = 8;
 /// Below this many multiplications, quantizing the inputs takes longer than the FP8 tensor cores save.
 const FP8_LEAST_PRODUCTS: usize = 1 << 30;
+
+const MOST_SCALED_TOKENS: usize = 192;
 
 /// The card, and what may be used of it.
 #[derive(Clone)]
@@ -143,17 +146,29 @@ impl Target {
         Gemv { tokens, tiles, split, depth, window_steps, shared_bytes }
     }
 
+    /// The rows that give every SM one tile, if the matrix has just a few more. Those take a launch of their own, split
+    /// finely, rather than a second wave that leaves most of the card idle.
+    pub fn whole_wave_rows(&self, shape: Shape, tokens: usize) -> Option<usize> {
+        let is_narrow = self.hopper && !self.deterministic && !self.uses_gemv(tokens) && tokens <= 64;
+        let waves = [128, 256].map(|height| height * self.sms);
+        waves.into_iter().find(|&rows| is_narrow && (rows + 1..=rows + rows / 16).contains(&shape.rows))
+    }
+
     /// The tile and split of K that a rough model of the card finds fastest. `summed_anyway` says that the result
     /// goes to a kernel that can add up splits at no cost of a launch.
     pub fn gemm(&self, shape: Shape, tokens: usize, summed_anyway: bool) -> Gemm {
         let tokens = tokens.next_multiple_of(TOKEN_GRAIN);
-        let per_row_fp8 = shape.format.code == Some(Code::Fp8) && shape.format.group.is_none();
+        let suits_fp8 = shape.format.code == Some(Code::Fp8) && matches!(shape.format.group, None | Some(SCALE_BLOCK));
         let fp8_input = self.fp8_activations
-            && per_row_fp8
+            && suits_fp8
             && tokens > 64
             && tokens * shape.rows * shape.columns >= FP8_LEAST_PRODUCTS;
         let widths: &[usize] = if self.hopper { &WGMMA_WIDTHS } else { &[64, 128] };
         let mut tiles: Vec<(usize, usize)> = widths.iter().map(|&width| (128, width)).collect();
+        if fp8_input && shape.format.group.is_some() {
+            // Each group's products need registers beside the sums.
+            tiles.retain(|&(_, width)| width <= MOST_SCALED_TOKENS);
+        }
         if self.hopper && shape.rows.is_multiple_of(256) {
             tiles.extend([(256, 32), (256, 64)]);
         }
@@ -216,8 +231,10 @@ impl Target {
             Some(_) => 128,
         };
         let input_bytes = gemm.tokens * stage_columns * if gemm.fp8_input { 1 } else { 2 };
-        let scale_bytes = shape.format.group.map_or(0, |group| 4 * gemm.rows * stage_columns.div_ceil(group));
-        let stage_bytes = input_bytes + gemm.rows * stage_columns * shape.format.bits() / 8 + scale_bytes + 16;
+        let scale_bytes = shape.format.group.map_or(0, |group| {
+            4 * (gemm.rows * stage_columns.div_ceil(group) + if gemm.fp8_input { gemm.tokens } else { 0 })
+        });
+        let stage_bytes = input_bytes + gemm.rows * stage_columns * shape.format.bits() / 8 + scale_bytes + 32;
         let fixed_bytes = 68 * gemm.rows;
         let budget = if narrow { self.streaming_bytes } else { self.shared_bytes };
         let stages = ((budget - fixed_bytes) / stage_bytes).min(6);

@@ -5,14 +5,15 @@ use std::borrow::Cow;
 use super::Cuda;
 use super::arguments::{PackArguments, Source};
 use super::buffers::PADDING;
+use super::compiler::Kernel;
 use super::driver::{Address, Allocation, Event, Pinned, Queue};
 use super::launcher::Launch;
 use super::matrix::{Format, Matrix, Segment, Shape};
 use crate::numerics::round_to_bf16;
 use crate::parallel::cores;
 use crate::profile::Cost;
-use crate::quantize::{GROUP_SIZES, Grouping, NO_COLUMN, Settled};
-use crate::{Activation, Code, Dense, Dtype, Part, Quant, Quantized, Result, Stacking, Values, Weights};
+use crate::quantize::{GROUP_SIZES, Grouping, NO_COLUMN, SCALE_BLOCK, Settled};
+use crate::{Activation, Code, Dense, Dtype, MatrixForm, Part, Quant, Quantized, Result, Stacking, Values, Weights};
 
 /// Weights pass through two pinned slabs of this size: one is filled while the other is copied.
 const SLAB_BYTES: usize = 32 << 20;
@@ -51,9 +52,10 @@ impl Place {
 }
 
 impl<'a> Incoming<'a> {
-    fn new(part: &'a Part) -> Self {
-        let (format, values) = Self::on_device(&part.weights).unwrap_or_else(|| {
-            let Settled::Quantized(codes) = part.weights.settle() else {
+    fn new(part: &'a Part, form: MatrixForm) -> Self {
+        let (format, values) = Self::on_device(&part.weights, form).unwrap_or_else(|| {
+            let in_blocks = part.weights.in_blocks(form).map(|codes| Settled::Quantized(Cow::Owned(codes)));
+            let Settled::Quantized(codes) = in_blocks.unwrap_or_else(|| part.weights.settle()) else {
                 unreachable!("bf16 is always packed on the device")
             };
             let grouping = codes.grouping();
@@ -65,13 +67,15 @@ impl<'a> Incoming<'a> {
         Self { format, values, rows: part.weights.rows(), bias: part.bias.as_deref(), place: Place::default() }
     }
 
-    /// Dense weights, unless they are to be cut within a chunk of int4.
-    fn on_device(weights: &'a Weights) -> Option<(Format, IncomingValues<'a>)> {
+    /// Dense weights, unless they are to be cut where no group size allows.
+    fn on_device(weights: &'a Weights, form: MatrixForm) -> Option<(Format, IncomingValues<'a>)> {
         let Weights::Dense(dense) = weights else { return None };
+        let size = |group: usize| {
+            GROUP_SIZES.into_iter().find(|size| group.is_multiple_of(*size) && dense.columns.start % size == 0)
+        };
         let group = match dense.quant {
-            Some(Quant::Int4 { group }) => {
-                Some(GROUP_SIZES.into_iter().find(|size| group % size == 0 && dense.columns.start % size == 0)?)
-            }
+            Some(Quant::Int4 { group }) => Some(size(group)?),
+            Some(Quant::Fp8) if form.fp8_blocks => Some(size(SCALE_BLOCK)?),
             _ => None,
         };
         Some((Format { code: dense.quant.map(Quant::code), group, fine_scales: false }, IncomingValues::Dense(dense)))
@@ -89,7 +93,7 @@ impl<'a> Incoming<'a> {
     }
 }
 
-/// `Kind` in `cuda/pack.cu`.
+/// `Kind` in `cuda/source.cuh`.
 enum Kind {
     StoredBf16,
     StoredF16,
@@ -138,17 +142,19 @@ impl Staging {
 }
 
 impl Cuda {
-    pub(super) fn build_matrix(&mut self, parts: &[Part], stacking: Stacking) -> Result<Matrix> {
+    pub(super) fn build_matrix(&mut self, parts: &[Part], form: MatrixForm) -> Result<Matrix> {
+        let stacking = form.stacking();
         let _range = nvtx::range!("load");
         let inputs = stacking.check(parts);
-        let mut parts: Vec<Incoming> = parts.iter().map(Incoming::new).collect();
+        let mut parts: Vec<Incoming> = parts.iter().map(|part| Incoming::new(part, form)).collect();
         let outputs =
             if stacking == Stacking::SwiGlu { parts[0].rows } else { parts.iter().map(|part| part.rows).sum() };
-        let segments = if parts.iter().all(|part| part.stacks_with(&parts[0])) {
+        let mut segments = if parts.iter().all(|part| part.stacks_with(&parts[0])) {
             vec![self.build_segment(&mut parts, stacking == Stacking::SwiGlu, inputs)?]
         } else {
             parts.chunks_mut(1).map(|part| self.build_segment(part, false, inputs)).collect::<Result<_>>()?
         };
+        segments.iter_mut().for_each(|segment| segment.activation = form.gate.unwrap_or_default());
         Ok(Matrix { segments, stacking, inputs, outputs })
     }
 
@@ -207,7 +213,7 @@ impl Cuda {
             shape,
             rows,
             interleaved,
-            activation: Activation::Silu,
+            activation: Activation::default(),
             order: order.transpose()?,
             codes: queue.allocate(shape.code_bytes())?,
             group_scales: format.group.map(|_| filled(shape.group_scale_bytes(), &group_scales)).transpose()?,
@@ -276,7 +282,9 @@ impl Cuda {
         row_bytes: usize,
         fill: impl Fn(usize, &mut [u8]) + Sync,
     ) -> Result<()> {
-        let slab_rows = SLAB_BYTES / row_bytes;
+        // Whole blocks of rows, if any fit, since a block may share a scale.
+        let slab_rows =
+            (SLAB_BYTES / row_bytes / SCALE_BLOCK * SCALE_BLOCK).max((SLAB_BYTES / row_bytes).min(SCALE_BLOCK));
         for first in (0..part.rows).step_by(slab_rows) {
             let (queue, rows) = (&self.launcher.queue, slab_rows.min(part.rows - first));
             let staging = match &mut self.staging {
@@ -290,16 +298,28 @@ impl Cuda {
         Ok(())
     }
 
-    fn pack(&mut self, source: Source, segment: &Segment, place: Place) -> Result<()> {
+    fn pack(&mut self, mut source: Source, segment: &Segment, place: Place) -> Result<()> {
+        if let Format { code: Some(Code::Fp8), group: Some(_), .. } = segment.shape.format
+            && source.kind != Kind::Codes as i32
+        {
+            let [across, down] = [source.width, source.rows].map(|size| (size as usize).div_ceil(SCALE_BLOCK));
+            source.block_scales = self.scratch.pieces.reserve(&self.launcher.queue, 4 * across * down)?.address;
+            let launch =
+                Launch { waits: false, ..Launch::new(Kernel::new("scale_blocks"), [across, down, 1], SCALE_BLOCK) };
+            // SAFETY: as below, and the scales were just sized.
+            unsafe { self.launcher.launch(launch, source, || Cost::moving("scale_blocks", 0)) }?;
+        }
         let kernel = Format { fine_scales: false, ..segment.shape.format }.kernel("pack");
         let launch = Launch { waits: false, ..Launch::new(kernel, [(source.rows as usize).div_ceil(8), 1, 1], 256) };
         let (first_row, gate_half) = (place.first_row as i32, place.gate_half.map_or(-1, |half| half as i32));
         // SAFETY: the source's rows were just sent to the staging buffer, or are made on the spot, and the segment
         // was sized for all the rows and columns of its parts.
         unsafe {
-            self.launcher.launch(launch, PackArguments { source, w: segment.argument(), first_row, gate_half }, || {
-                Cost::moving("pack", 0)
-            })
+            self.launcher.launch(
+                launch,
+                PackArguments { source, w: segment.whole().argument, first_row, gate_half },
+                || Cost::moving("pack", 0),
+            )
         }
     }
 }

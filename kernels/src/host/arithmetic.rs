@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::cache::{Cache, Place};
+use super::delta::Recurrence;
 use super::rows::{Rope, Rows};
 use crate::{Activation, Pick, Picked, Weights};
 
@@ -22,6 +23,7 @@ pub trait Arithmetic {
     /// Turns consecutive heads of `size`. The angle is rounded to f32, as it is in the models' training.
     fn rotate(rope: &Rope, heads: &mut [f32], size: usize, position: usize);
     fn attend(&mut self, queries: &mut (dyn Iterator<Item = Query> + Send));
+    fn recur(&mut self, heads: &mut (dyn Iterator<Item = Recurrence> + Send));
     fn pick(draw: Draw) -> Picked;
     /// Reads memory as fast as possible.
     fn read_all(&mut self, values: &[u64]);

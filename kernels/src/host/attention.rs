@@ -24,11 +24,15 @@ impl Layer<'_> {
         out: &mut Rows,
     ) {
         let heads = kv.heads();
-        let widths = (self.form.projected.width(heads), heads.query * heads.size);
+        let widths = (self.form.width(heads), heads.query * heads.size);
         assert_eq!((qkv.width, out.width), widths, "buffers fit the heads");
+        if self.form.gated {
+            qkv.iter_mut().for_each(|row| put_gates_first(&mut row[..2 * out.width], heads.size));
+        }
+        let first_query = if self.form.gated { out.width } else { 0 };
         let places = || step.places(self.form.group, self.index);
         for ((place, position), row) in places().zip(qkv.iter_mut()) {
-            let keys_and_values = self.prepare::<A>(heads, row, position);
+            let keys_and_values = self.prepare::<A>(heads, &mut row[first_query..], position);
             kv.store(place, position, &keys_and_values);
         }
 
@@ -36,12 +40,15 @@ impl Layer<'_> {
         let (cache, group_width, window) = (&*kv, out.width / heads.kv, self.window);
         let rows = places().zip(qkv.iter().zip(out.iter_mut()));
         arithmetic.attend(&mut rows.flat_map(|((place, position), (row, out))| {
-            let groups = row.chunks(group_width).zip(out.chunks_mut(group_width)).enumerate();
+            let groups = row[first_query..].chunks(group_width).zip(out.chunks_mut(group_width)).enumerate();
             groups.map(move |(kv_head, (heads, out))| {
                 let visible = window.map_or(0, |window| (position + 1).saturating_sub(window))..position + 1;
                 Query { cache, place, kv_head, visible, heads, out }
             })
         }));
+        for (out, row) in out.iter_mut().zip(qkv.iter()) {
+            out.iter_mut().zip(&row[..first_query]).for_each(|(out, gate)| *out /= 1.0 + (-gate).exp());
+        }
     }
 
     /// Makes a token's queries ready in place, and returns the keys and values that it adds to the cache, if any.
@@ -64,4 +71,11 @@ impl Layer<'_> {
         queries.iter_mut().for_each(|value| *value *= self.form.query_gain * (1.0 + growth));
         stored
     }
+}
+
+/// From queries and gates head by head, to all gates and then all queries.
+fn put_gates_first(heads: &mut [f32], size: usize) {
+    let sorted: Vec<f32> =
+        [1, 0].iter().flat_map(|&first| heads.chunks(size).skip(first).step_by(2)).flatten().copied().collect();
+    heads.copy_from_slice(&sorted);
 }

@@ -1,10 +1,11 @@
 //! The arithmetic of the CPU backend: threads and SIMD, summing in an order that no batch changes.
 
 use super::arithmetic::{Arithmetic, Draw, Query};
+use super::delta::Recurrence;
 use super::packed::{Packed, Product, TILE_ROWS};
 use super::rows::{Rope, Rows};
 use super::simd::{Isa, Kernel, LANES, dispatch, dots};
-use crate::{Activation, Picked, Pool, Weights};
+use crate::{Activation, DELTA_TAPS, Picked, Pool, Weights};
 
 /// The inputs that one pass over a matrix multiplies; they should stay in the L2 cache.
 const INPUT_BYTES_PER_PASS: usize = 256 << 10;
@@ -107,6 +108,10 @@ impl Arithmetic for Threaded {
         self.pool.for_each(queries, dispatch);
     }
 
+    fn recur(&mut self, heads: &mut (dyn Iterator<Item = Recurrence> + Send)) {
+        self.pool.for_each(heads, dispatch);
+    }
+
     fn read_all(&mut self, values: &[u64]) {
         self.pool.for_each(values.chunks(1 << 17), |chunk| {
             std::hint::black_box(chunk.iter().fold(0, |all, value| all ^ value));
@@ -148,6 +153,46 @@ impl Kernel for Query<'_> {
                     *sum += weight * value;
                 }
             }
+        }
+    }
+}
+
+impl Kernel for Recurrence<'_> {
+    #[inline(always)]
+    fn run(self, _: impl Isa) {
+        let Self { layer, head, rows, matrix, inputs, out } = self;
+        let (size, taps) = (layer.heads.size, layer.taps.as_chunks::<DELTA_TAPS>().0);
+        let sigmoid = |x: f32| 1.0 / (1.0 + (-x).exp());
+        let (mut mixed, mut written) = (vec![0.0; 3 * size], vec![0.0; size]);
+        for (row, out) in rows.zip(out.chunks_mut(size)) {
+            for ((channel, past), mixed) in layer.channels(head).zip(&mut *inputs).zip(&mut mixed) {
+                let (taps, now) = (taps[channel], layer.projected.row(row)[channel]);
+                let sum = taps[0] * past[0] + taps[1] * past[1] + taps[2] * past[2] + taps[3] * now;
+                (*past, *mixed) = ([past[1], past[2], now], sum * sigmoid(sum));
+            }
+            let [query, key, value] = [0, 1, 2].map(|part| &mixed[part * size..][..size]);
+            let inverse_length = |x: &[f32]| 1.0 / (x.iter().map(|x| x * x).sum::<f32>() + 1e-6).sqrt();
+            let (key_scale, query_scale) = (inverse_length(key), inverse_length(query) / (size as f32).sqrt());
+            let [rate, a, b] = layer.gates(row, head);
+            let (decay, beta) = ((-rate * (a.max(0.0) + (-a.abs()).exp().ln_1p())).exp(), sigmoid(b));
+
+            written.fill(0.0);
+            for (line, key) in matrix.chunks_exact(size).zip(key) {
+                written.iter_mut().zip(line).for_each(|(sum, state)| *sum += key * state);
+            }
+            written
+                .iter_mut()
+                .zip(value)
+                .for_each(|(sum, value)| *sum = beta * key_scale * (value - decay * key_scale * *sum));
+            for (line, (key, query)) in matrix.chunks_exact_mut(size).zip(key.iter().zip(query)) {
+                let query = query * query_scale;
+                for ((state, written), out) in line.iter_mut().zip(&written).zip(&mut *out) {
+                    *state = decay * *state + key * written;
+                    *out += query * *state;
+                }
+            }
+            Threaded::normalize(out, Some(&layer.norm.weights), layer.norm.epsilon);
+            out.iter_mut().zip(layer.z(row, head)).for_each(|(out, &z)| *out *= z * sigmoid(z));
         }
     }
 }

@@ -5,6 +5,7 @@ mod arithmetic;
 mod attention;
 mod cache;
 mod cpu;
+mod delta;
 pub(crate) mod machine;
 mod packed;
 mod reference;
@@ -24,8 +25,9 @@ use step::Step;
 
 use crate::profile::{Cost, Profile};
 use crate::{
-    Activation, Addend, Attention, AttentionForm, Backend, Batch, CacheGroup, Device, Exchange, Input, KernelTime,
-    KvShape, LayerInput, Limits, Mask, Memory, Output, Part, Picked, Result, Stacking, Token, Update, Work,
+    Activation, Addend, Attention, AttentionForm, Backend, Batch, CacheGroup, Delta, Device, Exchange, Input,
+    KernelTime, KvShape, LayerInput, Limits, Mask, MatrixForm, Memory, Output, Part, Picked, Result, Stacking, Token,
+    Update, Weights, Work,
 };
 
 /// The CPU backend. A token's result does not depend on its batch, nor on the number of threads.
@@ -142,18 +144,21 @@ impl<A: Arithmetic> Backend for Host<A> {
     }
 
     fn load_matrix(&mut self, parts: &[Part], stacking: Stacking) -> Result<Self::Matrix> {
-        let columns = stacking.check(parts);
+        self.load_matrix_as(parts, MatrixForm::of(stacking))
+    }
+
+    fn load_matrix_as(&mut self, parts: &[Part], form: MatrixForm) -> Result<Self::Matrix> {
+        let columns = form.stacking().check(parts);
         let load = |part: &Part| LoadedPart {
-            weights: A::load(&part.weights),
+            weights: A::load(part.weights.in_blocks(form).map(Weights::Quantized).as_ref().unwrap_or(&part.weights)),
             rows: part.weights.rows(),
             bias: part.bias.clone(),
         };
-        let gate = (stacking == Stacking::SwiGlu).then_some(Activation::Silu);
-        Ok(Matrix { parts: parts.iter().map(load).collect(), gate, columns })
+        Ok(Matrix { parts: parts.iter().map(load).collect(), gate: form.gate, columns })
     }
 
-    fn load_gated_matrix(&mut self, parts: &[Part], activation: Activation) -> Result<Self::Matrix> {
-        Ok(Matrix { gate: Some(activation), ..self.load_matrix(parts, Stacking::SwiGlu)? })
+    fn load_sums(&mut self, values: &[f32]) -> Result<Rows> {
+        Ok(Rows { width: values.len(), values: values.to_vec() })
     }
 
     fn matrix_bytes(matrix: &Self::Matrix) -> usize {
@@ -184,7 +189,7 @@ impl<A: Arithmetic> Backend for Host<A> {
         Ok(Step::default())
     }
 
-    fn new_grouped_step(&mut self, _limits: &Limits, windows: &[CacheGroup]) -> Result<Step> {
+    fn new_grouped_step(&mut self, _limits: &Limits, windows: &[CacheGroup], _recurrent: bool) -> Result<Step> {
         Ok(Step { windows: windows.to_vec(), ..Step::default() })
     }
 
@@ -291,6 +296,22 @@ impl<A: Arithmetic> Backend for Host<A> {
         attention::Layer { index, rope, qk_norm, window, form }.attend(&mut self.arithmetic, step, qkv, kv, out);
         let spans = step.work.batch.sequences.iter().map(|sequence| sequence.start..sequence.end());
         self.note(started, || Cost::attention("attention", spans, window, kv.heads(), kv.dtype()));
+        Ok(())
+    }
+
+    fn delta(
+        &mut self,
+        step: &Step,
+        projected: &Rows,
+        gates: &Rows,
+        layer: Delta<Self>,
+        states: &mut Rows,
+        out: &mut Rows,
+    ) -> Result<()> {
+        let (started, Delta { heads, taps, decays, norm }) = (Instant::now(), layer);
+        let layer = delta::Layer { heads, taps: &taps.values, decays: &decays.values, norm, projected, gates };
+        layer.run(&mut self.arithmetic, step, states, out);
+        self.note(started, || Cost::delta("delta", step.work.states.len(), out.count(), heads));
         Ok(())
     }
 

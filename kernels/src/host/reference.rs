@@ -4,10 +4,11 @@
 use std::f64::consts::PI;
 
 use super::arithmetic::{Arithmetic, Draw, Query};
+use super::delta::Recurrence;
 use super::rows::{Rope, Rows};
 use crate::numerics::{gumbel, noise_key};
 use crate::quantize::Settled;
-use crate::{Activation, Picked, Sampling, Weights};
+use crate::{Activation, DELTA_TAPS, Picked, Sampling, Weights};
 
 #[derive(Default)]
 pub struct Obvious;
@@ -113,6 +114,42 @@ impl Arithmetic for Obvious {
                     sums.iter_mut().zip(&cached).for_each(|(sum, &value)| *sum += weight * f64::from(value));
                 }
                 out.iter_mut().zip(sums).for_each(|(to, sum)| *to = sum as f32);
+            }
+        }
+    }
+
+    fn recur(&mut self, heads: &mut (dyn Iterator<Item = Recurrence> + Send)) {
+        for Recurrence { layer, head, rows, matrix, inputs, out } in heads {
+            let size = layer.heads.size;
+            for (row, out) in rows.zip(out.chunks_mut(size)) {
+                let mut mixed = Vec::new();
+                for (channel, past) in layer.channels(head).zip(&mut *inputs) {
+                    let window = [&past[..], &[layer.projected.row(row)[channel]]].concat();
+                    past.copy_from_slice(&window[1..]);
+                    let sum = dot(&window, &layer.taps[channel * DELTA_TAPS..][..DELTA_TAPS]);
+                    mixed.push(sum / (1.0 + (-sum).exp()));
+                }
+                let unit = |x: &[f64]| {
+                    let length = (x.iter().map(|x| x * x).sum::<f64>() + 1e-6).sqrt();
+                    x.iter().map(|x| x / length).collect::<Vec<_>>()
+                };
+                let (query, key) = (unit(&mixed[..size]), unit(&mixed[size..2 * size]));
+                let [rate, a, b] = layer.gates(row, head).map(f64::from);
+                let (decay, beta) = ((1.0 + a.exp()).powf(-rate), 1.0 / (1.0 + (-b).exp()));
+                for column in 0..size {
+                    let mut state: Vec<f64> = (0..size).map(|i| decay * f64::from(matrix[i * size + column])).collect();
+                    let along = |state: &[f64], x: &[f64]| state.iter().zip(x).map(|(s, x)| s * x).sum::<f64>();
+                    let update = beta * (mixed[2 * size + column] - along(&state, &key));
+                    for i in 0..size {
+                        state[i] += key[i] * update;
+                        matrix[i * size + column] = state[i] as f32;
+                    }
+                    out[column] = (along(&state, &query) / (size as f64).sqrt()) as f32;
+                }
+                Self::normalize(out, Some(&layer.norm.weights), layer.norm.epsilon);
+                let mut z = layer.z(row, head).to_vec();
+                Self::gate(Activation::Silu, &mut z, out);
+                out.copy_from_slice(&z);
             }
         }
     }

@@ -34,6 +34,17 @@ impl Rows {
         self.values.chunks_mut(self.width)
     }
 
+    /// Makes row `to` a copy of another, or zeros. Rows take memory only once they are reached.
+    pub(crate) fn copy_row(&mut self, from: Option<usize>, to: usize) {
+        let (width, reached) = (self.width, to.max(from.unwrap_or(0)) + 1);
+        self.values.resize(self.values.len().max(reached * width), 0.0);
+        match from {
+            Some(from) if from == to => {}
+            Some(from) => self.values.copy_within(from * width..(from + 1) * width, to * width),
+            None => self.values[to * width..][..width].fill(0.0),
+        }
+    }
+
     /// Copies `from` into the columns from `first_column` on, as far as they go.
     pub(crate) fn paste(&mut self, first_column: usize, from: &Rows) {
         for (to, from) in self.iter_mut().zip(from.iter()) {

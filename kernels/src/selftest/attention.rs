@@ -33,6 +33,7 @@ impl fmt::Display for Case {
         let norm = if self.qk_norm { ", QK-norm" } else { "" };
         write!(formatter, "attention {query}/{kv}x{size} {dtype:?} over {prompt} tokens{window}{norm}")?;
         match self.form.projected {
+            _ if self.form.gated => write!(formatter, ", gated"),
             Projected::KeysAndValues => Ok(()),
             Projected::KeysAsValues => write!(formatter, ", keys as values"),
             Projected::QueriesOnly => write!(formatter, ", shared keys"),
@@ -60,10 +61,15 @@ pub fn cases() -> Vec<Case> {
         case((12, 1, 128), KvDtype::Bf16, Some(500), true, 800),
         case((7, 1, 128), KvDtype::Fp8, None, false, 700),
         case((4, 2, 64), KvDtype::Fp8, Some(200), true, 400),
-        // The heads of Phi-3-mini, Phi-4-mini, and Gemma 4's two kinds of layer.
+        // The heads of Phi-3-mini, Phi-4-mini, Qwen3.5, and Gemma 4's two kinds of layer.
         Case { form: windowed, ..case((4, 4, 96), KvDtype::Bf16, Some(300), false, 500) },
         case((2, 2, 96), KvDtype::Fp8, None, false, 400),
         Case { rotated: 96, form: growing, ..case((6, 2, 128), KvDtype::Bf16, None, false, 400) },
+        Case {
+            rotated: 64,
+            form: AttentionForm { gated: true, ..AttentionForm::default() },
+            ..case((6, 1, 256), KvDtype::Bf16, None, true, 400)
+        },
         Case {
             form: normed(windowed, Projected::KeysAndValues),
             ..case((4, 2, 256), KvDtype::Bf16, Some(200), true, 500)
@@ -106,7 +112,7 @@ impl Case {
             drafts: false,
         };
         let windows = vec![CacheGroup::new(heads, self.window); self.form.group];
-        let mut step = backend.new_grouped_step(&limits, &windows)?;
+        let mut step = backend.new_grouped_step(&limits, &windows, false)?;
         let mut kv = backend.new_cache(KvShape { layers: 2, heads, dtype: self.dtype, pages })?;
         let half = self.rotated / 2;
         let frequencies: Vec<f32> = (0..half).map(|i| 1e4_f32.powf(-(i as f32) / half as f32)).collect();
@@ -118,7 +124,7 @@ impl Case {
         // A layer with only queries follows one that stores.
         let storing = AttentionForm { projected: Projected::KeysAndValues, ..self.form };
         let forms = [storing, self.form].into_iter().skip((self.form.projected != Projected::QueriesOnly).into());
-        let layers = forms.map(|form| Ok((form, backend.new_buffer(tokens, form.projected.width(heads))?)));
+        let layers = forms.map(|form| Ok((form, backend.new_buffer(tokens, form.width(heads))?)));
         let mut layers = layers.collect::<Result<Vec<_>>>()?;
         let mut out = backend.new_buffer(tokens, width)?;
 
@@ -149,7 +155,7 @@ impl Case {
             }
             backend.load_work(&mut step, &work)?;
             for (salt, (form, qkv)) in (0..).zip(&mut layers) {
-                let row = |seed: &u64| noise(seed ^ salt, form.projected.width(heads), 1.1);
+                let row = |seed: &u64| noise(seed ^ salt, form.width(heads), 1.1);
                 backend.write_buffer(qkv, &seeds.iter().flat_map(row).collect::<Vec<_>>())?;
                 backend.write_buffer(&mut out, &vec![f32::NAN; labels.len() * width])?;
                 let qk_norm = self.qk_norm.then_some((&norms[0], &norms[1]));

@@ -8,8 +8,8 @@ use super::{Block, noise, norm_weights};
 use crate::inspect::Inspect;
 use crate::numerics::{FP8_MAX, hash, narrow_to_fp8, random_weight, widen_fp8};
 use crate::{
-    Activation, Addend, Code, Dense, Dtype, Input, LayerInput, Output, Part, Quant, Quantized, Result, Stacking,
-    Update, Values, Weights,
+    Activation, Addend, Code, Dense, Dtype, Input, LayerInput, MatrixForm, Output, Part, Quant, Quantized, Result,
+    Stacking, Update, Values, Weights,
 };
 
 /// Tokens are drawn from this many different rows, so that the reference stays quick at any batch.
@@ -23,6 +23,8 @@ const REAL_TOKENS: &[usize] = &[1, 8, 64, 256, 2048];
 enum Kind {
     /// Made on the device.
     Random(Option<Quant>),
+    /// The same, in FP8 with a scale for each block.
+    Blocks,
     /// Columns cut out of wider rows, as a rank gets them.
     Cut(Dtype, Option<Quant>),
     /// Codes from a checkpoint, in groups of the given size.
@@ -79,6 +81,9 @@ pub fn cases(real_shapes: bool) -> Vec<Case> {
         case(Kind::Mixed, Role::Qkv, 330, 256, &[2, 33]),
         case(Kind::Mixed, Role::SwiGlu, 100, 256, &[2, 33]),
         case(Kind::Random(None), Role::GeGlu, 704, 1152, FEW_TOKENS),
+        // Just over a wave of an H100 or H200.
+        case(Kind::Random(int4(128)), Role::Qkv, 17_100, 256, &[33]),
+        case(Kind::Blocks, Role::SwiGlu, 2100, 2000, AWKWARD_TOKENS),
         case(Kind::Mixed, Role::GeGlu, 100, 256, &[2, 33]),
         case(Kind::Random(None), Role::NormedResidual, 1100, 640, FEW_TOKENS),
         case(Kind::Random(None), Role::CappedLogits, 1001, 128, &[2, 33]),
@@ -98,6 +103,9 @@ pub fn cases(real_shapes: bool) -> Vec<Case> {
             (&qwen_7b, &[int4(64)]),
             (&phi_mini, &[int8]),
         ];
+        for (role, outputs, inputs) in [(Role::Residual, 5120, 17408), (Role::SwiGlu, 17408, 5120)] {
+            cases.insert(0, case(Kind::Blocks, role, outputs, inputs, REAL_TOKENS));
+        }
         for (layer, quants) in models {
             for (&(role, outputs, inputs), &quant) in
                 layer.iter().flat_map(|shape| quants.iter().map(move |quant| (shape, quant)))
@@ -119,12 +127,16 @@ fn spread(distinct: &[f32], tokens: usize) -> Vec<f32> {
     (0..tokens).flat_map(|token| &distinct[row_of(token) * width..][..width]).copied().collect()
 }
 
-/// Rows that e4m3 holds exactly under a scale of their own, so that the FP8 tensor cores get no allowance.
-fn inputs(width: usize) -> Vec<f32> {
+/// Rows that e4m3 holds exactly under a scale for each 128 columns, or for all, so that the FP8 tensor cores get no
+/// allowance.
+fn inputs(width: usize, in_groups: bool) -> Vec<f32> {
     let mut values = noise(1, DISTINCT * width, 128.0);
     for (row, values) in values.chunks_mut(width).enumerate() {
-        values[row] = FP8_MAX;
-        values.iter_mut().for_each(|value| *value = widen_fp8(narrow_to_fp8(*value)) / (64 << (row % 3)) as f32);
+        values.iter_mut().skip(row).step_by(128).for_each(|value| *value = FP8_MAX);
+        for (column, value) in values.iter_mut().enumerate() {
+            let group = if in_groups { column / 128 } else { 0 };
+            *value = widen_fp8(narrow_to_fp8(*value)) / (64 << ((row + group) % 3)) as f32;
+        }
     }
     values
 }
@@ -180,6 +192,7 @@ impl Case {
             let seed = 10 + index as u64;
             let kind = match self.kind {
                 Kind::Mixed => [Kind::Shuffled, Kind::Random(None), Kind::Published(Code::Int8, columns)][index],
+                Kind::Blocks => Kind::Random(Some(Quant::Fp8)),
                 kind => kind,
             };
             let codes = |code, group_of: &dyn Fn(u32) -> u32| {
@@ -201,7 +214,7 @@ impl Case {
                     })
                 }
                 Kind::Published(code, size) => codes(code, &|column| column / size as u32),
-                Kind::Shuffled | Kind::Mixed => codes(Code::Int4, &|column| (hash(3, column.into()) % 5) as u32),
+                _ => codes(Code::Int4, &|column| (hash(3, column.into()) % 5) as u32),
             };
             Part {
                 weights,
@@ -209,10 +222,8 @@ impl Case {
             }
         };
         let parts: Vec<_> = heights.iter().enumerate().map(part).collect();
-        match self.role {
-            Role::GeGlu => backend.load_gated_matrix(&parts, Activation::GeluTanh),
-            _ => backend.load_matrix(&parts, stacking),
-        }
+        let gate = if self.role == Role::GeGlu { Some(Activation::GeluTanh) } else { MatrixForm::of(stacking).gate };
+        backend.load_matrix_as(&parts, MatrixForm::new(gate, matches!(self.kind, Kind::Blocks)))
     }
 
     pub fn run<B: Inspect>(&self, backend: &mut B, is_reference: bool) -> Result<Vec<Block>> {
@@ -226,7 +237,8 @@ impl Case {
         let (mut sums, mut read) = (backend.new_sums(most, width)?, backend.new_sums(most, 128)?);
         let mut all_inputs = [backend.new_sums(most, 2 * width)?, backend.new_sums(most, 2 * width)?];
         let mut stream = backend.new_stream(most, width)?;
-        let (distinct_x, distinct_start) = (inputs(self.inputs), noise(6, DISTINCT * width, 2.0));
+        let (distinct_x, distinct_start) =
+            (inputs(self.inputs, matches!(self.kind, Kind::Blocks)), noise(6, DISTINCT * width, 2.0));
 
         let mut compute = |x_values: &[f32], start: &[f32]| -> Result<Vec<(usize, Vec<f32>)>> {
             backend.write_buffer(&mut x, x_values)?;

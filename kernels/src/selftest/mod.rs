@@ -1,6 +1,7 @@
 //! Checks of every kernel against [`Reference`], through the calls that models make.
 
 mod attention;
+mod delta;
 mod linear;
 mod sampling;
 
@@ -39,6 +40,7 @@ pub(crate) struct Block {
 pub(crate) enum Case {
     Linear(linear::Case),
     Attention(attention::Case),
+    Delta(delta::Case),
     Sampling(sampling::Case),
 }
 
@@ -47,13 +49,18 @@ impl Case {
     pub(crate) fn all(real_shapes: bool) -> Vec<Self> {
         let linear = linear::cases(real_shapes).into_iter().map(Self::Linear);
         let attention = attention::cases().into_iter().map(Self::Attention);
-        linear.chain(attention).chain(sampling::cases().into_iter().map(Self::Sampling)).collect()
+        linear
+            .chain(attention)
+            .chain(delta::cases(real_shapes).into_iter().map(Self::Delta))
+            .chain(sampling::cases().into_iter().map(Self::Sampling))
+            .collect()
     }
 
     fn name(&self) -> String {
         match self {
             Self::Linear(case) => case.to_string(),
             Self::Attention(case) => case.to_string(),
+            Self::Delta(case) => case.to_string(),
             Self::Sampling(case) => case.to_string(),
         }
     }
@@ -63,6 +70,7 @@ impl Case {
         match self {
             Self::Linear(case) => case.run(backend, is_reference),
             Self::Attention(case) => case.run(backend),
+            Self::Delta(case) => case.run(backend),
             Self::Sampling(case) => case.run(backend),
         }
     }
@@ -75,7 +83,7 @@ impl Case {
     fn judge(&self, actual: &[Block], expected: &[Block], invariant: bool) -> Verdict {
         match self {
             Self::Linear(case) if invariant => case.check_invariance(actual)?,
-            Self::Attention(_) if invariant => attention::check_invariance(actual)?,
+            Self::Attention(_) | Self::Delta(_) if invariant => attention::check_invariance(actual)?,
             Self::Sampling(case) => return case.judge(actual, expected),
             _ => {}
         }
@@ -86,7 +94,7 @@ impl Case {
     pub(crate) fn suits(&self, path: Options) -> bool {
         match self {
             Self::Linear(case) => !path.deterministic || case.checks_invariance(),
-            Self::Attention(_) => true,
+            Self::Attention(_) | Self::Delta(_) => true,
             Self::Sampling(_) => !path.deterministic && !path.portable,
         }
     }

@@ -26,17 +26,14 @@ pub(crate) struct Attention<B: Backend> {
 /// The projections of the stream, then the output's.
 pub(super) fn parts(op: &spec::Attention, shard: Shard) -> Vec<Rectangle> {
     let [queries, keys] = shard.head_values(op.heads);
+    let rows = if op.form.gated { 2 * queries.start..2 * queries.end } else { queries.clone() };
     let stored = match &op.keys {
         Keys::Own { key, value } => vec![key, value],
         Keys::AsValues(key) => vec![key],
         Keys::Shared(_) => Vec::new(),
     };
     let stored = stored.into_iter().map(|linear| Rectangle::rows(linear, keys.clone()));
-    [Rectangle::rows(&op.query, queries.clone())]
-        .into_iter()
-        .chain(stored)
-        .chain([shard.columns(&op.out, queries)])
-        .collect()
+    [Rectangle::rows(&op.query, rows)].into_iter().chain(stored).chain([shard.columns(&op.out, queries)]).collect()
 }
 
 impl<B: Backend> Attention<B> {
@@ -70,8 +67,7 @@ impl<B: Backend> Attention<B> {
             }
             None => None,
         };
-        let buffers =
-            [needs.buffer("qkv", form.projected.width(heads)), needs.buffer("attended", heads.query * heads.size)];
+        let buffers = [needs.buffer("qkv", form.width(heads)), needs.buffer("attended", heads.query * heads.size)];
         Ok(Self {
             qkv,
             qk_norm,

@@ -1,6 +1,7 @@
 //! A file for each kind of block: the parts that a rank holds of it, their loading, its buffers, and its forward pass.
 
 mod attention;
+mod delta;
 mod layer_input;
 mod mlp;
 mod pass;
@@ -8,6 +9,7 @@ mod pass;
 use warpline_kernels::{self as kernels, Backend, Update};
 
 use self::attention::Attention;
+use self::delta::Delta;
 use self::layer_input::LayerInput;
 pub(crate) use self::layer_input::LayerInputs;
 use self::mlp::Mlp;
@@ -28,6 +30,7 @@ pub(crate) struct Block<B: Backend> {
 
 enum Op<B: Backend> {
     Attention(Attention<B>),
+    Delta(Delta<B>),
     Mlp(Mlp<B>),
     LayerInput(LayerInput<B>),
 }
@@ -36,6 +39,7 @@ enum Op<B: Backend> {
 pub(crate) fn parts(spec: &Spec, shard: Shard) -> impl Iterator<Item = Rectangle> {
     let of_blocks = spec.blocks.iter().flat_map(move |block| match &block.op {
         spec::Op::Attention(op) => attention::parts(op, shard),
+        spec::Op::Delta(op) => delta::parts(op, shard),
         spec::Op::Mlp(op) => mlp::parts(op, shard),
         spec::Op::LayerInput(op) => layer_input::parts(op),
     });
@@ -47,6 +51,7 @@ impl<B: Backend> Block<B> {
         let update = Update::adding(self.post.as_ref(), self.scale, self.next.as_ref());
         match &self.op {
             Op::Attention(op) => op.forward(pass, update),
+            Op::Delta(op) => op.forward(pass, update),
             Op::Mlp(op) => op.forward(pass, update),
             Op::LayerInput(op) => op.forward(pass, update),
         }
@@ -64,11 +69,15 @@ impl<B: Backend> Block<B> {
         Ok(Self {
             op: match &block.op {
                 spec::Op::Attention(op) => Op::Attention(Attention::load(loader, needs, op, place())?),
+                spec::Op::Delta(op) => Op::Delta(Delta::load(loader, needs, op)?),
                 spec::Op::Mlp(op) => Op::Mlp(Mlp::load(loader, needs, op)?),
                 spec::Op::LayerInput(op) => Op::LayerInput(LayerInput::load(loader, needs, op)?),
             },
             post: block.post.as_ref().map(|norm| loader.norm(norm)).transpose()?,
-            scale: block.scale.as_ref().map_or(Ok(1.0), |name| loader.source.vector(name, 1, 1.0).map(|one| one[0]))?,
+            scale: block
+                .scale
+                .as_ref()
+                .map_or(Ok(1.0), |name| loader.source.vector(name, &[1], 1.0).map(|one| one[0]))?,
             next: next.map(|norm| loader.norm(norm)).transpose()?,
         })
     }

@@ -9,6 +9,8 @@ use warpline_kernels::{Addend, Backend, Result, Update};
 pub(crate) struct Needs {
     buffers: Vec<(&'static str, usize)>,
     sums: Vec<(&'static str, usize)>,
+    /// The width of each recurrent layer's state.
+    pub states: Vec<usize>,
 }
 
 fn place(needs: &mut Vec<(&'static str, usize)>, need: (&'static str, usize)) -> usize {
@@ -28,6 +30,12 @@ impl Needs {
         place(&mut self.sums, (role, width))
     }
 
+    /// Its place in [`Pass::states`], which it shares with none.
+    pub fn state(&mut self, width: usize) -> usize {
+        self.states.push(width);
+        self.states.len() - 1
+    }
+
     pub fn new_buffers<B: Backend>(&self, b: &mut B, tokens: usize) -> Result<Vec<B::Buffer>> {
         self.buffers.iter().map(|&(_, width)| b.new_buffer(tokens, width)).collect()
     }
@@ -42,6 +50,8 @@ pub(crate) struct Pass<'a, B: Backend> {
     pub step: &'a B::Step,
     /// One for each cache group.
     pub caches: &'a mut [B::Kv],
+    /// One for each recurrent layer, with a row for each slot.
+    pub states: &'a mut [B::Sums],
     pub ropes: &'a [B::Rope],
     pub stream: &'a mut B::Stream,
     /// This rank's share of an update of the stream.

@@ -66,6 +66,11 @@ impl Model {
         &self.settings.eos_token_ids
     }
 
+    /// Whether some layers keep a state that cannot be cut back to an earlier token.
+    pub fn is_recurrent(&self) -> bool {
+        self.settings.spec.deltas().next().is_some()
+    }
+
     /// The scheme in which the checkpoint was published (`awq`, `gptq`, `compressed-tensors` or `fp8`), if any.
     pub fn quant_method(&self) -> Option<&'static str> {
         self.settings.format.as_ref().map(Format::name)
@@ -74,7 +79,7 @@ impl Model {
     /// The heads that each of `ranks` ranks has in its first cache group, or why the model cannot be split that way.
     pub fn split(&self, ranks: usize) -> Result<Heads> {
         let spec = &self.settings.spec;
-        let heads: Vec<_> = spec.attentions().map(|op| op.heads).collect();
+        let heads: Vec<_> = spec.attentions().map(|op| op.heads).chain(spec.deltas().map(|op| op.heads)).collect();
         let narrowest = spec.mlps().map(|op| op.gate.rows.len()).min().unwrap_or(usize::MAX);
         shard::check_split(ranks, &heads, narrowest, spec.vocabulary)?;
         Ok(layout::first_heads(spec, Shard { rank: 0, ranks }))

@@ -10,7 +10,7 @@ use crate::spec::{Attention, Block, Keys, Linear, Mlp, Norm, Op, Rope, Spec};
 
 // Far beyond any real model, and small enough that no product of dimensions overflows.
 pub(super) const MAX_WIDTH: usize = 1 << 22;
-const MAX_HEADS: usize = 1 << 12;
+pub(super) const MAX_HEADS: usize = 1 << 12;
 const MAX_HEAD_SIZE: usize = 1 << 10;
 const MAX_LAYERS: usize = 1 << 10;
 

@@ -7,6 +7,7 @@ mod llama;
 mod mistral;
 mod phi3;
 mod qwen;
+mod qwen3_5;
 mod rope;
 pub(crate) mod shapes;
 mod smollm3;
@@ -31,6 +32,7 @@ const FAMILIES: &[Family] = &[
     mistral::MINISTRAL3,
     qwen::QWEN2,
     qwen::QWEN3,
+    qwen3_5::QWEN3_5,
     gemma3::GEMMA3,
     gemma4::GEMMA4,
     gemma4::GEMMA4_UNIFIED,
@@ -38,28 +40,33 @@ const FAMILIES: &[Family] = &[
     smollm3::SMOLLM3,
 ];
 
-/// The types of multimodal models, each with that of its text model where `text_config` names none.
-const WRAPPERS: &[(&str, &str)] = &[
-    ("gemma3", "gemma3_text"),
-    ("gemma4", "gemma4_text"),
-    ("gemma4_unified", "gemma4_unified_text"),
-    ("mistral3", "mistral"),
+/// A multimodal model, with what its config implies if it is silent.
+struct Wrapper {
+    model_type: &'static str,
+    text_type: &'static str,
+    tied_head: bool,
+}
+
+const WRAPPERS: &[Wrapper] = &[
+    Wrapper { model_type: "gemma3", text_type: "gemma3_text", tied_head: true },
+    Wrapper { model_type: "gemma4", text_type: "gemma4_text", tied_head: true },
+    Wrapper { model_type: "gemma4_unified", text_type: "gemma4_unified_text", tied_head: true },
+    Wrapper { model_type: "mistral3", text_type: "mistral", tied_head: true },
+    Wrapper { model_type: "qwen3_5", text_type: "qwen3_5_text", tied_head: false },
 ];
 
 /// A config's text model.
 pub(crate) struct Found<'a> {
     pub family: &'static Family,
     pub text: Fields<'a>,
-    wrapper: Option<Fields<'a>>,
+    /// What a wrapper says, which counts in place of what the text model does.
+    tied_head: Option<bool>,
 }
 
 impl Found<'_> {
     pub fn spec(&self) -> Result<Spec> {
-        let mut spec = (self.family.spec)(&self.text.clone().with_defaults(&(self.family.defaults)()))?;
-        if let Some(wrapper) = &self.wrapper {
-            spec.tied_head = wrapper.flag("tie_word_embeddings")?.unwrap_or(true);
-        }
-        Ok(spec)
+        let spec = (self.family.spec)(&self.text.clone().with_defaults(&(self.family.defaults)()))?;
+        Ok(Spec { tied_head: self.tied_head.unwrap_or(spec.tied_head), ..spec })
     }
 }
 
@@ -72,21 +79,22 @@ fn family(name: &str) -> Option<&'static Family> {
     FAMILIES.iter().find(|family| family.model_types.iter().any(|model_type| is_named(model_type, name)))
 }
 
-fn wrapper(name: &str) -> Option<(&'static str, &'static str)> {
-    WRAPPERS.iter().copied().find(|(model_type, _)| is_named(model_type, name))
+fn wrapper(name: &str) -> Option<&'static Wrapper> {
+    WRAPPERS.iter().find(|wrapper| is_named(wrapper.model_type, name))
 }
 
 /// The type that goes with a class, if it is a language model that we run.
 fn type_of_class(class: &str) -> Option<&'static str> {
     let Some(name) = class.strip_suffix("ForCausalLM") else {
-        return Some(wrapper(class.strip_suffix("ForConditionalGeneration")?)?.0);
+        return Some(wrapper(class.strip_suffix("ForConditionalGeneration")?)?.model_type);
     };
     Some(family(name).or_else(|| family(&format!("{name}_text")))?.model_types[0])
 }
 
 /// `model_type` decides. `architectures` must name a language model too: a classifier shares the type.
 pub(crate) fn find<'a>(config: &Fields<'a>) -> Result<Found<'a>> {
-    let types = FAMILIES.iter().map(|family| family.model_types[0]).chain(WRAPPERS.iter().map(|wrapper| wrapper.0));
+    let types =
+        FAMILIES.iter().map(|family| family.model_types[0]).chain(WRAPPERS.iter().map(|wrapper| wrapper.model_type));
     let supported =
         format!("the supported models are language models of type {}", types.collect::<Vec<_>>().join(", "));
     let classes = config.typed("architectures", "a list", Value::as_array)?.map_or(&[][..], Vec::as_slice);
@@ -97,13 +105,14 @@ pub(crate) fn find<'a>(config: &Fields<'a>) -> Result<Found<'a>> {
         return Err(config.refuse("architectures", format!("{of_type}{supported}")));
     }
     let name = model_type.or(by_class).unwrap_or_default();
-    let (name, text, wrapper) = match wrapper(name) {
+    let (name, text, tied_head) = match wrapper(name) {
         None => (name, config.clone(), None),
-        Some((outer, usual)) => {
+        Some(&Wrapper { model_type: outer, text_type, tied_head }) => {
             let missing = || config.refuse("text_config", format!("a model of type {outer} keeps its settings there"));
             let text = config.object("text_config")?.ok_or_else(missing)?;
-            (text.text("model_type")?.unwrap_or(usual), text, Some(config.clone()))
+            let tied_head = config.flag("tie_word_embeddings")?.unwrap_or(tied_head);
+            (text.text("model_type")?.unwrap_or(text_type), text, Some(tied_head))
         }
     };
-    Ok(Found { family: family(name).ok_or_else(|| text.refuse("model_type", supported))?, text, wrapper })
+    Ok(Found { family: family(name).ok_or_else(|| text.refuse("model_type", supported))?, text, tied_head })
 }

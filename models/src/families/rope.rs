@@ -50,7 +50,12 @@ impl<'a> Keys<'a> {
         self.scaled(positions, head_size)
     }
 
-    /// For a family that turns a head's first values, and may have lists of factors for short and long contexts.
+    /// For a family that turns a head's first values.
+    pub fn part_of_head(&self, positions: usize, head_size: usize) -> Result<Rope> {
+        self.scaled(positions, self.rotated(head_size)?)
+    }
+
+    /// The same for one that may have lists of factors for short and long contexts.
     pub fn longrope(&self, positions: usize, head_size: usize) -> Result<Rope> {
         let rotated = self.rotated(head_size)?;
         let (Some(own), Some("longrope" | "su" | "yarn")) = (&self.own, self.kind()?) else {

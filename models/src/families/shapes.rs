@@ -56,12 +56,21 @@ fn shapes() -> Vec<(&'static str, Value)> {
             "attention_k_eq_v": true, "num_global_key_value_heads": global_kv_heads, "final_logit_softcapping": 30,
         })
     };
+    let qwen3_5 = |value_heads: usize, tied| {
+        let mut rest = plain(262_144, 1e7, 1e-6, tied);
+        rest["linear_num_value_heads"] = value_heads.into();
+        rest
+    };
     let gemma4_e = json!({"num_kv_shared_layers": 18, "final_logit_softcapping": 30});
     vec![
         ("smollm2-135m", shape("llama", [30, 576, 1536, 9, 3, 64, 49_152], plain(8192, 1e5, 1e-5, true))),
         ("qwen3-0.6b", shape("qwen3", [28, 1024, 3072, 16, 8, 128, 151_936], plain(40_960, 1e6, 1e-6, true))),
         ("qwen3-4b", shape("qwen3", [36, 2560, 9728, 32, 8, 128, 151_936], plain(40_960, 1e6, 1e-6, true))),
         ("qwen3-32b", shape("qwen3", [64, 5120, 25_600, 64, 8, 128, 151_936], plain(40_960, 1e6, 1e-6, false))),
+        ("qwen3.5-0.8b", shape("qwen3_5_text", [24, 1024, 3584, 8, 2, 256, 248_320], qwen3_5(16, true))),
+        ("qwen3.5-4b", shape("qwen3_5_text", [32, 2560, 9216, 16, 4, 256, 248_320], qwen3_5(32, true))),
+        ("qwen3.5-9b", shape("qwen3_5_text", [32, 4096, 12_288, 16, 4, 256, 248_320], qwen3_5(32, false))),
+        ("qwen3.8-27b", shape("qwen3_5_text", [64, 5120, 17_408, 24, 4, 256, 248_320], qwen3_5(48, false))),
         ("qwen2.5-7b", shape("qwen2", [28, 3584, 18_944, 28, 4, 128, 152_064], plain(32_768, 1e6, 1e-6, false))),
         ("llama-3.2-1b", shape("llama", [16, 2048, 8192, 32, 8, 64, 128_256], llama3(32.0, true))),
         ("llama-3.1-8b", shape("llama", [32, 4096, 14_336, 32, 8, 128, 128_256], llama3(8.0, false))),

@@ -54,10 +54,10 @@ impl Source {
     }
 
     /// A small tensor, by its whole name. A random one has its values around `centre`.
-    pub fn vector(&self, name: &str, length: usize, centre: f32) -> Result<Vec<f32>> {
+    pub fn vector(&self, name: &str, shape: &[usize], centre: f32) -> Result<Vec<f32>> {
         match self.tensors() {
-            Some(tensors) => tensors.get(name)?.shaped(&[length])?.floats(),
-            None => Ok(random::vector(name, length, centre)),
+            Some(tensors) => tensors.get(name)?.shaped(shape)?.floats(),
+            None => Ok(random::vector(name, shape.iter().product(), centre)),
         }
     }
 

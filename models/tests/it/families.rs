@@ -15,7 +15,7 @@ use crate::support::*;
 struct Removal {
     set: BTreeMap<String, Value>,
     remove: Vec<String>,
-    /// The value to fill each of these bf16 tensors with.
+    /// The value to fill each of these tensors with.
     fill: BTreeMap<String, f32>,
 }
 
@@ -34,8 +34,10 @@ impl Removal {
         });
         folder.tensors(|tensors| {
             for (name, value) in self.fill {
-                let bytes = &mut tensors.get_mut(&name).unwrap().bytes;
-                *bytes = value.to_le_bytes()[2..].repeat(bytes.len() / 2);
+                // A bf16 is the upper half of an f32.
+                let Tensor { dtype, bytes, .. } = tensors.get_mut(&name).unwrap();
+                let size = dtype.bitsize() / 8;
+                *bytes = value.to_le_bytes()[4 - size..].repeat(bytes.len() / size);
             }
         })
     }
@@ -65,12 +67,12 @@ fn longrope_takes_its_short_list_within_the_original_length() {
 
 #[test]
 fn every_quantization_applies_to_every_family_alike_on_any_ranks() {
-    for name in ["gemma3", "gemma4", "gemma4-e", "phi3"] {
+    for name in ["gemma3", "gemma4", "gemma4-e", "phi3", "qwen3_5"] {
         let folder = Folder::of(name);
         let plain = folder.logprobs(1, Quantize::default());
-        for scheme in [Scheme::Int8, Scheme::Fp8, Scheme::Int4] {
+        for (scheme, group_size) in [(Scheme::Int8, None), (Scheme::Fp8, None), (Scheme::Int4, Some(32))] {
             let [whole, split] =
-                [1, 2].map(|ranks| folder.logprobs(ranks, Quantize { scheme: Some(scheme), group_size: None }));
+                [1, 2].map(|ranks| folder.logprobs(ranks, Quantize { scheme: Some(scheme), group_size }));
             let (rounding, splitting) = (mean_difference(&plain, &whole), mean_difference(&whole, &split));
             assert!(splitting < rounding / 2.0 && rounding < 1.0, "{name}, {scheme}: {splitting} against {rounding}");
         }
@@ -138,6 +140,10 @@ fn other_mathematics_is_refused_by_name() {
         ("ministral3", text(json!({"model_type": "mistral4"})), "`text_config.model_type` is \"mistral4\""),
         ("phi4", json!({"rope_scaling": {"long_factor": [1, 2]}}), "a list of 48 positive numbers"),
         ("phi4", json!({"partial_rotary_factor": 2}), "`partial_rotary_factor` is 2"),
+        ("qwen3_5-text", json!({"linear_conv_kernel_dim": 3}), "`linear_conv_kernel_dim` is 3"),
+        ("qwen3_5-text", json!({"linear_value_head_dim": 64}), "`linear_value_head_dim` is 64"),
+        ("qwen3_5-text", json!({"layer_types": null, "full_attention_interval": 9}), "full attention"),
+        ("qwen3_5-text", json!({"model_type": "qwen3_5_moe_text"}), "qwen3_5_moe_text"),
         ("smollm3", json!({"no_rope_layers": [1]}), "no_rope_layers"),
     ] {
         Folder::of(name).config(change).assert_refused(&["config.json", words]);

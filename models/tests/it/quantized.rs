@@ -22,6 +22,27 @@ fn ranks_round_weights_as_one_rank_does() {
 }
 
 #[test]
+fn fp8_in_blocks_leaves_weights_that_lie_on_its_grid_as_they_are() {
+    // Every block gets its own power of two, and reaches e4m3's largest value; no row but the first of a block does.
+    let on_grid = |tensors: &mut std::collections::BTreeMap<String, Tensor>| {
+        for (_, tensor) in tensors.iter_mut().filter(|(name, _)| name.ends_with("_proj.weight")) {
+            let width = tensor.shape[1];
+            for (index, value) in tensor.bytes.as_chunks_mut().0.iter_mut().enumerate() {
+                let (row, column) = (index / width, index % width);
+                let code = if row % 128 + column % 128 == 0 { 448.0 } else { f32::from(value[0] % 13) * 16.0 - 96.0 };
+                let weight = code / (1024 << ((row / 128 + column / 128) % 2)) as f32;
+                *value = [weight.to_le_bytes()[2], weight.to_le_bytes()[3]];
+            }
+        }
+    };
+    let folder = Folder::of("llama").tensors(on_grid);
+    let plain = folder.logprobs(1, Quantize::default());
+    let [blocks, rows] =
+        [Some(128), None].map(|size| mean_difference(&plain, &folder.logprobs(1, quantize(Scheme::Fp8, size))));
+    assert!(blocks < 1e-3 && rows > 0.01, "{blocks} against {rows}");
+}
+
+#[test]
 fn options_that_cannot_apply_are_refused() {
     let load = |name, quantize| Folder::of(name).load(Shard::WHOLE, quantize);
     assert_says(load("awq", quantize(Scheme::Int8, None)), &["--quant int8", "awq"]);

@@ -12,14 +12,14 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tempfile::TempDir;
 use warpline_kernels::{
-    Batch, Cpu, Exchange, KvDtype, Limits, PAGE_TOKENS, Pick, Picked, Sampling, Sequence, Token, Work,
+    Batch, Cpu, Exchange, KvDtype, Limits, PAGE_TOKENS, Pick, Picked, Sampling, Sequence, StateRun, Token, Work,
 };
 use warpline_models::{Checkpoint, Model, NoProgress, Program, Quantize, Result, Shard, Tokenizer};
 
 pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 pub const PLAIN: [&str; 6] = ["llama", "llama3", "llama-bias", "mistral", "qwen2", "qwen3"];
 /// The families that a `Checkpoint` cannot describe. Each has a `without.json`.
-pub const VARIED: [&str; 11] = [
+pub const VARIED: [&str; 14] = [
     "gemma3-text",
     "gemma3",
     "gemma4",
@@ -31,6 +31,9 @@ pub const VARIED: [&str; 11] = [
     "phi3-awq",
     "phi3-gptq",
     "phi4",
+    "qwen3_5",
+    "qwen3_5-text",
+    "qwen3_5-fp8",
 ];
 pub const QUANTIZED: [&str; 8] =
     ["awq", "gptq", "gptq-v2", "w4a16", "w4a16-asym", "fp8-tensor", "fp8-channel", "fp8-block"];
@@ -205,10 +208,11 @@ fn run_rank(model: &Model, shard: Shard, quantize: Quantize, peers: Peers, batch
         b.join(Box::new(peers));
     }
     let mut program = load(b, model, shard, quantize, batch).unwrap();
-    program.allocate(b, &vec![pages; program.groups().len()]).unwrap();
+    program.allocate(b, &vec![pages; program.groups().len()], batch.sequences.len()).unwrap();
     let mut work = Work::from(batch.clone());
     work.windows =
         vec![batch.sequences.iter().map(|sequence| sequence.pages.clone()).collect(); program.groups().len() - 1];
+    work.states = (0..batch.sequences.len() as u32).map(|slot| StateRun::new(None, slot)).collect();
     program.forward(b, &work).unwrap();
     program.sample(b, &[]).unwrap();
     program.collect(b).unwrap()

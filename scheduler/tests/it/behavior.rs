@@ -134,7 +134,7 @@ fn pages_of_a_cancelled_request_return_after_its_step() {
 
 /// A cache whose second group has a window of 33 tokens, which spans three pages.
 fn windowed(window_pages: usize) -> Simulation {
-    Simulation::with_windows(Limits { pages: 64, ..ROOMY }, &[Window::new(33, window_pages)])
+    Simulation::with_groups(Limits { pages: 64, ..ROOMY }, &[Window::new(33, window_pages)], 0)
 }
 
 #[test]
@@ -163,4 +163,45 @@ fn a_hit_needs_the_whole_window_before_it() {
     assert_eq!(cached_tokens(&mut simulation, prompt(0..200, 1)), 0);
     assert_eq!(cached_tokens(&mut simulation, prompt(0..200, 1)), 192);
     assert_eq!(cached_tokens(&mut simulation, prompt(0..190, 1)), 0);
+}
+
+fn recurrent(pages: usize) -> Simulation {
+    Simulation::with_groups(Limits { pages, ..ROOMY }, &[], 16)
+}
+
+#[test]
+fn a_next_turn_finds_a_state_whether_it_keeps_the_reply_or_rewrites_its_header() {
+    let mut simulation = recurrent(64);
+    assert_eq!(cached_tokens(&mut simulation, prompt(0..99, 60)), 0);
+    let kept = simulation.requests[0].truth.iter().copied().chain(500..520);
+    let kept = Prompt { tokens: kept.collect(), max_tokens: 1, ..Prompt::default() };
+    assert_eq!(cached_tokens(&mut simulation, kept), 144);
+    let rewritten = Prompt { tokens: (0..92).chain(600..650).collect(), max_tokens: 1, ..Prompt::default() };
+    assert_eq!(cached_tokens(&mut simulation, rewritten), 80);
+}
+
+#[test]
+fn a_shared_beginning_gets_a_state_once_two_prompts_have_parted() {
+    let mut simulation = recurrent(64);
+    let chat = |own: u32| Prompt { tokens: (0..70).chain(own..own + 60).collect(), max_tokens: 1, ..Prompt::default() };
+    assert_eq!([100, 200, 300].map(|own| cached_tokens(&mut simulation, chat(own))), [0, 0, 64]);
+}
+
+#[test]
+fn replies_to_one_prompt_wait_a_step_for_its_state() {
+    let mut simulation = recurrent(64);
+    let replies = [(); 3].map(|()| simulation.add(prompt(0..40, 5)));
+    simulation.finish();
+    assert_eq!(replies.map(|index| simulation.requests[index].cached_tokens.unwrap()), [0, 32, 32]);
+}
+
+#[test]
+fn a_preempted_sequence_resumes_from_its_latest_state() {
+    // The older ends just after the cache runs out, and takes only the younger's last page.
+    let mut simulation = recurrent(9);
+    simulation.add(prompt(0..20, 50));
+    simulation.add(prompt(100..125, 70));
+    simulation.finish();
+    assert_eq!(simulation.scheduler.preemptions(), 1);
+    assert!(simulation.tokens_run < 69 + 94 + 16, "{}", simulation.tokens_run);
 }

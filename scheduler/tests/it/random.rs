@@ -39,7 +39,7 @@ fn draft(simulation: &mut Simulation, rng: &mut StdRng) {
     drafts.into_iter().for_each(|(id, draft)| simulation.scheduler.propose(id, draft));
 }
 
-fn run(seed: u64, windows: usize) -> Simulation {
+fn run(seed: u64, windows: usize, recurrent: bool) -> Simulation {
     let rng = &mut StdRng::seed_from_u64(seed);
     let limits = Limits {
         pages: rng.random_range(1..20),
@@ -52,7 +52,8 @@ fn run(seed: u64, windows: usize) -> Simulation {
         let tokens = rng.random_range(1..50);
         Window::new(tokens, Window::pages_seen(tokens) + rng.random_range(0..12))
     };
-    let mut simulation = Simulation::with_windows(limits, &(0..windows).map(&mut window).collect::<Vec<_>>());
+    let windows: Vec<_> = (0..windows).map(&mut window).collect();
+    let mut simulation = Simulation::with_groups(limits, &windows, if recurrent { rng.random_range(2..14) } else { 0 });
     for _ in 0..150 {
         while rng.random_bool(0.1) {
             arrive(&mut simulation, limits.pages * PAGE_TOKENS, rng);
@@ -64,7 +65,7 @@ fn run(seed: u64, windows: usize) -> Simulation {
             let is_paused = simulation.requests[index].paused;
             simulation.set_paused(index, rng.random_bool(if is_paused { 0.6 } else { 0.05 }));
         }
-        if rng.random_bool(0.2) {
+        if rng.random_bool(0.2) && !recurrent {
             draft(&mut simulation, rng);
         }
         simulation.step();
@@ -75,24 +76,33 @@ fn run(seed: u64, windows: usize) -> Simulation {
 
 #[test]
 fn every_request_ends_with_its_own_tokens_and_every_page_is_accounted_for() {
-    check(0);
+    check(0, false);
 }
 
 #[test]
 fn the_same_holds_beside_windows() {
-    check(1);
-    check(2);
+    check(2, false);
 }
 
-fn check(windows: usize) {
+#[test]
+fn the_same_holds_with_recurrent_state() {
+    check(0, true);
+    check(1, true);
+}
+
+fn check(windows: usize, recurrent: bool) {
     let mut seen = [0; 4];
     for seed in 0..300 {
         println!("seed {seed}");
-        let simulation = run(seed, windows);
+        let simulation = run(seed, windows, recurrent);
         seen[0] += simulation.scheduler.preemptions() as usize;
         seen[1] += simulation.drafts_accepted;
         seen[2] += simulation.ended_in_flight;
         seen[3] += simulation.requests.iter().filter(|request| request.cached_tokens > Some(0)).count();
     }
-    assert!(seen.iter().all(|&count| count > 100), "the runs reach the hard cases: {seen:?}");
+    let [preemptions, drafts, ended, hits] = seen;
+    assert!(
+        preemptions.min(ended).min(hits) > 100 && (recurrent || drafts > 100),
+        "the runs reach the hard cases: {seen:?}"
+    );
 }

@@ -45,17 +45,19 @@ pub struct Simulation {
     /// How far back each group sees.
     windows: Vec<usize>,
     memory: HashMap<((usize, PageId), usize), u64>,
+    states: HashMap<PageId, u64>,
     in_flight: VecDeque<Step>,
 }
 
 impl Simulation {
     pub fn new(limits: Limits) -> Self {
-        Self::with_windows(limits, &[])
+        Self::with_groups(limits, &[], 0)
     }
 
-    pub fn with_windows(limits: Limits, windows: &[Window]) -> Self {
+    pub fn with_groups(limits: Limits, windows: &[Window], state_slots: usize) -> Self {
         Self {
-            scheduler: Scheduler::with_windows(limits, windows),
+            scheduler: Scheduler::with_groups(limits, windows, state_slots),
+            states: HashMap::new(),
             windows: [usize::MAX].into_iter().chain(windows.iter().map(|window| window.tokens)).collect(),
             requests: Vec::new(),
             tokens_run: 0,
@@ -172,7 +174,7 @@ impl Simulation {
         }
 
         let mut step = Step { picks: Vec::new(), pages: Vec::new() };
-        let mut lone_writes = Vec::new();
+        let (mut lone_writes, mut slots_read, mut slots_written) = (Vec::new(), HashSet::new(), HashSet::new());
         for entry in &plan.entries {
             let (inputs, &index) = self.scheduler.inputs(entry);
             let request = &self.requests[index];
@@ -185,6 +187,24 @@ impl Simulation {
             assert!(entry.drafts == 0 || entry.picks.len() == run.len());
             assert_eq!(entry.picks.start, step.picks.len());
 
+            if let Some(used) = self.scheduler.state_use(entry) {
+                let before = |position: usize| position.checked_sub(1).map(|last| request.digests[last]);
+                assert_eq!(
+                    used.from.map(|slot| self.states[&slot]),
+                    before(entry.positions.start),
+                    "a state is the prefix's"
+                );
+                slots_read.extend(used.from.filter(|&slot| slot != used.to));
+                assert!(used.saves.len() <= 3 && used.saves.is_sorted_by_key(|save| save.0));
+                for &(position, slot) in used.saves.iter().chain([&(entry.positions.end, used.to)]) {
+                    assert!(
+                        entry.positions.contains(&(position - 1)) && slots_written.insert(slot),
+                        "a slot has one writer"
+                    );
+                    self.states.insert(slot, before(position).unwrap());
+                }
+                assert!(slots_read.is_disjoint(&slots_written), "a step reads no snapshot that it writes");
+            }
             let groups = [inputs.pages].into_iter().chain(self.scheduler.window_pages(entry));
             for (group, pages) in groups.enumerate() {
                 let first_seen = (entry.positions.start + 1).saturating_sub(self.windows[group]);

@@ -1,0 +1,99 @@
+//! Qwen3.5, 3.6 and 3.8: three layers of Gated DeltaNet to each of gated attention.
+
+use serde_json::{Value, json};
+use warpline_kernels::{DELTA_TAPS, Heads};
+
+use super::dimensions::{self, Dimensions, MAX_HEADS, in_layer};
+use super::{Family, rope};
+use crate::Result;
+use crate::json::Fields;
+use crate::spec::{Attention, Delta, Linear, Norm, Op, Spec};
+
+pub(super) const QWEN3_5: Family = Family {
+    model_types: &["qwen3_5_text"],
+    defaults: || {
+        json!({
+            "vocab_size": 248_320, "hidden_size": 4096, "intermediate_size": 12_288, "num_hidden_layers": 32,
+            "num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 32_768,
+            "partial_rotary_factor": 0.25, "linear_num_key_heads": 16, "linear_num_value_heads": 32,
+            "linear_key_head_dim": 128, "linear_value_head_dim": 128,
+        })
+    },
+    spec,
+};
+
+fn spec(config: &Fields) -> Result<Spec> {
+    let mut model = Dimensions::read(config)?.with_attention_bias()?;
+    model.norm_offset = 1.0;
+    if config.flag("attn_output_gate")? == Some(false) {
+        return Err(config.refuse("attn_output_gate", "this family's attention is gated"));
+    }
+    if !matches!(config.text("output_gate_type")?, None | Some("swish" | "silu")) {
+        return Err(config.refuse("output_gate_type", "only swish is supported"));
+    }
+    let (attends, heads) = (attention_layers(&model)?, delta_heads(config)?);
+    model.spec(|layer| {
+        let mixer = match attends[layer] {
+            true => Op::Attention(Box::new(attention(&model, layer)?)),
+            false => Op::Delta(Box::new(delta(&model, layer, heads))),
+        };
+        Ok(model.layer_of(layer, mixer, Op::Mlp(model.mlp(layer, model.intermediate))))
+    })
+}
+
+/// Whether each layer is one of attention.
+fn attention_layers(&Dimensions { config, layers, .. }: &Dimensions) -> Result<Vec<bool>> {
+    let kind = format!("linear_attention or full_attention for each of {layers} layers");
+    let listed = config.typed("layer_types", &kind, |types| {
+        let attends = |kind: &Value| {
+            [("linear_attention", false), (rope::FULL, true)].iter().find(|known| kind == known.0).map(|known| known.1)
+        };
+        types.as_array().filter(|types| types.len() == layers)?.iter().map(attends).collect::<Option<Vec<_>>>()
+    })?;
+    let interval = config.integer("full_attention_interval", 1..=1 << 20)?.unwrap_or(4);
+    let attends = listed.unwrap_or_else(|| (1..=layers).map(|number| number.is_multiple_of(interval)).collect());
+    if !attends.contains(&true) {
+        return Err(config.refuse("layer_types", "a model without a layer of full attention is not supported"));
+    }
+    Ok(attends)
+}
+
+fn delta_heads(config: &Fields) -> Result<Heads> {
+    let query = config.require("linear_num_value_heads", |config, key| config.integer(key, 1..=MAX_HEADS))?;
+    let heads = dimensions::heads(
+        config,
+        ["linear_num_key_heads", "linear_key_head_dim"],
+        Heads { query, kv: query, size: 128 },
+    )?;
+    config.integer("linear_value_head_dim", heads.size..=heads.size)?;
+    config.integer("linear_conv_kernel_dim", DELTA_TAPS..=DELTA_TAPS)?;
+    Ok(heads)
+}
+
+fn attention(model: &Dimensions, layer: usize) -> Result<Attention> {
+    let rope = rope::Keys::of_layer(model.config, None)?.part_of_head(model.positions, model.heads.size)?;
+    let mut attention = model.attention_with(layer, None, model.heads, rope);
+    let Linear { name, shape: [queries, inputs], bias, .. } = attention.query;
+    attention.form.gated = true;
+    Ok(Attention {
+        query: Linear::new(name, 2 * queries, inputs, bias),
+        qk_norm: model.qk_norm(layer, model.heads),
+        ..attention
+    })
+}
+
+fn delta(model: &Dimensions, layer: usize, heads: Heads) -> Delta {
+    let name = |name: &str| in_layer(layer, &format!("linear_attn.{name}"));
+    let projection = |of: &str, outputs| Linear::new(name(of), outputs, model.hidden, false);
+    let (keys, values) = (heads.kv * heads.size, heads.query * heads.size);
+    Delta {
+        heads,
+        qkv: Linear::fused(&name("in_proj_qkv"), [keys, keys, values], model.hidden),
+        z: projection("in_proj_z", values),
+        gates: ["in_proj_a", "in_proj_b"].map(|of| projection(of, heads.query)),
+        taps: name("conv1d.weight"),
+        decays: ["A_log", "dt_bias"].map(name),
+        norm: Norm { offset: 0.0, ..model.norm(name("norm"), heads.size) },
+        out: Linear::new(name("out_proj"), model.hidden, values, false),
+    }
+}
