@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use clap::builder::NonEmptyStringValueParser;
+use clap::builder::{NonEmptyStringValueParser, PossibleValue, PossibleValuesParser};
+use serde_json::{Map, Value};
 use warpline_engine::Config;
-use warpline_server::{Options, Server};
+use warpline_server::{ModelOptions, Options, Server};
 
 use crate::model_flags::ModelFlags;
 
@@ -42,6 +43,21 @@ pub struct Args {
     /// How long requests may go on after SIGTERM
     #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
     drain_timeout: Duration,
+    /// How the model writes calls [default: as its chat template does]
+    #[arg(long, value_name = "NAME", value_parser = PossibleValuesParser::new(ModelOptions::call_parsers()))]
+    tool_call_parser: Option<String>,
+    /// How the model marks its reasoning [default: as its chat template does]
+    #[arg(long, value_name = "NAME", value_parser = PossibleValuesParser::new(ModelOptions::reasoning_parsers()))]
+    reasoning_parser: Option<String>,
+    /// Send a call that the model chose to make as it is written, and not only once it is whole
+    #[arg(long)]
+    stream_tool_calls: bool,
+    /// With auto, the checkpoint's sampling defaults fill what a request leaves out
+    #[arg(long, value_name = "MODE", default_value = "none", value_parser = PossibleValuesParser::new(generation_configs()))]
+    generation_config: String,
+    /// Variables for the chat template, under a request's own
+    #[arg(long, value_name = "JSON", value_parser = json_object)]
+    default_chat_template_kwargs: Option<Map<String, Value>>,
     #[command(flatten)]
     flags: ModelFlags,
 }
@@ -62,7 +78,22 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         // SAFETY: `_exit` has no precondition. Unlike `exit`, it does not tear down libraries that the loader is in.
         unsafe { libc::_exit(0) }
     };
-    Ok(server.serve(engine?)?)
+    let mut options = ModelOptions::default();
+    (options.call_parser, options.reasoning_parser) = (args.tool_call_parser, args.reasoning_parser);
+    options.stream_tool_calls = args.stream_tool_calls;
+    options.use_generation_config = args.generation_config == "auto";
+    options.template_kwargs = args.default_chat_template_kwargs.unwrap_or_default();
+    Ok(server.serve_with(engine?, options)?)
+}
+
+/// vLLM calls its own defaults `vllm`.
+fn generation_configs() -> [PossibleValue; 2] {
+    [PossibleValue::new("auto"), PossibleValue::new("none").alias("vllm")]
+}
+
+fn json_object(text: &str) -> Result<Map<String, Value>, String> {
+    serde_json::from_str(text)
+        .map_err(|error| format!(r#"expected an object like {{"enable_thinking": false}}: {error}"#))
 }
 
 /// An empty key is most likely an unset variable, and must not leave the server open.

@@ -35,6 +35,11 @@ pub fn note(text: &str) {
     let _ = writeln!(io::stderr(), "{}", printable(text));
 }
 
+/// Writes `text` to stderr with no line break after it.
+pub fn aside(text: &str) {
+    let _ = write!(io::stderr(), "{}", printable(text));
+}
+
 fn write_stdout(text: &str) -> Result<()> {
     let mut stdout = io::stdout().lock();
     match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {

@@ -60,6 +60,12 @@ impl Generation {
         Some(self.event(message))
     }
 
+    /// After [`Event::Finished`], the bytes that were cut from the reply. They start with the stop string that ended
+    /// it, and are empty if none did.
+    pub fn cut_bytes(&self) -> &[u8] {
+        if self.ended { self.text.pending() } else { &[] }
+    }
+
     /// No message means that the step loop is gone.
     fn event(&mut self, message: Option<Message>) -> Event {
         let event = match message.inspect(|message| self.unread.remove(message)) {

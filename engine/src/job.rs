@@ -13,6 +13,7 @@ use crate::event::{Message, Unread};
 use crate::grammar::{Constraint, Lexers};
 use crate::ngram::Drafter;
 use crate::queue::Ticket;
+use crate::reasoning::Course;
 use crate::text::{Scan, StopStrings};
 use crate::{Event, FinishReason, Info, SamplingParams, Scores, Submission};
 
@@ -42,6 +43,8 @@ pub(crate) struct Rules {
     by_token: bool,
     stop_tokens: Arc<[u32]>,
     stop_strings: StopStrings,
+    reasoning: Option<Course>,
+    markers: Vec<u32>,
     skip_special_tokens: bool,
     lexers: Option<Arc<Lexers>>,
     drafts: bool,
@@ -67,6 +70,8 @@ impl Rules {
             lexers: request.grammar.as_ref().map(|grammar| grammar.lexers(stop_tokens.clone(), info.vocabulary)),
             stop_tokens,
             stop_strings: StopStrings::new(&request.stop),
+            reasoning: submission.reasoning.as_ref().map(Course::new),
+            markers: submission.markers.clone(),
             skip_special_tokens: request.skip_special_tokens,
             drafts,
         }
@@ -88,6 +93,7 @@ pub(crate) struct Job {
     early_sampling: Option<Arc<Sampling>>,
     prompt_scores: Vec<Scores>,
     stop_strings: StopStrings,
+    reasoning: Option<Course>,
     /// Its last message, once it has stopped or failed.
     ending: Option<Message>,
 }
@@ -112,6 +118,7 @@ impl Job {
             early_sampling: None,
             prompt_scores: Vec::new(),
             stop_strings: rules.stop_strings.clone(),
+            reasoning: rules.reasoning.clone(),
             ending: None,
         };
         (Prompt { tokens, max_tokens, scored: rules.scoring.is_some(), by_token: rules.by_token }, job)
@@ -169,6 +176,21 @@ impl Job {
         if self.ending.is_some() { Verdict::Finish } else { Verdict::Continue(token) }
     }
 
+    /// Whether its reasoning may have to be closed within the next steps, which then need masks and take no drafts.
+    pub fn is_near_budget(&self) -> bool {
+        self.reasoning.as_ref().is_some_and(Course::is_near_budget)
+    }
+
+    /// Narrows the mask of its next token to the one that closes its reasoning, if that is due and allowed.
+    pub fn close_reasoning(&self, allowed: &mut [u32]) {
+        let Some(token) = self.reasoning.as_ref().and_then(Course::forced_token) else { return };
+        let (word, bit) = (token as usize / 32, 1 << (token % 32));
+        if allowed.get(word).is_some_and(|word| word & bit != 0) {
+            allowed.fill(0);
+            allowed[word] = bit;
+        }
+    }
+
     /// Makes its next pick its last, unless it has ended already.
     pub fn fail(&mut self, message: String) {
         self.ending.get_or_insert(Message::Plain(Event::Failed(message)));
@@ -186,7 +208,12 @@ impl Job {
         self.generated += 1;
         let is_stop_token = self.rules.stop_tokens.contains(&id);
         let has_text = !(is_stop_token || self.rules.skip_special_tokens && tokenizer.is_special(id));
-        let bytes = if has_text && !self.stop_strings.is_empty() { tokenizer.token_bytes(id) } else { &[] };
+        let bytes = tokenizer.token_bytes(id);
+        let before_answer = self.reasoning.as_mut().map_or(0, |course| course.advance(id, bytes));
+        if before_answer > 0 || !has_text && self.rules.markers.contains(&id) {
+            self.stop_strings.restart();
+        }
+        let bytes = if has_text && !self.stop_strings.is_empty() { &bytes[before_answer..] } else { &[] };
         let Scan { stopped, held_bytes } = self.stop_strings.scan(bytes, self.generated > self.rules.min_tokens);
         self.send(Message::Token { id, scores, has_text, held_bytes });
 

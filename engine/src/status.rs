@@ -34,6 +34,8 @@ pub struct Info {
     pub vocabulary: usize,
     /// The tokens that end a reply.
     pub eos_token_ids: Vec<u32>,
+    /// What `generation_config.json` says of sampling, by its own keys. The engine does not apply it.
+    pub sampling_defaults: serde_json::Map<String, serde_json::Value>,
     /// The tokens that the KV cache holds. Layers with a window keep only the latest of each sequence.
     pub kv_cache_tokens: usize,
     /// The weights that a step reads, over all ranks.

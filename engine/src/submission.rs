@@ -2,7 +2,7 @@
 
 use sha2::{Digest, Sha256};
 
-use crate::Request;
+use crate::{Reasoning, Request};
 
 /// A [`Request`] and how it is served, for [`Engine::submit_with`](crate::Engine::submit_with).
 ///
@@ -22,13 +22,23 @@ pub struct Submission {
     pub(crate) replies: usize,
     pub(crate) salt: u128,
     pub(crate) max_unread_bytes: usize,
+    pub(crate) reasoning: Option<Reasoning>,
+    pub(crate) markers: Vec<u32>,
 }
 
 impl Submission {
     /// One reply to the request's prompt.
     pub fn new(mut request: Request) -> Self {
         let prompts = vec![std::mem::take(&mut request.prompt)];
-        Self { request, prompts, replies: 1, salt: 0, max_unread_bytes: usize::MAX }
+        Self {
+            request,
+            prompts,
+            replies: 1,
+            salt: 0,
+            max_unread_bytes: usize::MAX,
+            reasoning: None,
+            markers: Vec::new(),
+        }
     }
 
     /// Replies to each of these, in place of the request's prompt.
@@ -45,6 +55,16 @@ impl Submission {
     pub fn cache_salt(self, salt: &[u8]) -> Self {
         let half = *Sha256::digest(salt).first_chunk().expect("a digest has 32 bytes");
         Self { salt: u128::from_le_bytes(half), ..self }
+    }
+
+    /// Keeps stop strings to the answer that follows the reasoning, and the reasoning to its budget.
+    pub fn reasoning(self, reasoning: Reasoning) -> Self {
+        Self { reasoning: Some(reasoning), ..self }
+    }
+
+    /// Special tokens that part a reply. No stop string runs across one, so its event has all the text before it.
+    pub fn markers(self, markers: Vec<u32>) -> Self {
+        Self { markers, ..self }
     }
 
     /// Fails the replies once their events that nobody has read take more memory than this.

@@ -58,6 +58,11 @@ impl StopStrings {
         self.patterns.is_empty()
     }
 
+    /// Forgets the bytes so far.
+    pub fn restart(&mut self) {
+        self.matched.fill(0);
+    }
+
     /// Takes the next bytes. Unless `may_stop`, a string that they complete is passed over.
     pub fn scan(&mut self, bytes: &[u8], may_stop: bool) -> Scan {
         for (index, &byte) in bytes.iter().enumerate() {
@@ -97,8 +102,14 @@ impl TextStream {
     }
 
     /// Gives what is left, less its last `cut_bytes`.
-    pub fn finish(&self, cut_bytes: usize) -> String {
-        String::from_utf8_lossy(&self.pending[..self.pending.len() - cut_bytes]).into_owned()
+    pub fn finish(&mut self, cut_bytes: usize) -> String {
+        let kept: Vec<_> = self.pending.drain(..self.pending.len() - cut_bytes).collect();
+        String::from_utf8_lossy(&kept).into_owned()
+    }
+
+    /// The bytes that have not been given.
+    pub fn pending(&self) -> &[u8] {
+        &self.pending
     }
 }
 

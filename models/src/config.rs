@@ -18,6 +18,7 @@ pub(crate) struct Settings {
     pub format: Option<Format>,
     /// The tokens that end a reply. All are in the vocabulary.
     pub eos_token_ids: Vec<u32>,
+    pub sampling_defaults: serde_json::Map<String, serde_json::Value>,
 }
 
 impl Settings {
@@ -30,6 +31,10 @@ impl Settings {
 
         let Found { family, text, .. } = families::find(&file.fields())?;
         let generation = JsonFile::read(&folder.join("generation_config.json"))?;
+        for key in ["temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty"] {
+            let value = generation.as_ref().and_then(|file| file.fields().get(key).cloned());
+            settings.sampling_defaults.extend(value.map(|value| (key.to_owned(), value)));
+        }
         let ids = &mut settings.eos_token_ids;
         for fields in [file.fields(), text.clone()].into_iter().chain(generation.as_ref().map(JsonFile::fields)) {
             ids.extend(eos_token_ids(&fields)?);
@@ -51,7 +56,7 @@ impl Settings {
             None => Format::parse(&found.text)?,
             outer => outer,
         };
-        Ok(Self { model_type, spec, format, eos_token_ids: Vec::new() })
+        Ok(Self { model_type, spec, format, eos_token_ids: Vec::new(), sampling_defaults: Default::default() })
     }
 }
 

@@ -5,10 +5,10 @@ use std::sync::{Arc, OnceLock};
 
 use axum::body::Body;
 use axum::http::StatusCode;
+use serde_json::{Map, Value};
 use tokio::sync::watch;
-use warpline_engine::Engine;
+use warpline_engine::{Engine, Request};
 
-use crate::Options;
 use crate::budget::Budget;
 use crate::error::{ApiError, Result};
 use crate::field::Field;
@@ -17,6 +17,8 @@ use crate::lanes::{Lanes, Turn};
 use crate::media;
 use crate::metrics::Metrics;
 use crate::prompt::Template;
+use crate::syntax::Syntax;
+use crate::{ModelOptions, Options, sampling};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -52,7 +54,11 @@ pub(crate) struct Model {
     pub engine: Engine,
     pub name: String,
     pub created: u64,
+    pub options: ModelOptions,
+    pub syntax: Arc<Syntax>,
     pub template: Template,
+    /// The fields that a request has unless it gives them.
+    defaults: Map<String, Value>,
 }
 
 impl App {
@@ -116,7 +122,12 @@ impl App {
         loop {
             let model = model.clone();
             let attempt = move |turn: &Turn| {
-                let json = body::parse(&received.bytes)?;
+                let mut json = body::parse(&received.bytes)?;
+                for (key, value) in &model.defaults {
+                    if json[key].is_null() {
+                        json[key] = value.clone();
+                    }
+                }
                 let kept = Some(received).filter(|_| !turn.is_in_last_lane());
                 let request = Field::root(&json);
                 request.get("model").string()?.map_or(Ok(()), |name| model.check_name(name))?;
@@ -135,9 +146,40 @@ impl App {
 }
 
 impl Model {
-    pub fn new(engine: Engine, name: &str) -> Self {
-        let template = Template::probe(engine.tokenizer());
-        Self { engine, name: name.to_owned(), created: crate::unix_seconds(), template }
+    pub fn new(engine: Engine, name: &str, options: ModelOptions) -> Self {
+        let syntax =
+            Syntax::find(engine.tokenizer(), options.call_parser.as_deref(), options.reasoning_parser.as_deref());
+        let template = Template::probe(engine.tokenizer(), syntax.calls);
+        let (calls, reasoning) =
+            (syntax.calls.names[0], if syntax.may_think { syntax.thinking.names[0] } else { "none" });
+        tracing::info!(calls, reasoning, "the model's syntax");
+        if template.has_tools() && !syntax.is_known {
+            tracing::warn!(
+                "the chat template has tools in a syntax that is not known, so its calls may come back as text; \
+                 name one with --tool-call-parser"
+            );
+        }
+        let defaults = Self::sampling_defaults(&engine, options.use_generation_config);
+        let (name, created) = (name.to_owned(), crate::unix_seconds());
+        Self { engine, name, created, options, syntax: Arc::new(syntax), template, defaults }
+    }
+
+    fn sampling_defaults(engine: &Engine, are_used: bool) -> Map<String, Value> {
+        let mut defaults = engine.info().sampling_defaults.clone();
+        defaults.retain(|key, value| {
+            let request = Value::from_iter([(key, value.clone())]);
+            let error = sampling::parse(&Field::root(&request), engine.info().vocabulary, Request::default()).err();
+            error
+                .inspect(|error| tracing::warn!("in generation_config.json, {}; it is not used", error.message))
+                .is_none()
+        });
+        if !defaults.is_empty() {
+            let advice =
+                if are_used { "they fill what a request leaves out" } else { "--generation-config auto uses them" };
+            let listed = Value::from(defaults.clone());
+            tracing::info!("the checkpoint's sampling defaults are {listed}; {advice}");
+        }
+        if are_used { defaults } else { Map::new() }
     }
 
     pub fn check_name(&self, name: &str) -> Result<()> {

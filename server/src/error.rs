@@ -1,4 +1,4 @@
-//! The one shape that every refusal and failure takes.
+//! Every refusal and failure, in OpenAI's shape and in Anthropic's.
 
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
@@ -51,6 +51,21 @@ impl ApiError {
             _ => "invalid_request_error",
         };
         json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
+    }
+
+    pub fn anthropic_body(&self) -> Value {
+        let kind = match self.status {
+            StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::NOT_FOUND => "not_found_error",
+            StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            StatusCode::SERVICE_UNAVAILABLE => "overloaded_error",
+            status if status.is_server_error() => "api_error",
+            _ => "invalid_request_error",
+        };
+        // These words make Claude Code shorten its history.
+        let start = if self.code == Some("context_length_exceeded") { "prompt is too long: " } else { "" };
+        json!({"type": "error", "error": {"type": kind, "message": format!("{start}{}", self.message)}})
     }
 }
 

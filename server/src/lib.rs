@@ -1,8 +1,8 @@
-//! OpenAI's HTTP API over a warpline [`Engine`].
+//! OpenAI's and Anthropic's HTTP APIs over a warpline [`Engine`].
 //!
 //! Read [`Server`] first, then follow a request: `routes::chat` reads its fields, `prompt` turns the conversation
 //! into tokens and a grammar, `reply` takes the engine's events and hands them back to the route's format, whole or
-//! as a stream. `http` holds what is the same for every route. This crate knows nothing of tensors or devices.
+//! as a stream. Both learn from `syntax` how the model thinks and calls. `http` holds what is the same for every route. This crate knows nothing of tensors or devices.
 //!
 //! The async workers only move bytes and tokens. Whatever grows with a request's size (parsing, templates,
 //! tokenizing, grammars, whole replies) runs on other threads, a few at a time, so `/health` always answers.
@@ -17,11 +17,13 @@ mod json;
 mod lanes;
 mod media;
 mod metrics;
-mod nesting;
+mod options;
 mod prompt;
 mod reply;
 mod routes;
 mod sampling;
+mod splitter;
+mod syntax;
 
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
@@ -37,6 +39,8 @@ use warpline_engine::Engine;
 
 use crate::app::{App, Model, Phase};
 pub use crate::http::listener::raise_open_file_limit;
+pub use crate::options::ModelOptions;
+pub use crate::splitter::Splitter;
 
 const FAILURE_POLL: Duration = Duration::from_millis(100);
 /// How long errors have to reach their clients before the server goes on to exit.
@@ -137,12 +141,17 @@ impl Server {
 
     /// Serves until SIGTERM or SIGINT and then drains, or until the engine fails. A second signal ends the draining.
     pub fn serve(self, engine: Engine) -> Result<(), Error> {
+        self.serve_with(engine, ModelOptions::default())
+    }
+
+    /// [`serve`](Self::serve), with more say in how the model is prompted and read.
+    pub fn serve_with(self, engine: Engine, options: ModelOptions) -> Result<(), Error> {
         let Self { runtime, app, address, mut connections } = self;
         if engine.info().device.is_gpu {
             app.metrics.measure_ceiling(&engine);
         }
         let outcome = runtime.block_on(async {
-            app.start(Model::new(engine.clone(), &app.options.model_name));
+            app.start(Model::new(engine.clone(), &app.options.model_name, options));
             tokio::spawn(metrics::keep_up(app.clone(), engine.clone()));
             tracing::info!("serving {} at http://{address}", app.options.model_name);
 

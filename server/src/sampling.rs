@@ -1,4 +1,4 @@
-//! The fields that say how to generate, which all three generating routes share.
+//! The fields that say how to generate, which all generating routes share.
 
 use serde_json::Value;
 use warpline_engine::{MAX_STOP_BYTES, MAX_STOP_STRINGS, MAX_TOKEN_LIST, Request, SamplingParams};
@@ -9,19 +9,13 @@ use crate::field::{Field, as_integer};
 const MAX_N: usize = 128;
 const MAX_SALT_BYTES: usize = 4096;
 
-const USE_RESPONSE_FORMAT: &str = "use `response_format`";
 /// Fields that would change the reply, and so cannot be ignored.
 const UNSUPPORTED: &[(&str, &str)] = &[
     ("allowed_token_ids", "use `logit_bias`"),
     ("bad_words", "use `logit_bias`"),
-    ("guided_choice", USE_RESPONSE_FORMAT),
-    ("guided_grammar", USE_RESPONSE_FORMAT),
-    ("guided_json", USE_RESPONSE_FORMAT),
-    ("guided_regex", USE_RESPONSE_FORMAT),
     ("include_stop_str_in_output", "leave it out"),
     ("moderation", "check the text before sending it"),
     ("prompt_logprobs", "use `echo` with `logprobs` on /v1/completions"),
-    ("structured_outputs", USE_RESPONSE_FORMAT),
     ("truncate_prompt_tokens", "shorten the prompt"),
     ("use_beam_search", "use `n`"),
 ];
@@ -88,7 +82,7 @@ pub(crate) fn parse_n(request: &Field) -> Result<usize> {
     }
 }
 
-fn stop(field: &Field) -> Result<Vec<String>> {
+pub(crate) fn stop(field: &Field) -> Result<Vec<String>> {
     let read = |field: &Field| {
         let fits =
             |value: &Value| value.as_str().filter(|text| (1..=MAX_STOP_BYTES).contains(&text.len())).map(From::from);

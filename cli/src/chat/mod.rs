@@ -11,6 +11,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use serde_json::Value;
 use warpline_engine::{Engine, FinishReason, Generation, Request, SamplingParams};
+use warpline_server::Splitter;
 
 use self::input::{Input, Line};
 use self::interrupt::Interrupt;
@@ -107,8 +108,9 @@ impl Conversation {
         let room = self.engine.info().max_model_len - prompt_tokens;
         let max_tokens = self.max_tokens.unwrap_or(room).min(room);
         let sampling = self.sampling.clone();
+        let splitter = Splitter::new(self.engine.tokenizer(), &prompt);
         let request = Request { prompt, max_tokens: Some(max_tokens), sampling, ..Request::default() };
-        let reply = stream(self.engine.submit(request)?)?;
+        let (reply, answer) = stream(self.engine.submit(request)?, splitter)?;
 
         let speed = reply.tokens_per_second().map(|speed| format!(", {speed:.1} tokens/s")).unwrap_or_default();
         let ending = match reply.finish_reason {
@@ -120,8 +122,8 @@ impl Conversation {
         let (count, cached) = (reply.tokens.len(), reply.cached_tokens);
         terminal::note(&format!("[{count} tokens{speed}; prompt of {prompt_tokens}, {cached} cached{ending}]"));
 
-        if reply.finish_reason.is_some() || count > 0 {
-            messages.push(reply::message("assistant", &reply.text));
+        if reply.finish_reason.is_some() || !answer.is_empty() {
+            messages.push(reply::message("assistant", &answer));
             self.messages = messages;
         }
         Ok(())
@@ -146,16 +148,31 @@ impl Conversation {
     }
 }
 
-/// Prints a reply as it comes, until it ends or the user presses Ctrl-C.
-fn stream(mut generation: Generation) -> Result<Reply> {
+/// Prints a reply as it comes, until it ends or the user presses Ctrl-C, and returns it with its answer. Its reasoning
+/// goes to stderr.
+fn stream(mut generation: Generation, mut splitter: Splitter) -> Result<(Reply, String)> {
     let interrupt = Interrupt::catch();
-    let mut reply = Reply::default();
+    let (mut reply, mut answer, mut is_thinking) = (Reply::default(), String::new(), false);
     while reply.finish_reason.is_none() && !interrupt.happened() {
-        match generation.try_next() {
-            Some(event) => terminal::print(&reply.record(event)?)?,
-            None => thread::sleep(POLL),
+        let Some(event) = generation.try_next() else {
+            thread::sleep(POLL);
+            continue;
+        };
+        let (reasoning, mut text) = splitter.split(&event);
+        reply.record(event)?;
+        if !reasoning.is_empty() {
+            terminal::aside(if std::mem::replace(&mut is_thinking, true) { "" } else { "[thinking]\n" });
+            terminal::aside(&reasoning);
         }
+        if answer.is_empty() {
+            text = text.trim_start_matches(' ').to_owned();
+        }
+        if !text.is_empty() && std::mem::take(&mut is_thinking) {
+            terminal::note("\n[answer]");
+        }
+        terminal::print(&text)?;
+        answer += &text;
     }
     terminal::print("\n")?;
-    Ok(reply)
+    Ok((reply, answer))
 }

@@ -48,6 +48,9 @@ fn serve(
     relay: &Relay,
 ) {
     let Started { limits, caches, .. } = started;
+    let mut eos_token_ids = model.eos_token_ids().to_vec();
+    let is_new = |id: &u32| (*id as usize) < limits.vocabulary && !model.eos_token_ids().contains(id);
+    eos_token_ids.extend(tokenizer.eos_token_id().filter(is_new));
     let info = Info {
         model: config.model.clone(),
         is_random: model.is_random(),
@@ -63,7 +66,8 @@ fn serve(
         max_num_seqs: limits.sequences,
         max_num_batched_tokens: limits.tokens,
         vocabulary: limits.vocabulary,
-        eos_token_ids: model.eos_token_ids().to_vec(),
+        eos_token_ids,
+        sampling_defaults: model.sampling_defaults().clone(),
         kv_cache_tokens: caches.pages * PAGE_TOKENS,
         step_weight_bytes: started.step_weight_bytes,
         kv_bytes_per_token: caches.token_bytes,

@@ -11,6 +11,7 @@ mod rehearsal;
 mod rewrite;
 mod schema;
 mod shape;
+mod unique;
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;

@@ -5,6 +5,7 @@
 use serde_json::{Map, Value, json};
 
 use super::expansion::Budget;
+use super::unique;
 
 type Schema = Map<String, Value>;
 
@@ -28,8 +29,15 @@ const EMAIL: [&str; 2] = [
 
 /// Rewrites one schema, but not those inside it. `root` is the one that its references point into.
 pub(super) fn rewrite(schema: &mut Schema, root: &Value, budget: &mut Budget) -> Result<(), String> {
-    if schema.get("uniqueItems") == Some(&Value::Bool(false)) {
-        schema.shift_remove("uniqueItems");
+    drop_unenforceable_options(schema, root, budget)?;
+    match schema.get("uniqueItems") {
+        Some(Value::Bool(false)) => drop(schema.shift_remove("uniqueItems")),
+        Some(_) => {
+            if let Some(rule) = unique::rule(schema, root, budget)? {
+                replace(schema, "uniqueItems", rule);
+            }
+        }
+        None => {}
     }
     if schema.get("not").is_some_and(allows_anything) {
         replace(schema, "not", false.into());
@@ -44,6 +52,58 @@ pub(super) fn rewrite(schema: &mut Schema, root: &Value, budget: &mut Budget) ->
     rewrite_format(schema);
     tighten_bounds(schema);
     Ok(())
+}
+
+/// An option of `anyOf` that cannot be enforced is left out while another remains, as for Pydantic's `Decimal`.
+fn drop_unenforceable_options(schema: &mut Schema, root: &Value, budget: &mut Budget) -> Result<(), String> {
+    let Some(Value::Array(options)) = schema.get_mut("anyOf") else { return Ok(()) };
+    let mut verdicts = Vec::new();
+    for option in &*options {
+        verdicts.push(can_enforce(resolve(option, root).unwrap_or(option), root, budget)?);
+    }
+    if verdicts.contains(&true) {
+        let mut verdicts = verdicts.into_iter();
+        options.retain(|_| verdicts.next() == Some(true));
+    }
+    Ok(())
+}
+
+/// Judges by the keywords of `schema`, and those of its items and properties.
+fn can_enforce(schema: &Value, root: &Value, budget: &mut Budget) -> Result<bool, String> {
+    let Some(keywords) = schema.as_object() else { return Ok(true) };
+    let texts =
+        ["format", "pattern"].into_iter().filter_map(|key| Some((key.into(), keywords.get(key)?.as_str()?.into())));
+    let mut string: Schema = texts.collect();
+    budget.spend_on_text(16 + string.values().filter_map(Value::as_str).map(str::len).sum::<usize>())?;
+    rewrite_format(&mut string);
+    let text = |key| string.get(key).and_then(Value::as_str);
+    let is_refused = text("pattern").is_some_and(looks_around)
+        || text("format").is_some_and(|format| !ENFORCED_FORMATS.contains(&format))
+        || ["if", "contains"].into_iter().any(|keyword| keywords.contains_key(keyword))
+        || keywords.get("not").is_some_and(|rule| !allows_anything(rule))
+        || schema["uniqueItems"] == true && unique::rule(keywords, root, budget)?.is_none();
+    for part in schema["properties"].as_object().into_iter().flat_map(Map::values).chain(keywords.get("items")) {
+        if is_refused || !can_enforce(part, root, budget)? {
+            return Ok(false);
+        }
+    }
+    Ok(!is_refused)
+}
+
+/// Whether a pattern has look-around, a word boundary or a back-reference.
+fn looks_around(pattern: &str) -> bool {
+    let mut chars = pattern.chars();
+    while let Some(char) = chars.next() {
+        let is_found = match char {
+            '\\' => matches!(chars.next(), Some('b' | 'B' | '1'..='9')),
+            '(' => ["?=", "?!", "?<=", "?<!"].into_iter().any(|start| chars.as_str().starts_with(start)),
+            _ => false,
+        };
+        if is_found {
+            return true;
+        }
+    }
+    false
 }
 
 fn allows_anything(schema: &Value) -> bool {
@@ -61,7 +121,7 @@ fn replace(schema: &mut Schema, keyword: &str, rule: Value) {
 }
 
 /// The schema itself, or the one that it only refers to.
-fn resolve<'a>(schema: &'a Value, root: &'a Value) -> Option<&'a Value> {
+pub(super) fn resolve<'a>(schema: &'a Value, root: &'a Value) -> Option<&'a Value> {
     match schema.get("$ref").filter(|_| schema.as_object().is_some_and(|schema| schema.len() == 1)) {
         Some(reference) => root.pointer(reference.as_str()?.strip_prefix('#')?),
         None => Some(schema),

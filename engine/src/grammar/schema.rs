@@ -130,6 +130,10 @@ pub(super) fn prepare_lark(text: &str, survey: &mut Survey) -> Result<String, St
             '"' | '/' => quoted_length(rest, first),
             _ => first.len_utf8(),
         };
+        if first == '/' && !rest.starts_with("//") {
+            let pattern = rest[1..length].strip_suffix('/').unwrap_or_default();
+            reckon(&json!({"type": "string", "pattern": pattern}), &mut survey.budget)?;
+        }
         prepared += &rest[..length];
         rest = &rest[length..];
     }

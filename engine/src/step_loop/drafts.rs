@@ -28,7 +28,7 @@ impl StepLoop {
         if limit > 0 {
             self.scheduler.each_decoding(|id, job, tokens| {
                 // Each drafted token needs a mask of its own.
-                let is_costly = job.constraint.as_ref().is_some_and(Constraint::is_costly);
+                let is_costly = job.constraint.as_ref().is_some_and(Constraint::is_costly) || job.is_near_budget();
                 let draft = job.drafter.as_mut().filter(|_| !is_costly).map(|drafter| drafter.draft(tokens, limit));
                 drafts.extend(draft.filter(|draft| !draft.is_empty()).map(|draft| (id, draft)));
             });

@@ -47,11 +47,18 @@ impl Aside {
 impl StepLoop {
     /// The masks of the picks that choose a token under a grammar. The plan's step is the only one in flight.
     pub(super) fn masks(&mut self, plan: &StepPlan) -> Vec<Mask> {
-        let mut tasks = Vec::new();
+        let (mut tasks, mut masks) = (Vec::new(), Vec::new());
         for entry in &plan.entries {
             let Some(job) = self.scheduler.job_mut(entry.id) else { continue };
             let Some(pick) = entry.each_pick().find(|pick| pick.position >= job.prompt_tokens) else { continue };
-            let Some(constraint) = job.constraint.take() else { continue };
+            let Some(constraint) = job.constraint.take() else {
+                if job.is_near_budget() {
+                    let mut allowed = vec![u32::MAX; self.shared.info.vocabulary.div_ceil(32)];
+                    job.close_reasoning(&mut allowed);
+                    masks.extend(allowed.contains(&0).then_some(Mask { pick: pick.number, allowed }));
+                }
+                continue;
+            };
             tasks.push((entry.id, pick.number, constraint, self.scheduler.inputs(entry).0.drafts.to_vec()));
         }
         let make = |(_, _, constraint, drafts): &mut (_, _, Constraint, Vec<u32>)| constraint.make_masks(drafts);
@@ -63,7 +70,6 @@ impl StepLoop {
 
         let costly = tasks.iter().filter(|(_, _, constraint, _)| constraint.is_costly()).count();
         let holds_up_others = plan.entries.len() > costly;
-        let mut masks = Vec::with_capacity(tasks.len());
         for (id, first_pick, mut constraint, _) in tasks {
             if constraint.is_costly() && holds_up_others {
                 self.scheduler.set_paused(id, true);
@@ -72,11 +78,15 @@ impl StepLoop {
             }
             let job = self.scheduler.job_mut(id).expect("no sequence ends while masks are made");
             match constraint.take_masks() {
-                Ok(made) => masks.extend((first_pick..).zip(made).map(|(pick, allowed)| Mask { pick, allowed })),
+                Ok(mut made) => {
+                    job.close_reasoning(&mut made[0]);
+                    masks.extend((first_pick..).zip(made).map(|(pick, allowed)| Mask { pick, allowed }));
+                }
                 Err(message) => job.fail(message),
             }
             job.constraint = Some(constraint);
         }
+        masks.sort_by_key(|mask| mask.pick);
         masks
     }
 

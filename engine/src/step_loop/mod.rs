@@ -184,7 +184,7 @@ impl StepLoop {
             refill(&mut sequence.tokens, tokens.chain(entry.picked.map(|pick| Token::Picked(pick as u32))));
             refill(&mut sequence.pages, inputs.pages.iter().map(|page| page.0));
             refill(&mut sequence.picks, entry.each_pick().map(|pick| job.pick(pick.position, inputs.history)));
-            is_constrained |= job.constraint.is_some();
+            is_constrained |= job.constraint.is_some() || job.is_near_budget();
         }
         is_constrained
     }

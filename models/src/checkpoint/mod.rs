@@ -71,6 +71,11 @@ impl Model {
         self.settings.spec.deltas().next().is_some()
     }
 
+    /// What `generation_config.json` says of sampling, by its own keys.
+    pub fn sampling_defaults(&self) -> &serde_json::Map<String, serde_json::Value> {
+        &self.settings.sampling_defaults
+    }
+
     /// The scheme in which the checkpoint was published (`awq`, `gptq`, `compressed-tensors` or `fp8`), if any.
     pub fn quant_method(&self) -> Option<&'static str> {
         self.settings.format.as_ref().map(Format::name)

@@ -39,18 +39,23 @@ impl SpecialTexts {
 
     /// Renders `chat` with a guard in each special token that the template did not start.
     pub fn render(&self, chat: &Chat, render: impl Fn(&Chat) -> Result<String>) -> Result<Prompt> {
-        let plain = render(chat)?;
-        let is_suspect = |text: &str| text.contains(|c| self.first_characters.contains(&c));
-        let mut values = chat.messages.iter().chain(chat.tools.iter().flatten()).chain(chat.kwargs.values());
-        if !values.any(|value| any_string(value, &is_suspect)) {
-            return Ok(Prompt { text: plain, guard: None });
+        let values = || chat.messages.iter().chain(chat.tools.iter().flatten()).chain(chat.kwargs.values());
+        let holds = |test: &dyn Fn(char) -> bool| values().any(|value| any_string(value, &|text| text.contains(test)));
+        let plain = render(chat);
+        if !holds(&|c| self.first_characters.contains(&c)) {
+            return Ok(Prompt { text: plain?, guard: None });
         }
         let no_guard = || Error::Prompt("the chat holds every noncharacter from U+FDD0 to U+FDEF; remove them".into());
-        let guard = GUARDS.into_iter().find(|&guard| !plain.contains(guard)).ok_or_else(no_guard)?;
+        let is_free =
+            |&guard: &char| plain.as_ref().map_or_else(|_| !holds(&|c| c == guard), |text| !text.contains(guard));
+        let guard = GUARDS.into_iter().find(is_free).ok_or_else(no_guard)?;
 
         // Guarding every first character also catches a token that the template joins from pieces of messages.
-        let text = match render(&self.guard_chat(chat, guard, |_| true)) {
-            Ok(text) if text.chars().filter(|&c| c != guard).eq(plain.chars()) => text,
+        let text = match (render(&self.guard_chat(chat, guard, |_| true)), plain) {
+            (Ok(text), Ok(plain)) if text.chars().filter(|&c| c != guard).eq(plain.chars()) => text,
+            // gpt-oss's template refuses a message that spells its control tokens, which a guarded one does not.
+            (Ok(text), Err(_)) => text,
+            (Err(_), Err(error)) => return Err(error),
             // The template looks for tags such as `</think>`, so those must be left alone.
             _ => render(&self.guard_chat(chat, guard, |rest| self.starts(rest) || self.is_cut_token(rest)))?,
         };

@@ -44,6 +44,12 @@ impl<'a> Pieces<'a> {
         &self.prompt.text
     }
 
+    /// Keeps only the first `bytes` of the text. Panics if a piece has been taken, or inside a character.
+    pub fn truncate(&mut self, bytes: usize) {
+        assert!(matches!(self.state, State::At(0)), "a text is cut before it is tokenized");
+        self.prompt.text.truncate(bytes);
+    }
+
     /// Whether there is no piece left.
     pub fn is_over(&self) -> bool {
         matches!(self.state, State::Over)

@@ -15,6 +15,7 @@ pub(super) fn install(environment: &mut Environment) {
     minijinja_contrib::add_to_environment(environment);
     environment.set_unknown_method_callback(call_method);
     environment.add_filter("tojson", tojson);
+    environment.add_filter("indent", indent);
     environment.add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
     environment.add_function("strftime_now", strftime_now);
     // Python can index and iterate over strings and dicts, and not over None.
@@ -120,6 +121,23 @@ fn split(state: &mut State, text: &str, from_right: bool, args: &[Value]) -> Res
     let [separator, limit] = arguments(args, ["sep", "maxsplit"])?;
     let pieces = unknown_method_callback(state, &mirror(text.into())?, "split", &[mirror(separator)?, limit])?;
     mirror(pieces)?.try_iter()?.map(mirror).collect()
+}
+
+/// Jinja's keeps a last line break, and takes text as the indentation too.
+fn indent(state: &State, text: &str, args: Rest<ValueOrKwargs>) -> Result<String, Error> {
+    let [width, first, blank] = arguments(&args.into_values(), ["width", "first", "blank"])?;
+    let margin = match width {
+        none if none.is_none() => " ".repeat(4),
+        text if text.kind() == ValueKind::String => text.to_string(),
+        spaces => " ".repeat(spaces.as_usize().filter(|&n| n <= 256).ok_or_else(|| invalid("bad indent"))?),
+    };
+    let mut indented = String::new();
+    for (number, line) in format!("{text}\n").lines().enumerate() {
+        state.consume_fuel(1 + (margin.len() + line.len()) as u64 / 64)?;
+        let is_indented = if number == 0 { first.is_true() } else { blank.is_true() || !line.is_empty() };
+        indented.extend([if number == 0 { "" } else { "\n" }, if is_indented { &margin } else { "" }, line]);
+    }
+    Ok(indented)
 }
 
 /// `json.dumps`, with the arguments and defaults that transformers gives it.

@@ -152,6 +152,11 @@ impl Tokenizer {
         self.special_ids.contains(&id)
     }
 
+    /// The `eos_token` of `tokenizer_config.json`, which is where some fine-tunes alone name their end of turn.
+    pub fn eos_token_id(&self) -> Option<u32> {
+        self.token_id(self.named_tokens.get("eos_token")?)
+    }
+
     /// The id of the token that is spelled `text` in the vocabulary.
     pub fn token_id(&self, text: &str) -> Option<u32> {
         match (&self.inner, text.as_bytes()) {

@@ -25,9 +25,14 @@ pub(crate) async fn observe(State(app): State<Arc<App>>, request: Request, next:
     let id = given.map_or_else(|| crate::new_id("req_"), str::to_owned);
     let route = request.extensions().get::<MatchedPath>().map_or("unknown", MatchedPath::as_str).to_owned();
     let span = tracing::info_span!("request", %id, %route);
+    let is_anthropic = request.uri().path().starts_with("/v1/messages");
 
     let mut response = next.run(request).instrument(span.clone()).await;
 
+    if let Some(error) = response.extensions().get::<ApiError>().filter(|_| is_anthropic) {
+        *response.body_mut() = error.anthropic_body().to_string().into();
+        response.headers_mut().remove(header::CONTENT_LENGTH);
+    }
     response.headers_mut().insert(REQUEST_ID, HeaderValue::try_from(id).expect("a plain id is a header value"));
     let (status, ms) = (response.status().as_u16(), arrived.elapsed().as_millis() as u64);
     match response.extensions().get::<ApiError>() {
@@ -50,10 +55,11 @@ pub(crate) async fn authorize(State(app): State<Arc<App>>, request: Request, nex
     if let Some(key) = &app.options.api_key
         && !matches!(request.uri().path(), "/health" | "/metrics")
     {
-        let given = request.headers().get(header::AUTHORIZATION).and_then(bearer_token).unwrap_or_default();
+        let bearer = request.headers().get(header::AUTHORIZATION).and_then(bearer_token);
+        let given = [bearer, request.headers().get("x-api-key").map(HeaderValue::as_bytes)];
         // Digests have one length, so the time taken does not give away the key's.
-        if !bool::from(Sha256::digest(given).ct_eq(&Sha256::digest(key))) {
-            let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`";
+        if !given.into_iter().flatten().any(|given| Sha256::digest(given).ct_eq(&Sha256::digest(key)).into()) {
+            let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key`";
             return Err(ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message));
         }
     }

@@ -2,6 +2,8 @@
 
 use serde_json::Value;
 
+use super::Tools;
+use super::history::join;
 use crate::error::Result;
 use crate::field::Field;
 use crate::json::{Allowance, text_bytes};
@@ -62,6 +64,13 @@ impl Message {
         Self { role, content: content.into(), ..Self::default() }
     }
 
+    /// Adds a later piece of the same turn.
+    pub fn absorb(&mut self, later: Self) {
+        join(&mut self.content, "\n", &later.content);
+        later.reasoning.iter().for_each(|more| join(self.reasoning.get_or_insert_default(), "\n", more));
+        self.calls.extend(later.calls);
+    }
+
     pub fn text_bytes(&self) -> usize {
         let optional = [&self.name, &self.reasoning, &self.call_id].into_iter().flatten();
         let calls = self.calls.iter().map(|call| call.id.len() + call.name.len() + text_bytes(&call.arguments));
@@ -69,7 +78,7 @@ impl Message {
     }
 
     /// Reads the `messages` of a chat request.
-    pub fn parse_all(request: &Field, allowance: &mut Allowance) -> Result<Vec<Self>> {
+    pub fn parse_all(request: &Field, _: &Tools, allowance: &mut Allowance) -> Result<Vec<Self>> {
         let read = |message: &Field| Self::parse(message, allowance);
         request.get("messages").required(|messages| messages.list(Self::MAX_COUNT, read))
     }
@@ -83,24 +92,26 @@ impl Message {
         let read_call = |call: &Field| {
             call.required(Field::object)?;
             call.get("type").one_of(&["function"])?;
-            Call::parse(&call.get("id"), &call.get("function"), allowance)
+            Call::parse(&call.get("id"), &call.get("function"), "arguments", allowance)
         };
         let calls = message.get("tool_calls").list(Self::MAX_COUNT, read_call)?.unwrap_or_default();
         if !calls.is_empty() && role != Role::Assistant {
             return Err(message.get("tool_calls").invalid("belongs in an assistant's turn"));
         }
+        let mut thoughts = Vec::new();
         let content = match role {
-            Role::Assistant => text_content(&message.get("content"))?.unwrap_or_default(),
+            Role::Assistant => read_content(&message.get("content"), Some(&mut thoughts))?.unwrap_or_default(),
             _ => message.get("content").required(text_content)?,
         };
-        let reasoning = text("reasoning_content")?.or(text("reasoning")?);
+        let reasoning = text("reasoning_content")?.or(text("reasoning")?).or(text("thinking")?);
+        let reasoning = reasoning.or((!thoughts.is_empty()).then(|| thoughts.join("\n")));
         Ok(Self { role, content, name: text("name")?, reasoning, calls, call_id: text("tool_call_id")? })
     }
 }
 
 impl Call {
-    /// Reads the `name` and `arguments` of `function`.
-    pub fn parse(id: &Field, function: &Field, allowance: &mut Allowance) -> Result<Self> {
+    /// Reads the `name` of `function`, and its arguments in `key`.
+    pub fn parse(id: &Field, function: &Field, key: &'static str, allowance: &mut Allowance) -> Result<Self> {
         function.required(Field::object)?;
         let read = |value: &Value| match value {
             Value::String(text) if text.trim().is_empty() => Some(Value::Object(Default::default())),
@@ -109,34 +120,47 @@ impl Call {
             }
             _ => value.is_object().then(|| value.clone()),
         };
+        Self::new(id, function, function.get(key).required(|field| field.read("an object or its JSON", read))?)
+    }
+
+    /// Reads the `name` of `function`.
+    pub fn new(id: &Field, function: &Field, arguments: Value) -> Result<Self> {
         let name = function.get("name");
         let text = name.required(Field::string)?;
         if text.len() > MAX_NAME_BYTES {
             return Err(name.invalid(format!("has {} bytes; the limit is {MAX_NAME_BYTES}", text.len())));
         }
-        Ok(Self {
-            id: id.string()?.unwrap_or_default().to_owned(),
-            name: text.to_owned(),
-            arguments: function.get("arguments").required(|field| field.read("a string of JSON", read))?,
-        })
+        Ok(Self { id: id.string()?.unwrap_or_default().to_owned(), name: text.to_owned(), arguments })
     }
 }
 
 /// A string, or text parts joined by newlines.
 pub(crate) fn text_content(content: &Field) -> Result<Option<String>> {
+    read_content(content, None)
+}
+
+/// Where there are `thoughts`, Mistral's `thinking` parts go there.
+fn read_content(content: &Field, mut thoughts: Option<&mut Vec<String>>) -> Result<Option<String>> {
     let read_part = |part: &Field| {
         part.required(Field::object)?;
         media::refuse(part)?;
-        match part.get("type").required(Field::string)? {
-            "text" | "input_text" | "output_text" | "reasoning_text" => part.get("text"),
-            "refusal" => part.get("refusal"),
+        let key = match (part.get("type").required(Field::string)?, &mut thoughts) {
+            ("text" | "input_text" | "output_text" | "reasoning_text" | "summary_text", _) => "text",
+            ("refusal", _) => "refusal",
+            ("thinking", Some(thoughts)) => {
+                thoughts.push(part.get("thinking").required(text_content)?);
+                return Ok(None);
+            }
             _ => return Err(part.get("type").invalid("must be a kind of text: warpline reads nothing else")),
-        }
-        .required(|text| Ok(text.string()?.map(str::to_owned)))
+        };
+        Ok(Some(part.get(key).required(Field::string)?.to_owned()))
     };
     media::refuse(content)?;
     match content.value() {
-        Some(Value::Array(_)) => Ok(content.list(Message::MAX_COUNT, read_part)?.map(|parts| parts.join("\n"))),
+        Some(Value::Array(_)) => {
+            let parts = content.list(Message::MAX_COUNT, read_part)?.into_iter().flatten().flatten();
+            Ok(Some(parts.collect::<Vec<_>>().join("\n")))
+        }
         _ => content.read("a string or an array of text parts", |text| text.as_str().map(str::to_owned)),
     }
 }

@@ -1,177 +1,291 @@
-//! Fitting a conversation to what the model's chat template can express.
-
-use std::collections::{HashMap, VecDeque};
+//! What a chat template can express, found once by trying it, and a conversation in the form that it takes.
 
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use warpline_engine::{Chat, Tokenizer};
 
-use super::convention::MISTRAL;
-use super::{Call, Convention, Message, Role, Tools};
+use super::{Call, Message, Role, Tools, history};
+use crate::syntax::Convention;
 
-const MISTRAL_ID_CHARS: usize = 9;
+/// From the least reasoning to the most.
+pub(crate) const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
+const SHORT_ID_CHARS: usize = 9;
+const PROBE_ID: &str = "123456789";
 
-/// What a template does with tools and roles, found by trying it. What it cannot do is written out as plain turns.
+/// Where a template reads the definitions of tools.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum ToolPlace {
+    Variable,
+    /// The same, but only if there is a system turn.
+    VariableWithSystem,
+    /// As JSON text in the system turn's `tools`.
+    SystemTurn,
+    /// Nowhere, so we describe them.
+    Nowhere,
+}
+
+/// Where a template reads the reasoning of an earlier turn.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum ReasoningPlace {
+    Key(&'static str),
+    /// In a `thinking` part of the content.
+    Part,
+}
+
+/// The rows of turns that a template shows in full. [`history::fit`] rewrites the others.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Takes {
+    pub developer: bool,
+    pub system: bool,
+    /// A system turn, where the last turn is not the user's.
+    pub system_to_the_end: bool,
+    pub two_systems: bool,
+    pub late_system: bool,
+    pub two_users: bool,
+    pub two_assistants: bool,
+    pub assistant_first: bool,
+    pub no_user: bool,
+    pub empty_assistant: bool,
+    pub calls: bool,
+    pub parallel_calls: bool,
+    pub text_with_call: bool,
+    /// Both text and reasoning in a turn that calls.
+    pub all_with_call: bool,
+    /// Arguments that are not an object, as those of a call that was cut short.
+    pub broken_arguments: bool,
+    pub unanswered_call: bool,
+    pub stray_result: bool,
+    pub user_after_result: bool,
+}
+
+#[derive(Clone)]
 pub(crate) struct Template {
-    pub convention: &'static Convention,
-    knows_developer: bool,
-    knows_system: bool,
-    shows_tools: bool,
-    shows_calls: bool,
-    shows_parallel_calls: bool,
+    convention: &'static Convention,
+    takes: Takes,
+    tools: ToolPlace,
+    reasoning: ReasoningPlace,
+    wants_parts: bool,
+    wants_argument_text: bool,
+    /// Whether each function must have a description and parameters.
+    wants_full_functions: bool,
+    efforts: [bool; EFFORTS.len()],
 }
 
 impl Template {
-    pub fn probe(tokenizer: &Tokenizer) -> Self {
+    pub fn probe(tokenizer: &Tokenizer, convention: &'static Convention) -> Self {
+        let mut template = Self {
+            convention,
+            takes: Takes::default(),
+            tools: ToolPlace::Nowhere,
+            reasoning: ReasoningPlace::Key("reasoning_content"),
+            wants_parts: false,
+            wants_argument_text: false,
+            wants_full_functions: false,
+            efforts: [true; EFFORTS.len()],
+        };
+        let shows = |template: &Self, row: &str| template.shows(tokenizer, row, None);
+        template.wants_parts = !shows(&template, "U") && shows(&Self { wants_parts: true, ..template.clone() }, "U");
+        template.wants_argument_text =
+            !shows(&template, "UCT") && shows(&Self { wants_argument_text: true, ..template.clone() }, "UCT");
+        let keys = ["reasoning_content", "thinking", "reasoning"].map(ReasoningPlace::Key);
+        let places =
+            keys.into_iter().chain([ReasoningPlace::Part]).map(|reasoning| Self { reasoning, ..template.clone() });
+        let found = places.into_iter().find(|trial| shows(trial, "URT") || shows(trial, "Ur"));
+        template = found.unwrap_or(template);
+
+        let full =
+            json!({"name": "probe_tool", "description": "?", "parameters": {"type": "object", "properties": {}}});
+        let places = [(ToolPlace::Variable, "U"), (ToolPlace::VariableWithSystem, "SU"), (ToolPlace::SystemTurn, "SU")];
+        for (tools, row) in places {
+            let trial = Self { tools, ..template.clone() };
+            if trial.shows(tokenizer, row, Some(&full)) {
+                let wants_full_functions = !trial.shows(tokenizer, row, Some(&json!({"name": "probe_tool"})));
+                template = Self { wants_full_functions, ..trial };
+                break;
+            }
+        }
+        template.efforts = EFFORTS.map(|effort| {
+            let mut chat = Chat { add_generation_prompt: true, ..Chat::default() };
+            chat.kwargs.extend([
+                ("reasoning_effort".into(), effort.into()),
+                ("enable_thinking".into(), (effort != "none").into()),
+            ]);
+            template.write(&mut chat, vec![Message::new(Role::User, "?")], Vec::new());
+            tokenizer.render_chat(&chat).is_ok()
+        });
+
+        let shows = |row: &str| shows(&template, row);
         let source = tokenizer.template_source().unwrap_or_default();
-        let shows = |messages: &[Message], tools: Option<Value>, words: &[&str]| {
-            let chat = Chat {
-                messages: messages.iter().cloned().map(to_json).collect(),
-                tools: tools.map(|tool| vec![tool]),
-                add_generation_prompt: true,
-                ..Chat::default()
+        let developer = (source.contains("'developer'") || source.contains("\"developer\"")) && shows("DU");
+        let with_developer = |row: &str| shows(row) && (!developer || shows(&row.replace("SU", "DU")));
+        let takes = Takes {
+            developer,
+            system: shows("SU"),
+            system_to_the_end: shows("SUA"),
+            two_systems: with_developer("SSU"),
+            late_system: with_developer("SUASU"),
+            two_users: shows("UU"),
+            two_assistants: shows("UAAU"),
+            assistant_first: shows("AU"),
+            no_user: shows("S") || shows("A"),
+            empty_assistant: shows("UEU"),
+            calls: shows("UCT"),
+            parallel_calls: shows("UPTt"),
+            text_with_call: shows("UXT"),
+            all_with_call: shows("UYT") || !shows("URT"),
+            broken_arguments: shows("UBT"),
+            // Gemma's model waits for results in the turn that calls, and nothing else ends that turn.
+            unanswered_call: shows("UCU") && !convention.is_exact,
+            stray_result: shows("UTA") && shows("UAT"),
+            user_after_result: shows("UCTU"),
+        };
+        Self { takes, ..template }
+    }
+
+    /// Whether the template shows all that is said in a row of turns, each given by a letter, and any `function`.
+    fn shows(&self, tokenizer: &Tokenizer, row: &str, function: Option<&Value>) -> bool {
+        let mut words = Vec::new();
+        let mut word = || {
+            words.push(format!("probe_{}_", words.len()));
+            words[words.len() - 1].clone()
+        };
+        let mut turn = |letter| {
+            let role = match letter {
+                'S' => Role::System,
+                'D' => Role::Developer,
+                'U' => Role::User,
+                'T' | 't' => Role::Tool,
+                _ => Role::Assistant,
             };
-            tokenizer.render_chat(&chat).is_ok_and(|text| words.iter().all(|word| text.contains(word)))
+            let mut turn = Message::new(role, if "ECPRB".contains(letter) { String::new() } else { word() });
+            turn.reasoning = "RrY".contains(letter).then(&mut word);
+            turn.call_id = (role == Role::Tool).then(|| if letter == 'T' { PROBE_ID } else { "987654321" }.into());
+            let calls = if letter == 'P' { 2 } else { usize::from("CRXYB".contains(letter)) };
+            for id in [PROBE_ID, "987654321"].into_iter().take(calls) {
+                let (name, value) = (word(), word());
+                let arguments = if letter == 'B' { value.into() } else { json!({"key": value}) };
+                turn.calls.push(Call { id: id.into(), name, arguments });
+            }
+            turn
         };
-        let user = || Message::new(Role::User, "?");
-        let shows_calls = |names: &[&str]| {
-            let call = |name: &&str| Call { id: "123456789".into(), name: name.to_string(), arguments: json!({}) };
-            let asks = Message { calls: names.iter().map(call).collect(), ..Message::new(Role::Assistant, "") };
-            let answer = Message { call_id: Some("123456789".into()), ..Message::new(Role::Tool, "probe_result") };
-            shows(&[user(), asks, answer], None, &[names, &["probe_result"]].concat())
-        };
-        let function = json!({"name": "probe", "description": "?", "parameters": {"type": "object", "properties": {}}});
-        Self {
-            convention: Convention::of_template(source),
-            knows_developer: source.contains("'developer'") || source.contains("\"developer\""),
-            knows_system: shows(&[Message::new(Role::System, "probe"), user()], None, &["probe"]),
-            shows_tools: shows(&[user()], Some(json!({"type": "function", "function": function})), &["probe"]),
-            shows_calls: shows_calls(&["probe_first"]),
-            shows_parallel_calls: shows_calls(&["probe_first", "probe_second"]),
-        }
+        let turns: Vec<_> = row.chars().map(&mut turn).collect();
+        let mut chat = Chat { add_generation_prompt: !row.ends_with(['A', 'r']), ..Chat::default() };
+        self.write(&mut chat, turns, Vec::from_iter(function.map(|it| json!({"type": "function", "function": it}))));
+        words.extend(function.map(|_| "probe_tool".to_owned()));
+        // A template that prints a list of parts as it is has not understood it.
+        let is_dump = |text: &str| ["'text'", "\"text\""].iter().any(|key| text.contains(key));
+        let has_parts = self.wants_parts || self.reasoning == ReasoningPlace::Part && row.contains(['R', 'r', 'Y']);
+        let is_shown = |text: String| words.iter().all(|word| text.contains(word)) && !(has_parts && is_dump(&text));
+        tokenizer.render_chat(&chat).is_ok_and(is_shown)
     }
 
-    pub fn chat(&self, mut messages: Vec<Message>, tools: &Tools) -> Chat {
-        for message in &mut messages {
-            if message.role == Role::Developer && !self.knows_developer {
-                message.role = Role::System;
-            }
-            if self.convention.marker == MISTRAL.marker {
-                message.calls.iter_mut().map(|call| &mut call.id).chain(&mut message.call_id).for_each(fit_mistral_id);
-            }
-        }
-        if !self.shows_calls {
-            messages = self.calls_as_text(messages, !tools.offered().is_empty());
-        } else if !self.shows_parallel_calls {
-            messages = one_call_a_turn(messages);
-        }
+    /// Whether it has its own way to list tools or to write calls.
+    pub fn has_tools(&self) -> bool {
+        self.takes.calls || self.tools != ToolPlace::Nowhere
+    }
+
+    /// The same template, taken to know nothing of tools. `None` if that is so anyway.
+    pub(super) fn plainest(&self) -> Option<Self> {
+        let takes = Takes { calls: false, ..self.takes };
+        self.has_tools().then(|| Self { takes, tools: ToolPlace::Nowhere, ..self.clone() })
+    }
+
+    /// Puts the turns and the tools into `chat`, and fits its variables to the template.
+    pub(super) fn fill(&self, chat: &mut Chat, mut messages: Vec<Message>, tools: &Tools) {
         let definitions: Vec<_> = tools.offered().iter().map(|tool| tool.definition.clone()).collect();
-        if !definitions.is_empty() && !self.shows_tools {
-            self.describe_tools(&definitions, &mut messages);
-        }
-        let tools = Some(definitions).filter(|definitions| self.shows_tools && !definitions.is_empty());
-        Chat { messages: messages.into_iter().map(to_json).collect(), tools, ..Chat::default() }
-    }
-
-    fn write_call(&self, name: &str, arguments: &dyn std::fmt::Display) -> String {
-        let Convention { marker, lead, after_name, gap, closing, .. } = self.convention;
-        format!("{marker}{lead}{name}{after_name}{gap}{arguments}{closing}")
-    }
-
-    fn describe_tools(&self, definitions: &[Value], messages: &mut Vec<Message>) {
-        let list: String = definitions.iter().map(|tool| format!("{}\n", tool["function"])).collect();
-        let example = self.write_call("NAME", &"{...}");
-        let description = format!("You can call these functions:\n{list}\nTo call one, write:\n{example}");
-        match messages.first_mut() {
-            Some(first) if first.role == Role::System => first.content += &format!("\n\n{description}"),
-            Some(first) if !self.knows_system => first.content.insert_str(0, &format!("{description}\n\n")),
-            _ => messages.insert(0, Message::new(Role::System, description)),
-        }
-    }
-
-    /// Calls become the assistant's text. Results become one user turn, so that the roles still alternate.
-    fn calls_as_text(&self, messages: Vec<Message>, may_call: bool) -> Vec<Message> {
-        let mut turns: Vec<Message> = Vec::new();
-        let (mut follows_result, mut names) = (false, HashMap::new());
-        for mut message in messages {
-            for call in std::mem::take(&mut message.calls) {
-                let gap = if message.content.is_empty() { "" } else { "\n" };
-                // A model imitates its earlier turns, so they look like calls only if it may make another.
-                let text = if may_call {
-                    self.write_call(&call.name, &call.arguments)
-                } else {
-                    format!("I called {} with {}.", call.name, call.arguments)
-                };
-                message.content.extend([gap, &text]);
-                names.insert(call.id, call.name);
+        if !definitions.is_empty() && self.tools != ToolPlace::Variable {
+            if messages[0].role != Role::System {
+                messages.insert(0, Message::new(Role::System, ""));
             }
-            let is_result = message.role == Role::Tool;
-            if is_result {
-                let name = message.call_id.and_then(|id| names.get(&id)).map_or("the function", String::as_str);
-                message = Message::new(Role::User, format!("The result of {name}: {}", message.content));
+            if self.tools == ToolPlace::Nowhere {
+                let list: String = definitions.iter().map(|tool| format!("{}\n", tool["function"])).collect();
+                let example = self.convention.write("NAME", &"{...}");
+                let description = format!("You can call these functions:\n{list}\nTo call one, write:\n{example}");
+                history::join(&mut messages[0].content, "\n\n", &description);
             }
-            match turns.last_mut() {
-                Some(last) if follows_result && message.role == Role::User => {
-                    last.content += &format!("\n{}", message.content);
-                }
-                _ => turns.push(message),
+        }
+        let as_text = Some(self.convention).filter(|convention| !definitions.is_empty() && !convention.is_exact);
+        let mut messages = history::fit(messages, &self.takes, as_text);
+        for message in messages.iter_mut().filter(|_| self.convention.has_short_ids) {
+            if message.role == Role::Tool {
+                message.call_id.get_or_insert_default();
             }
-            follows_result = is_result;
+            message.calls.iter_mut().map(|call| &mut call.id).chain(&mut message.call_id).for_each(shorten_id);
         }
-        turns
+        if let Some(effort) = chat.kwargs.get_mut("reasoning_effort")
+            && let Some(asked) = EFFORTS.iter().position(|known| effort == known)
+        {
+            // Some templates refuse the levels that their model lacks. Of two as near, the higher is taken.
+            let taken = (0..EFFORTS.len()).rev().filter(|&level| self.efforts[level] && (level > 0 || asked == 0));
+            *effort = EFFORTS[taken.min_by_key(|level| level.abs_diff(asked)).unwrap_or(asked)].into();
+        }
+        self.write(chat, messages, definitions);
     }
-}
 
-/// Llama 3's template refuses a turn with two calls, so each call gets its own, followed by its result.
-fn one_call_a_turn(messages: Vec<Message>) -> Vec<Message> {
-    let mut turns = Vec::new();
-    let mut messages = messages.into_iter().peekable();
-    while let Some(mut message) = messages.next() {
-        if message.calls.len() < 2 {
-            turns.push(message);
-            continue;
+    fn write(&self, chat: &mut Chat, messages: Vec<Message>, mut definitions: Vec<Value>) {
+        for tool in definitions.iter_mut().filter(|_| self.wants_full_functions) {
+            let function = tool["function"].as_object_mut().expect("a function is an object");
+            function.entry("description").or_insert("".into());
+            let parameters = function.entry("parameters").or_insert(json!({"type": "object"}));
+            parameters.as_object_mut().map(|parameters| parameters.entry("properties").or_insert(json!({})));
         }
-        let results = std::iter::from_fn(|| messages.next_if(|next| next.role == Role::Tool));
-        let mut results: Vec<_> = results.map(Some).collect();
-        let mut places: HashMap<_, VecDeque<_>> = HashMap::new();
-        for (place, result) in results.iter().flatten().enumerate() {
-            places.entry(result.call_id.clone()).or_default().push_back(place);
-        }
-        for call in std::mem::take(&mut message.calls) {
-            // The first result that has the call's id, or none.
-            let ids = [Some(call.id.clone()), None].into_iter();
-            let first = ids.filter_map(|id| Some((*places.get(&id)?.front()?, id))).min();
-            turns.push(Message { role: Role::Assistant, calls: vec![call], ..std::mem::take(&mut message) });
-            turns.extend(first.and_then(|(_, id)| results[places.get_mut(&id)?.pop_front()?].take()));
-        }
-        turns.extend(results.into_iter().flatten());
-    }
-    turns
-}
-
-/// Mistral's templates refuse an id that is not nine letters and digits.
-fn fit_mistral_id(id: &mut String) {
-    if id.len() != MISTRAL_ID_CHARS || !id.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
-        *id = Sha256::digest(&id).iter().take(MISTRAL_ID_CHARS).map(|byte| char::from(b'a' + byte % 26)).collect();
-    }
-}
-
-fn to_json(Message { role, content, name, reasoning, calls, call_id }: Message) -> Value {
-    let mut json = json!({"role": role.name()});
-    let texts =
-        [("content", Some(content)), ("name", name), ("reasoning_content", reasoning), ("tool_call_id", call_id)];
-    for (key, text) in texts {
-        if let Some(text) = text {
-            json[key] = text.into();
-        }
-    }
-    if !calls.is_empty() {
-        let call = |Call { id, name, arguments }| {
-            let mut call = json!({"id": id, "type": "function", "function": {"name": name}});
-            call["function"]["arguments"] = arguments;
-            call
+        chat.messages = messages.into_iter().map(|message| self.turn(message)).collect();
+        chat.tools = match self.tools {
+            _ if definitions.is_empty() => None,
+            ToolPlace::Variable | ToolPlace::VariableWithSystem => Some(definitions),
+            ToolPlace::SystemTurn => {
+                let functions: Value = definitions.into_iter().map(|mut tool| tool["function"].take()).collect();
+                chat.messages[0]["tools"] = functions.to_string().into();
+                None
+            }
+            ToolPlace::Nowhere => None,
         };
-        json["tool_calls"] = calls.into_iter().map(call).collect();
     }
-    json
+
+    fn turn(&self, Message { role, content, name, mut reasoning, calls, call_id }: Message) -> Value {
+        let part = |kind: &str, text: String| Value::from_iter([("type", Value::from(kind)), (kind, text.into())]);
+        let (key, thought) = match self.reasoning {
+            ReasoningPlace::Key(key) => (key, None),
+            ReasoningPlace::Part => ("", reasoning.take().filter(|text| role == Role::Assistant && !text.is_empty())),
+        };
+        let mut json = json!({"role": role.name()});
+        json["content"] = match thought {
+            None if !self.wants_parts => content.into(),
+            _ => thought.map(|text| part("thinking", text)).into_iter().chain([part("text", content)]).collect(),
+        };
+        for (key, text) in [("name", name), (key, reasoning), ("tool_call_id", call_id)] {
+            if let Some(text) = text {
+                json[key] = text.into();
+            }
+        }
+        if !calls.is_empty() {
+            let call = |Call { id, name, arguments }| {
+                let mut call = json!({"id": id, "type": "function", "function": {"name": name}});
+                let as_text = self.wants_argument_text && !arguments.is_string();
+                call["function"]["arguments"] = if as_text { python_json(&arguments).into() } else { arguments };
+                call
+            };
+            json["tool_calls"] = calls.into_iter().map(call).collect();
+        }
+        json
+    }
+}
+
+/// JSON with a space after each comma and colon, as models are trained to write it.
+fn python_json(value: &Value) -> String {
+    let join = |items: Vec<String>| items.join(", ");
+    match value {
+        Value::Array(items) => format!("[{}]", join(items.iter().map(python_json).collect())),
+        Value::Object(members) => {
+            let member = |(key, value): (&String, _)| format!("{}: {}", Value::from(&key[..]), python_json(value));
+            format!("{{{}}}", join(members.iter().map(member).collect()))
+        }
+        _ => value.to_string(),
+    }
+}
+
+fn shorten_id(id: &mut String) {
+    if id.len() != SHORT_ID_CHARS || !id.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
+        *id = Sha256::digest(&id).iter().take(SHORT_ID_CHARS).map(|byte| char::from(b'a' + byte % 26)).collect();
+    }
 }

@@ -13,12 +13,13 @@ use warpline_engine::{Event, FinishReason, Scores, Submission};
 
 use super::Format;
 use super::kept::Kept;
-use super::scanner::{Expect, Part, Scanner};
 use crate::app::{App, Model, Phase};
 use crate::budget::Share;
 use crate::error::{ApiError, Result};
 use crate::json::escaped_bytes;
+use crate::prompt::Guidance;
 use crate::sampling::Settings;
+use crate::syntax::{Parser, Part, Start};
 
 /// Of events that the engine holds for a client that reads too slowly: about a million tokens without logprobs.
 const MAX_UNREAD_BYTES: usize = 64 << 20;
@@ -37,6 +38,10 @@ pub(crate) struct Delta {
     /// The new tokens, if their scores were asked for.
     pub scored: Vec<(u32, Scores)>,
     pub finish: Option<Finish>,
+    /// The stop string that it finished with.
+    pub stop_string: Option<String>,
+    /// Of the whole request, so far.
+    pub usage: Usage,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
@@ -48,7 +53,7 @@ pub(crate) enum Finish {
 }
 
 /// Each prompt counts once, however many replies it has.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Usage {
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
@@ -73,7 +78,7 @@ impl Delta {
     pub fn append(&mut self, later: Self) {
         self.prompt_scores.extend(later.prompt_scores);
         self.scored.extend(later.scored);
-        self.finish = later.finish;
+        (self.finish, self.stop_string) = (later.finish, later.stop_string);
         later.parts.into_iter().for_each(|part| part.append_to(&mut self.parts));
     }
 }
@@ -83,7 +88,7 @@ pub(super) struct Replies {
     pub settings: Settings,
     pub prompts: Vec<Vec<u32>>,
     pub n: usize,
-    pub expect: Expect,
+    pub guidance: Guidance,
     pub share: Share,
     pub kept: Kept,
 }
@@ -94,12 +99,11 @@ pub(super) struct Deltas {
     _share: Share,
     app: Arc<App>,
     model: Arc<Model>,
-    events: SelectAll<BoxStream<'static, (usize, Event)>>,
+    events: SelectAll<BoxStream<'static, (usize, Event, Option<String>)>>,
     stopped: BoxFuture<'static, ()>,
     choices: Vec<Choice>,
     n: usize,
     unfinished: usize,
-    skips_special: bool,
     has_grammar: bool,
     usage: Usage,
     arrived: Instant,
@@ -109,14 +113,18 @@ pub(super) struct Deltas {
 }
 
 struct Choice {
-    scanner: Scanner,
+    parser: Parser,
+    /// Whether no text has come yet, and the first may have a space of the tokenizer's before it.
+    is_at_start: bool,
     prompt_scores: Vec<Scores>,
     latest_token: Option<Instant>,
 }
 
 impl Deltas {
     pub fn submit(app: Arc<App>, model: Arc<Model>, replies: Replies, arrived: Instant) -> Result<Self> {
-        let Replies { settings: Settings { request, cache_salt }, prompts, n, expect, share, mut kept } = replies;
+        let Replies { settings: Settings { request, cache_salt }, prompts, n, guidance, share, mut kept } = replies;
+        let Guidance { expect, reasoning, starts_text, .. } = guidance;
+        let stops: Arc<[String]> = request.stop.clone().into();
         let prompt_tokens = prompts.iter().map(Vec::len).sum();
         let (skips_special, has_grammar) = (request.skip_special_tokens, request.grammar.is_some());
         let scored_tokens = request.prompt_logprobs.and(prompts.iter().map(Vec::len).max()).unwrap_or(0);
@@ -125,13 +133,30 @@ impl Deltas {
         if let Some(salt) = cache_salt {
             submission = submission.cache_salt(salt.as_bytes());
         }
+        if let Some(reasoning) = reasoning {
+            submission = submission.reasoning(reasoning);
+        }
+        if expect.start != Start::Verbatim {
+            submission = submission.markers(model.syntax.marker_ids());
+        }
         let generations = model.engine.submit_with(submission)?;
-        let choice =
-            |_| Choice { scanner: Scanner::new(expect.clone()), prompt_scores: Vec::new(), latest_token: None };
+        let choice = |_| Choice {
+            parser: Parser::new(model.syntax.clone(), expect.clone(), !skips_special),
+            is_at_start: starts_text,
+            prompt_scores: Vec::new(),
+            latest_token: None,
+        };
         let choices: Vec<_> = (0..generations.len()).map(choice).collect();
-        kept.add(choices.iter().map(|choice| choice.scanner.held_bytes()).sum())?;
+        kept.add(choices.iter().map(|choice| choice.parser.held_bytes()).sum())?;
         let events = generations.into_iter().enumerate().map(|(index, mut generation)| {
-            stream::poll_fn(move |context| generation.poll_next(context)).map(move |event| (index, event)).boxed()
+            let stops = stops.clone();
+            let next = move |context: &mut Context| {
+                let event = std::task::ready!(generation.poll_next(context));
+                let cut = generation.cut_bytes();
+                let found = stops.iter().filter(|stop| cut.starts_with(stop.as_bytes())).min_by_key(|stop| stop.len());
+                Poll::Ready(event.map(|event| (index, event, found.cloned())))
+            };
+            stream::poll_fn(next).boxed()
         });
         Ok(Self {
             kept,
@@ -147,7 +172,6 @@ impl Deltas {
             model,
             choices,
             n,
-            skips_special,
             has_grammar,
             arrived,
         })
@@ -157,9 +181,9 @@ impl Deltas {
         self.usage
     }
 
-    fn take(&mut self, index: usize, event: Event) -> Result<Option<Delta>> {
+    fn take(&mut self, index: usize, event: Event, stop_string: Option<String>) -> Result<Option<Delta>> {
         let (choice, metrics) = (&mut self.choices[index], &self.app.metrics);
-        let (mut delta, held_bytes) = (Delta::new(index), choice.scanner.held_bytes());
+        let (mut delta, held_bytes) = (Delta::new(index), choice.parser.held_bytes());
         match event {
             Event::Started { cached_tokens, queued } => {
                 metrics.queue_time.record(queued);
@@ -179,31 +203,34 @@ impl Deltas {
                 self.first_token_ms.get_or_insert_with(|| (now - self.arrived).as_millis() as u64);
 
                 let tokenizer = self.model.engine.tokenizer();
-                if self.skips_special && tokenizer.is_special(id) {
-                    text.extend(
-                        str::from_utf8(tokenizer.token_bytes(id)).ok().filter(|&text| choice.scanner.wants(text)),
-                    );
+                if choice.is_at_start && !(text.is_empty() && tokenizer.is_special(id)) {
+                    // SentencePiece's decoder drops the space of a text's first word, and byte-level ones do not.
+                    let is_dropped = text.starts_with(' ')
+                        && tokenizer.decode(&[id], false).is_ok_and(|alone| !alone.starts_with(' '));
+                    text.drain(..usize::from(is_dropped));
+                    choice.is_at_start = false;
                 }
-                let was_thinking = choice.scanner.is_thinking();
-                delta.parts = choice.scanner.push(text);
+                let was_thinking = choice.parser.is_thinking();
+                delta.parts = choice.parser.push(id, text);
                 delta.scored.extend(scores.map(|scores| (id, scores)));
                 self.usage.completion_tokens += 1;
-                self.usage.reasoning_tokens += usize::from(was_thinking || choice.scanner.is_thinking());
+                self.usage.reasoning_tokens += usize::from(was_thinking || choice.parser.is_thinking());
             }
             Event::Finished { reason, text, .. } => {
-                delta.parts = choice.scanner.finish(&text);
+                delta.parts = choice.parser.finish(&text, reason == FinishReason::Length || stop_string.is_some());
+                delta.stop_string = stop_string;
                 delta.finish = Some(match reason {
                     FinishReason::Length => Finish::Length,
-                    FinishReason::Stop if choice.scanner.has_whole_calls() => Finish::ToolCalls,
+                    FinishReason::Stop if choice.parser.has_whole_calls() => Finish::ToolCalls,
                     FinishReason::Stop => Finish::Stop,
                 });
                 self.unfinished -= 1;
             }
             Event::Failed(cause) => return Err(self.error(cause)),
         }
-        self.kept.replace(held_bytes, choice.scanner.held_bytes())?;
+        self.kept.replace(held_bytes, choice.parser.held_bytes())?;
         delta.prompt_scores = std::mem::take(&mut choice.prompt_scores);
-        Ok(Some(delta))
+        Ok(Some(Delta { usage: self.usage, ..delta }))
     }
 
     /// A reply can fail alone. Under a grammar that is the request's doing, and sending it again will not help.
@@ -217,8 +244,9 @@ impl Deltas {
 
     fn poll_delta(&mut self, context: &mut Context) -> Poll<Result<Delta>> {
         while let Poll::Ready(event) = self.events.poll_next_unpin(context) {
-            let (index, event) = event.unwrap_or((0, Event::Failed("it left a reply unfinished".into())));
-            if let Some(delta) = self.take(index, event).transpose() {
+            let (index, event, stop_string) =
+                event.unwrap_or((0, Event::Failed("it left a reply unfinished".into()), None));
+            if let Some(delta) = self.take(index, event, stop_string).transpose() {
                 return Poll::Ready(delta);
             }
         }

@@ -3,7 +3,6 @@
 mod deltas;
 mod kept;
 pub(crate) mod logprobs;
-mod scanner;
 mod stream;
 
 use std::sync::Arc;
@@ -13,18 +12,18 @@ use axum::body::{Body, Bytes};
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
+use warpline_engine::Grammar;
 
 pub(crate) use self::deltas::{Delta, Finish, Usage};
 use self::deltas::{Deltas, Replies};
 use self::kept::Kept;
 pub(crate) use self::kept::check_size;
-pub(crate) use self::scanner::{Calls, Expect, Part, THINK, THINK_END};
 pub(crate) use self::stream::Events;
 use crate::app::{App, Model};
 use crate::error::{ApiError, Result};
 use crate::field::Field;
 use crate::lanes::Turn;
-use crate::prompt::Checked;
+use crate::prompt::{Checked, Guidance};
 use crate::sampling::Settings;
 
 /// Copying or writing this many bytes takes about as long as tokenizing one.
@@ -37,8 +36,7 @@ pub(crate) struct Job<F> {
     pub prompts: Vec<Vec<u32>>,
     /// The replies to each prompt.
     pub n: usize,
-    pub constraint: Option<Checked>,
-    pub expect: Expect,
+    pub guidance: Guidance,
     pub stream: bool,
     pub format: F,
 }
@@ -70,22 +68,23 @@ pub(crate) async fn answer<P: 'static, F: Format>(
     prepare: fn(P, &Arc<Model>, &Turn) -> Result<Job<F>>,
 ) -> Result<Response> {
     let arrived = Instant::now();
-    let Job { model, mut settings, prompts, n, constraint, expect, stream, mut format } =
+    let Job { model, mut settings, prompts, n, mut guidance, stream, mut format } =
         app.read(body, parse, prepare).await?;
     let mut kept = Kept::new(&app.answers)?;
     kept.add(format.opening_bytes())?;
 
     // Each reply has its prompt to itself.
     let prompt_bytes = prompts.iter().map(|prompt| size_of_val(&prompt[..])).sum::<usize>() * n;
-    let request_bytes = prompt_bytes + settings.size_bytes();
+    let request_bytes = prompt_bytes + settings.size_bytes() + guidance.expect.size_bytes();
+    let constraint = guidance.constraint.take();
     let mut share = app.requests.share(request_bytes + constraint.as_ref().map_or(0, Checked::size_bytes))?;
     if let Some(constraint) = constraint {
         let grammar = constraint.compile(model.engine.clone(), &app.grammars).await?;
-        share.resize(request_bytes + grammar.size_bytes())?;
-        settings.request.grammar = Some(grammar);
+        share.resize(request_bytes + grammar.as_ref().map_or(0, Grammar::size_bytes))?;
+        settings.request.grammar = grammar;
     }
     let mut choices: Vec<_> = (0..prompts.len() * n).map(Delta::new).collect();
-    let replies = Replies { settings, prompts, n, expect, share, kept };
+    let replies = Replies { settings, prompts, n, guidance, share, kept };
     let own_app = app.clone();
     let submit = move |_: &Turn| Deltas::submit(own_app, model, replies, arrived);
     let mut deltas = app.text.run(request_bytes / BYTES_A_COST, submit).await?;

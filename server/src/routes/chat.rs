@@ -11,11 +11,18 @@ use crate::app::Model;
 use crate::error::{ApiError, Result};
 use crate::field::Field;
 use crate::lanes::Turn;
-use crate::prompt::{Conversation, Dialect, Message};
+use crate::prompt::{Conversation, Dialect, EFFORTS, Message, Tools, Wishes};
 use crate::reply::logprobs::Entries;
-use crate::reply::{Delta, Events, Finish, Format, Job, Part, Usage};
+use crate::reply::{Delta, Events, Finish, Format, Job, Usage};
 use crate::sampling::{self, Settings};
+use crate::syntax::Part;
 
+pub(super) const DIALECT: Dialect = Dialect {
+    param: "messages",
+    tools: Tools::parse_chat,
+    messages: Message::parse_all,
+    wishes: |request| Ok(Wishes { effort: request.get("reasoning_effort").one_of(&EFFORTS)?, ..Wishes::default() }),
+};
 /// Over all choices.
 const MAX_PROMPT_TOKENS: usize = 1 << 25;
 
@@ -45,7 +52,7 @@ impl ChatRequest {
         };
         let max_tokens = limit("max_completion_tokens")?.or(limit("max_tokens")?);
         Ok(Self {
-            conversation: Conversation::parse(request, Message::parse_all, Dialect::Chat)?,
+            conversation: Conversation::parse(request, &DIALECT)?,
             settings: sampling::parse(request, vocabulary, Request { max_tokens, logprobs, ..Request::default() })?,
             n: sampling::parse_n(request)?,
             delivery: Delivery::parse(request)?,
@@ -55,8 +62,8 @@ impl ChatRequest {
 
 pub(super) fn prepare(request: ChatRequest, model: &Arc<Model>, turn: &Turn) -> Result<Job<ChatFormat>> {
     let ChatRequest { conversation, settings, n, delivery } = request;
-    let prompt = conversation.prompt(model, turn)?;
-    if prompt.tokens.len() * n > MAX_PROMPT_TOKENS {
+    let (prompt, guidance) = conversation.prompt(model, turn)?;
+    if prompt.len() * n > MAX_PROMPT_TOKENS {
         return Err(ApiError::invalid(
             "n",
             format!("`n` times the prompt is over {MAX_PROMPT_TOKENS} tokens; ask for fewer"),
@@ -66,10 +73,9 @@ pub(super) fn prepare(request: ChatRequest, model: &Arc<Model>, turn: &Turn) -> 
     Ok(Job {
         model: model.clone(),
         settings,
-        prompts: vec![prompt.tokens],
+        prompts: vec![prompt],
         n,
-        constraint: prompt.constraint,
-        expect: prompt.expect,
+        guidance,
         stream: delivery.stream,
         format: ChatFormat {
             envelope: Envelope::new(model, "chatcmpl-", object, delivery),
@@ -196,16 +202,19 @@ fn change(part: Part, calls: &mut usize) -> Value {
 
 fn message(parts: Vec<Part>) -> Value {
     let mut message = json!({"role": "assistant", "content": null, "refusal": null});
-    let (mut content, mut calls) = (String::new(), Vec::new());
+    let (mut reasoning, mut content, mut calls) = (String::new(), String::new(), Vec::new());
     for part in parts {
         match part {
-            Part::Reasoning(text) => message["reasoning_content"] = text.into(),
+            Part::Reasoning(text) => reasoning += &text,
             Part::Content(text) => content += &text,
             Part::Call(name) => calls.push(new_call(name)),
             Part::Arguments(text) => {
                 calls.last_mut().expect("arguments follow a call")["function"]["arguments"] = text.into()
             }
         }
+    }
+    if !reasoning.is_empty() {
+        message["reasoning_content"] = reasoning.into();
     }
     if !content.is_empty() || calls.is_empty() {
         message["content"] = content.into();

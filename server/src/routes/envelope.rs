@@ -1,6 +1,7 @@
-//! What chat completions and completions put around their choices.
+//! What chat completions and completions put around their choices, and ways to write large answers in little memory.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Serialize, Serializer};
@@ -59,6 +60,19 @@ impl<I: Iterator<Item: Serialize>> Serialize for OneByOne<I> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_seq(&mut *self.0.borrow_mut())
     }
+}
+
+/// An object with one more member, or none, that need not become a [`Value`] to be written.
+#[derive(Serialize)]
+pub(super) struct With<A, B> {
+    #[serde(flatten)]
+    pub object: A,
+    #[serde(flatten)]
+    pub member: BTreeMap<&'static str, B>,
+}
+
+pub(super) fn with<A, B>(object: A, key: &'static str, value: impl IntoIterator<Item = B>) -> With<A, B> {
+    With { object, member: value.into_iter().map(|value| (key, value)).collect() }
 }
 
 impl Envelope {

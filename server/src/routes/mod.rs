@@ -3,6 +3,7 @@
 mod chat;
 mod completions;
 mod envelope;
+mod messages;
 mod responses;
 #[cfg(test)]
 mod tests;
@@ -21,6 +22,7 @@ use serde_json::{Value, json};
 
 use self::chat::ChatRequest;
 use self::completions::CompletionRequest;
+use self::messages::MessageRequest;
 use self::responses::ResponseRequest;
 use crate::app::{App, Model};
 use crate::error::{ApiError, Result};
@@ -35,6 +37,8 @@ pub(crate) fn router(app: &Arc<App>) -> Router {
             post(|State(app), body| answer(app, body, CompletionRequest::parse, completions::prepare)),
         )
         .route("/v1/responses", post(|State(app), body| answer(app, body, ResponseRequest::parse, responses::prepare)))
+        .route("/v1/messages", post(|State(app), body| answer(app, body, MessageRequest::parse, messages::prepare)))
+        .route("/v1/messages/count_tokens", post(messages::count_tokens))
         .route("/v1/models", get(list_models))
         .route("/v1/models/{*id}", get(show_model))
         .route("/tokenize", post(tokenize::tokenize))
@@ -53,7 +57,7 @@ pub(crate) fn router(app: &Arc<App>) -> Router {
 }
 
 fn no_route(status: StatusCode, code: &'static str, method: &Method, uri: &Uri) -> ApiError {
-    let known = "POST /v1/chat/completions, /v1/completions, /v1/responses, /tokenize and /detokenize, \
+    let known = "POST /v1/chat/completions, /v1/completions, /v1/responses, /v1/messages, /tokenize and /detokenize, \
                  and GET /v1/models, /health and /metrics";
     ApiError::new(status, code, format!("there is no route {method} {:.200}; this server has {known}", uri.path()))
 }

@@ -1,4 +1,4 @@
-//! Properties of request parsing, over all three generating routes.
+//! Properties of request parsing, over all generating routes.
 
 use axum::http::StatusCode;
 use proptest::prelude::*;
@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::chat::ChatRequest;
 use super::completions::CompletionRequest;
+use super::messages::MessageRequest;
 use super::responses::ResponseRequest;
 use crate::error::Result;
 use crate::field::Field;
@@ -19,6 +20,7 @@ enum Route {
     Chat,
     Completions,
     Responses,
+    Messages,
 }
 
 impl Route {
@@ -28,6 +30,7 @@ impl Route {
         match self {
             Self::Chat => ChatRequest::parse(&request, VOCABULARY).map(|parsed| format!("{parsed:?}")),
             Self::Completions => CompletionRequest::parse(&request, VOCABULARY).map(|parsed| format!("{parsed:?}")),
+            Self::Messages => MessageRequest::parse(&request, VOCABULARY).map(|parsed| format!("{parsed:?}")),
             // What a response says back is kept as it came.
             Self::Responses => ResponseRequest::parse(&request, VOCABULARY)
                 .map(|parsed| format!("{parsed:?}").split_once("repeated:").unwrap().0.to_owned()),
@@ -55,6 +58,20 @@ impl Route {
                 "response_format": {"type": "json_object"}, "stream_options": {"include_usage": true},
             }),
             Self::Completions => json!({"prompt": [[1, 2], "b"], "echo": true, "logprobs": 1, "max_tokens": 3}),
+            Self::Messages => json!({
+                "max_tokens": 5, "system": [{"type": "text", "text": "Be brief"}], "stop_sequences": ["b"],
+                "messages": [
+                    {"role": "user", "content": "Hi"},
+                    {"role": "assistant", "content": [
+                        {"type": "thinking", "thinking": "Hm"}, {"type": "tool_use", "id": "1", "name": "f", "input": "{}"},
+                    ]},
+                    {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "4", "is_error": true}]},
+                ],
+                "tools": [{"name": "f", "input_schema": {"type": "object"}}],
+                "tool_choice": {"type": "tool", "name": "f", "disable_parallel_tool_use": true},
+                "thinking": {"type": "enabled", "budget_tokens": 3}, "output_config": {"effort": "low"},
+                "guided_choice": ["a"], "thinking_token_budget": 2, "enable_thinking": true,
+            }),
             Self::Responses => json!({
                 "instructions": "Be brief", "max_output_tokens": 5, "include": ["message.output_text.logprobs"],
                 "input": [
@@ -85,7 +102,7 @@ fn pointers(value: &Value) -> Vec<String> {
 }
 
 fn for_each_place(mut check: impl FnMut(Route, &Value, &str)) {
-    for route in [Route::Chat, Route::Completions, Route::Responses] {
+    for route in [Route::Chat, Route::Completions, Route::Responses, Route::Messages] {
         let example = route.example();
         route.parse(&example).unwrap();
         pointers(&example).iter().for_each(|pointer| check(route, &example, pointer));
@@ -158,7 +175,7 @@ proptest! {
 
     #[test]
     fn any_change_is_accepted_or_gets_a_400_that_names_a_field(
-        route in select(&[Route::Chat, Route::Completions, Route::Responses]),
+        route in select(&[Route::Chat, Route::Completions, Route::Responses, Route::Messages]),
         changes in prop::collection::vec((any::<Index>(), any_json()), 1..4),
     ) {
         let change = |request, (place, value): (Index, _)| {

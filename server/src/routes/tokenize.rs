@@ -15,11 +15,11 @@ use crate::field::Field;
 use crate::json::escaped_bytes;
 use crate::lanes::Turn;
 use crate::media;
-use crate::prompt::{Conversation, Dialect, Message, encode_text};
+use crate::prompt::{Conversation, encode_text};
 use crate::reply::{json_response, to_json};
 
 /// Text may be longer than the context: finding that out is what these routes are for.
-const MAX_TOKENS: usize = 1 << 20;
+pub(super) const MAX_TOKENS: usize = 1 << 20;
 /// Of the text that one request's token ids become. A token may have hundreds of bytes.
 const MAX_DECODED_BYTES: usize = 16 << 20;
 
@@ -44,9 +44,7 @@ pub(super) async fn tokenize(State(app): State<Arc<App>>, body: Body) -> Result<
                 let add_special = request.get("add_special_tokens").boolean()?.unwrap_or(true);
                 Ok(Source::Text { text: text.to_owned(), add_special })
             }
-            (None, Some(_)) => {
-                Ok(Source::Chat(Conversation::parse(request, Message::parse_all, Dialect::Chat)?.into()))
-            }
+            (None, Some(_)) => Ok(Source::Chat(Conversation::parse(request, &super::chat::DIALECT)?.into())),
             _ => Err(prompt.invalid("or `messages` is required, and not both")),
         }
     };

@@ -15,8 +15,8 @@ use crate::error::{ApiError, Result};
 use crate::field::Field;
 use crate::lanes::Turn;
 use crate::media;
-use crate::prompt::{AnswerFormat, Dialect, encode_text};
-use crate::reply::{Expect, Job};
+use crate::prompt::{AnswerFormat, Constraint, Guidance, encode_text};
+use crate::reply::Job;
 use crate::sampling::{self, Settings};
 
 const DEFAULT_MAX_TOKENS: usize = 16;
@@ -60,7 +60,7 @@ impl CompletionRequest {
             n,
             echo,
             add_special_tokens: request.get("add_special_tokens").boolean()?.unwrap_or(true),
-            format: AnswerFormat::parse(&request.get("response_format"), Dialect::Chat)?,
+            format: AnswerFormat::parse(request, None)?,
             delivery: Delivery::parse(request)?,
         })
     }
@@ -119,8 +119,7 @@ pub(super) fn prepare(request: CompletionRequest, model: &Arc<Model>, turn: &Tur
         settings,
         prompts: encoded,
         n,
-        constraint: format.map(|format| format.constraint().check()).transpose()?,
-        expect: Expect::Verbatim,
+        guidance: Guidance { constraint: Constraint::of_text(&model.syntax, format).check()?, ..Guidance::default() },
         stream: delivery.stream,
         format: answer,
     })

@@ -10,8 +10,9 @@ use crate::app::Model;
 use crate::error::Result;
 use crate::json::escaped_bytes;
 use crate::reply::logprobs::{self, SCORES_BYTES, finite, token_text};
-use crate::reply::{Delta, Events, Finish, Format, Part, Usage, check_size};
+use crate::reply::{Delta, Events, Finish, Format, Usage, check_size};
 use crate::routes::envelope::{Envelope, OneByOne};
+use crate::syntax::Part;
 
 pub(crate) struct CompletionFormat {
     envelope: Envelope,

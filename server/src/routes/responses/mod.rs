@@ -1,6 +1,7 @@
 //! `/v1/responses`. Nothing is stored: a client sends the output items of earlier turns back as input.
 
 mod output;
+mod tools;
 
 use std::sync::Arc;
 
@@ -8,17 +9,18 @@ use serde_json::value::to_raw_value;
 use serde_json::{Value, json};
 use warpline_engine::{MAX_TOP_LOGPROBS, Request};
 
-use self::output::{Repeated, ResponseFormat};
+use self::output::{Callee, Repeated, ResponseFormat};
 use crate::app::Model;
 use crate::error::Result;
 use crate::field::Field;
 use crate::json::Allowance;
 use crate::lanes::Turn;
 use crate::media;
-use crate::prompt::{Call, Conversation, Dialect, Message, Role, text_content};
+use crate::prompt::{AnswerFormat, Call, Conversation, Dialect, EFFORTS, Message, Role, Tools, Wishes, text_content};
 use crate::reply::Job;
 use crate::sampling::{self, Settings};
 
+const DIALECT: Dialect = Dialect { param: "input", tools: tools::parse, messages, wishes };
 const STATELESS: &str = "nothing is stored here, so send the earlier items in `input`";
 
 /// A request for a response whose every field has been checked.
@@ -50,12 +52,19 @@ impl ResponseRequest {
             ..Request::default()
         };
         let settings = sampling::parse(request, vocabulary, own)?;
-        let conversation = Conversation::parse(request, messages, Dialect::Responses)?;
+        let conversation = Conversation::parse(request, &DIALECT)?;
         Ok(Self { conversation, settings, stream: request.get("stream").flag()?, repeated: repeated(request) })
     }
 }
 
-fn messages(request: &Field, allowance: &mut Allowance) -> Result<Vec<Message>> {
+fn wishes(request: &Field) -> Result<Wishes> {
+    let (text, reasoning) = (request.get("text"), request.get("reasoning"));
+    text.object().and(reasoning.object())?;
+    let format = AnswerFormat::typed(&text.get("format"), "text.format")?;
+    Ok(Wishes { format, effort: reasoning.get("effort").one_of(&EFFORTS)?, ..Wishes::default() })
+}
+
+fn messages(request: &Field, tools: &Tools, allowance: &mut Allowance) -> Result<Vec<Message>> {
     let input = request.get("input");
     let mut turns: Vec<Message> = Vec::new();
     if let Some(Value::String(text)) = input.value() {
@@ -63,14 +72,13 @@ fn messages(request: &Field, allowance: &mut Allowance) -> Result<Vec<Message>> 
     } else {
         media::refuse(&input)?;
         // The reasoning, text and calls of one turn are separate items.
-        for item in input.required(|input| input.list(Message::MAX_COUNT, |field| item(field, allowance)))? {
+        let items = input.required(|input| input.list(Message::MAX_COUNT, |field| item(field, tools, allowance)))?;
+        for item in items.into_iter().flatten() {
             match turns.last_mut() {
                 Some(turn)
                     if turn.role == Role::Assistant && item.role == Role::Assistant && item.reasoning.is_none() =>
                 {
-                    let gap = if turn.content.is_empty() || item.content.is_empty() { "" } else { "\n" };
-                    turn.content.extend([gap, &item.content]);
-                    turn.calls.extend(item.calls);
+                    turn.absorb(item);
                 }
                 _ => turns.push(item),
             }
@@ -82,19 +90,42 @@ fn messages(request: &Field, allowance: &mut Allowance) -> Result<Vec<Message>> 
     Ok(turns)
 }
 
-fn item(item: &Field, allowance: &mut Allowance) -> Result<Message> {
+/// `None` for the work of a tool that is left out.
+fn item(item: &Field, tools: &Tools, allowance: &mut Allowance) -> Result<Option<Message>> {
+    const KINDS: [&str; 6] = [
+        "message",
+        "reasoning",
+        "function_call",
+        "function_call_output",
+        "custom_tool_call",
+        "custom_tool_call_output",
+    ];
     item.required(Field::object)?;
+    if tools::is_hosted(item) && item.get("output").value().is_none() {
+        return Ok(None);
+    }
     media::refuse(item)?;
     let (assistant, call_id) = (Message::new(Role::Assistant, ""), item.get("call_id"));
-    Ok(match item.get("type").one_of(&["message", "reasoning", "function_call", "function_call_output"])? {
-        Some("reasoning") => Message { reasoning: text_content(&item.get("content"))?, ..assistant },
-        Some("function_call") => Message { calls: vec![Call::parse(&call_id, item, allowance)?], ..assistant },
-        Some("function_call_output") => Message {
+    let calling = |call: Call| {
+        let name = tools.shown_name(item.get("namespace").string()?, &call.name);
+        Ok(Message { calls: vec![Call { name, ..call }], ..assistant.clone() })
+    };
+    let message = match item.get("type").one_of(&KINDS)? {
+        Some("reasoning") => {
+            let text = |key| text_content(&item.get(key)).map(|text| text.filter(|text| !text.is_empty()));
+            Ok(Message { reasoning: text("content")?.or(text("summary")?), ..assistant.clone() })
+        }
+        Some("function_call") => calling(Call::parse(&call_id, item, "arguments", allowance)?),
+        Some("custom_tool_call") => {
+            calling(Call::new(&call_id, item, json!({tools::INPUT: item.get("input").required(Field::string)?}))?)
+        }
+        Some("function_call_output" | "custom_tool_call_output") => Ok(Message {
             call_id: Some(call_id.required(Field::string)?.to_owned()),
             ..Message::new(Role::Tool, item.get("output").required(text_content)?)
-        },
-        _ => Message::new(Role::parse(&item.get("role"))?, item.get("content").required(text_content)?),
-    })
+        }),
+        _ => Ok(Message::new(Role::parse(&item.get("role"))?, item.get("content").required(text_content)?)),
+    };
+    message.map(Some)
 }
 
 /// The fields that a response says back.
@@ -121,15 +152,15 @@ fn repeated(request: &Field) -> Repeated {
 
 pub(super) fn prepare(request: ResponseRequest, model: &Arc<Model>, turn: &Turn) -> Result<Job<ResponseFormat>> {
     let ResponseRequest { conversation, settings, stream, repeated } = request;
-    let prompt = conversation.prompt(model, turn)?;
+    let callees = Callee::all(&conversation.tools);
+    let (prompt, guidance) = conversation.prompt(model, turn)?;
     Ok(Job {
         model: model.clone(),
         settings,
-        prompts: vec![prompt.tokens],
+        prompts: vec![prompt],
         n: 1,
-        constraint: prompt.constraint,
-        expect: prompt.expect,
+        guidance,
         stream,
-        format: ResponseFormat::new(model.clone(), repeated, stream),
+        format: ResponseFormat::new(model.clone(), repeated, callees, stream),
     })
 }

@@ -9,10 +9,14 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use warpline_engine::Scores;
 
+use super::tools::FreeText;
 use crate::app::Model;
 use crate::error::ApiError;
+use crate::prompt::Tools;
 use crate::reply::logprobs::Entries;
-use crate::reply::{Delta, Events, Finish, Format, Part, Usage, to_json};
+use crate::reply::{Delta, Events, Finish, Format, Usage, to_json};
+use crate::routes::envelope::{With, with};
+use crate::syntax::Part;
 
 /// The fields of a request that its response says back, as text.
 pub(super) type Repeated = BTreeMap<&'static str, Box<RawValue>>;
@@ -22,6 +26,9 @@ pub(crate) struct ResponseFormat {
     /// The response object, less what is repeated and its output.
     response: Value,
     repeated: Repeated,
+    /// How the client knows each function, by the model's name for it.
+    callees: BTreeMap<String, Callee>,
+    free_text: FreeText,
     /// The items that have ended, each with its status.
     output: Vec<(Item, &'static str)>,
     open: Option<Item>,
@@ -50,7 +57,29 @@ impl Item {
 enum Kind {
     Reasoning,
     Message,
-    Call { name: String, call_id: String },
+    Call { callee: Callee, call_id: String },
+}
+
+#[derive(Clone, PartialEq)]
+pub(super) struct Callee {
+    name: String,
+    namespace: Option<String>,
+    is_custom: bool,
+}
+
+impl Callee {
+    pub fn all(tools: &Tools) -> BTreeMap<String, Self> {
+        let callees = tools.offered().iter().map(|tool| {
+            let (namespace, name) = tool.origin.clone().unzip();
+            (tool.name.clone(), Self { name: name.unwrap_or(tool.name.clone()), namespace, is_custom: tool.is_custom })
+        });
+        callees.collect()
+    }
+
+    /// The type of its items, and the key of what the model passes it.
+    fn spelling(&self) -> (&'static str, &'static str) {
+        if self.is_custom { ("custom_tool_call", "input") } else { ("function_call", "arguments") }
+    }
 }
 
 impl Kind {
@@ -59,26 +88,19 @@ impl Kind {
         match self {
             Self::Reasoning => "reasoning_text",
             Self::Message => "output_text",
+            Self::Call { callee, .. } if callee.is_custom => "custom_tool_call_input",
             Self::Call { .. } => "function_call_arguments",
         }
     }
 }
 
-/// An object with one more member, or none, that need not become a [`Value`] to be written.
-#[derive(Serialize)]
-struct With<A, B> {
-    #[serde(flatten)]
-    object: A,
-    #[serde(flatten)]
-    member: BTreeMap<&'static str, B>,
-}
-
-fn with<A, B>(object: A, key: &'static str, value: impl IntoIterator<Item = B>) -> With<A, B> {
-    With { object, member: value.into_iter().map(|value| (key, value)).collect() }
-}
-
 impl ResponseFormat {
-    pub(super) fn new(model: Arc<Model>, repeated: Repeated, is_stream: bool) -> Self {
+    pub(super) fn new(
+        model: Arc<Model>,
+        repeated: Repeated,
+        callees: BTreeMap<String, Callee>,
+        is_stream: bool,
+    ) -> Self {
         let response = json!({
             "id": crate::new_id("resp_"),
             "object": "response",
@@ -91,8 +113,20 @@ impl ResponseFormat {
             "previous_response_id": null,
             "store": false,
         });
-        let (output, unsent, sequence_number) = Default::default();
-        Self { model, response, repeated, output, open: None, unsent, finish: None, is_stream, sequence_number }
+        let (output, unsent, sequence_number, free_text) = Default::default();
+        Self {
+            model,
+            response,
+            repeated,
+            callees,
+            free_text,
+            output,
+            open: None,
+            unsent,
+            finish: None,
+            is_stream,
+            sequence_number,
+        }
     }
 
     fn send(&self, name: &str, event: impl Serialize, events: &mut Events) {
@@ -135,8 +169,11 @@ impl ResponseFormat {
         let mut json = match &item.kind {
             Kind::Reasoning => json!({"type": "reasoning", "summary": []}),
             Kind::Message => json!({"type": "message", "role": "assistant"}),
-            Kind::Call { name, call_id } => {
-                json!({"type": "function_call", "call_id": call_id, "name": name, "arguments": item.text})
+            Kind::Call { callee, call_id } => {
+                let (kind, key) = callee.spelling();
+                let mut call = json!({"type": kind, "call_id": call_id, "name": callee.name, key: item.text});
+                callee.namespace.iter().for_each(|namespace| call["namespace"] = namespace.as_str().into());
+                call
             }
         };
         (json["id"], json["status"]) = (item.id.as_str().into(), status.into());
@@ -187,7 +224,7 @@ impl ResponseFormat {
     fn end(&mut self, status: &'static str, events: &mut Events) {
         let Some(item) = self.open.take() else { return };
         let done = match &item.kind {
-            Kind::Call { name, .. } => BTreeMap::from([("name", name), ("arguments", &item.text)]),
+            Kind::Call { callee, .. } => BTreeMap::from([("name", &callee.name), (callee.spelling().1, &item.text)]),
             _ => BTreeMap::from([("text", &item.text)]),
         };
         self.send_about(
@@ -244,8 +281,19 @@ impl Format for ResponseFormat {
                 Part::Content(text) if text.is_empty() => {}
                 Part::Content(text) => self.extend(Some(Kind::Message), text, events),
                 Part::Reasoning(text) => self.extend(Some(Kind::Reasoning), text, events),
-                Part::Call(name) => self.begin(Kind::Call { name, call_id: crate::new_id("call_") }, events),
-                Part::Arguments(text) => self.extend(None, text, events),
+                Part::Call(name) => {
+                    self.free_text = FreeText::default();
+                    self.begin(
+                        Kind::Call { callee: self.callees[&name].clone(), call_id: crate::new_id("call_") },
+                        events,
+                    );
+                }
+                Part::Arguments(text) => {
+                    let is_custom =
+                        matches!(&self.open, Some(Item { kind: Kind::Call { callee, .. }, .. }) if callee.is_custom);
+                    let text = if is_custom { self.free_text.push(&text) } else { text };
+                    self.extend(None, text, events);
+                }
             }
         }
     }

@@ -1,0 +1,118 @@
+//! The kinds of tool that a response may be offered, as functions for the model.
+
+use serde_json::json;
+
+use crate::error::Result;
+use crate::field::Field;
+use crate::prompt::{MAX_TOOLS, Strictness, Tool, Tools};
+
+/// The one parameter of a `custom` tool.
+pub(super) const INPUT: &str = "input";
+/// What the `type` starts with, of a tool that only OpenAI can run or only its models know, and of such a tool's items.
+const HOSTED: [&str; 10] = [
+    "web_search",
+    "file_search",
+    "code_interpreter",
+    "image_generation",
+    "computer",
+    "mcp",
+    "tool_search",
+    "local_shell",
+    "shell",
+    "apply_patch",
+];
+
+pub(super) fn is_hosted(object: &Field) -> bool {
+    let kind = object.get("type").value().and_then(|kind| kind.as_str());
+    kind.is_some_and(|kind| kind != "computer_screenshot" && HOSTED.iter().any(|start| kind.starts_with(start)))
+}
+
+pub(super) fn parse(request: &Field) -> Result<Tools> {
+    let read = |tool: &Field| {
+        tool.required(Field::object)?;
+        if is_hosted(tool) {
+            return Ok(Vec::new());
+        }
+        if tool.get("type").required(|kind| kind.one_of(&["function", "custom", "namespace"]))? != "namespace" {
+            return Ok(vec![callable(tool)?]);
+        }
+        let namespace = Tool::parse_name(&tool.get("name"))?;
+        let mut members = tool.get("tools").required(|tools| tools.list(MAX_TOOLS, callable))?;
+        // What is said of the namespace is said once, with its first function.
+        let mut about = tool.get("description").string()?.map(|text| format!(": {text}"));
+        for member in &mut members {
+            let description = &mut member.definition["function"]["description"];
+            let own = description.as_str().unwrap_or_default();
+            *description = format!("(In {namespace}{}) {own}", about.take().unwrap_or_default()).into();
+            member.origin = Some((namespace.to_owned(), member.name.clone()));
+        }
+        Ok(members)
+    };
+    let mut list: Vec<_> = request.get("tools").list(MAX_TOOLS, read)?.into_iter().flatten().flatten().collect();
+    // A function keeps its own name unless another has it too.
+    let names: Vec<_> = list.iter().take(MAX_TOOLS).map(|tool| tool.name.clone()).collect();
+    for tool in list.iter_mut().take(MAX_TOOLS) {
+        let is_shared = names.iter().filter(|name| **name == tool.name).count() > 1;
+        if let Some((namespace, name)) = tool.origin.as_ref().filter(|_| is_shared) {
+            tool.name = format!("{namespace}.{name}");
+            tool.definition["function"]["name"] = tool.name.as_str().into();
+        }
+    }
+    Tools::new(request, list)?.choose(request, false)
+}
+
+fn callable(tool: &Field) -> Result<Tool> {
+    tool.required(Field::object)?;
+    if tool.get("type").required(|kind| kind.one_of(&["function", "custom"]))? == "function" {
+        return Tool::parse(tool, "parameters", Strictness::IfPossible);
+    }
+    let (name, format) = (Tool::parse_name(&tool.get("name"))?, tool.get("format"));
+    format.object()?;
+    let about = match format.get("definition").string()? {
+        Some(grammar) => format!("The whole input, as text that follows this grammar:\n{grammar}"),
+        None => "The whole input, as free text".into(),
+    };
+    let function = json!({
+        "name": name,
+        "description": tool.get("description").string()?.unwrap_or_default(),
+        "parameters": {"type": "object", "properties": {INPUT: {"type": "string", "description": about}}, "required": [INPUT]},
+    });
+    Ok(Tool { is_custom: true, ..Tool::new(name, function, Strictness::Loose) })
+}
+
+/// Takes a `custom` tool's text out of its arguments as they come: the first string that is a value.
+#[derive(Default)]
+pub(super) struct FreeText {
+    is_after_key: bool,
+    is_inside: bool,
+    is_over: bool,
+    /// An escape, or a pair of them, that is not complete.
+    escape: String,
+}
+
+impl FreeText {
+    pub fn push(&mut self, arguments: &str) -> String {
+        let mut text = String::new();
+        for char in arguments.chars() {
+            match char {
+                _ if self.is_over => break,
+                _ if !self.is_inside => {
+                    self.is_inside = self.is_after_key && char == '"';
+                    self.is_after_key |= char == ':';
+                }
+                '"' if !self.escape.ends_with('\\') => self.is_over = true,
+                _ if char == '\\' || !self.escape.is_empty() => {
+                    self.escape.push(char);
+                    let read = serde_json::from_str::<String>(&format!("\"{}\"", self.escape)).ok();
+                    // Half a pair of surrogates stands for no character.
+                    if let Some(read) = read.or_else(|| (self.escape.len() >= 12).then(|| "\u{fffd}".into())) {
+                        text += &read;
+                        self.escape.clear();
+                    }
+                }
+                _ => text.push(char),
+            }
+        }
+        text
+    }
+}
