@@ -2,6 +2,7 @@
 
 use std::io::{Read, Write};
 
+use crate::http::scripted;
 use crate::support::{REAL_MODEL, succeed, tiny, warpline};
 
 /// The stdout and stderr of a greedy chat.
@@ -23,6 +24,23 @@ fn a_later_turn_remembers_and_reuses_the_earlier_ones() {
     let [(first, 0), (_, cached)] = prompts(&stderr)[..] else { panic!("{stderr}") };
     assert!(cached >= first / 16 * 16 && cached > 0, "{stderr}");
     assert!(stderr.contains("tokens/s"), "{stderr}");
+}
+
+#[test]
+fn reasoning_is_shown_apart_from_the_answer() {
+    for (template, special, script) in [
+        ("A", &[][..], "<think>¦Hm.¦</think>¦Yes."),
+        ("{# <|channel> #}A", &["<|channel>", "<channel|>"], "<|channel>¦thought\nHm.¦<channel|>¦Yes."),
+        (
+            "{# <|channel|><|message|> #}A",
+            &["<|end|>"],
+            "<|channel|>analysis<|message|>Hm.¦<|end|>¦<|channel|>final<|message|>Yes.",
+        ),
+    ] {
+        let folder = scripted::reciting(template, special, script);
+        let (stdout, stderr) = chat(folder.path().to_str().unwrap(), &[], "Hi\n");
+        assert!(stdout == "Yes.\n" && stderr.contains("[thinking]\nHm.\n[answer]\n"), "{stdout} {stderr}");
+    }
 }
 
 #[test]

@@ -11,6 +11,7 @@ mod rehearsal;
 mod rewrite;
 mod schema;
 mod shape;
+mod terminals;
 mod unique;
 
 use std::sync::{Arc, OnceLock};

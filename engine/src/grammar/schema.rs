@@ -5,6 +5,7 @@ use serde_json::{Map, Value, json};
 use super::expansion::{Budget, reckon};
 use super::keys::Keys;
 use super::rewrite::rewrite;
+use super::terminals::Terminals;
 
 const MAX_SCHEMA_BYTES: usize = 256 << 10;
 const MAX_SCHEMA_DEPTH: usize = 64;
@@ -115,7 +116,7 @@ fn note_patterns(schema: &Map<String, Value>, strings: &mut Vec<Value>) {
 pub(super) fn prepare_lark(text: &str, survey: &mut Survey) -> Result<String, String> {
     at_most(text.len(), MAX_LARK_BYTES, "bytes")?;
     survey.budget.spend_on_text(text.len())?;
-    let (mut prepared, mut rest) = (String::new(), text);
+    let (mut prepared, mut rest, mut terminals) = (String::new(), text, Terminals::default());
     while let Some(first) = rest.chars().next() {
         if let Some(json) = rest.strip_prefix("%json") {
             let mut values = serde_json::Deserializer::from_str(json).into_iter::<Value>();
@@ -128,16 +129,23 @@ pub(super) fn prepare_lark(text: &str, survey: &mut Survey) -> Result<String, St
         let length = match first {
             _ if first == '#' || rest.starts_with("//") => rest.find('\n').unwrap_or(rest.len()),
             '"' | '/' => quoted_length(rest, first),
+            _ if is_word(first) => rest.find(|char| !is_word(char)).unwrap_or(rest.len()),
             _ => first.len_utf8(),
         };
         if first == '/' && !rest.starts_with("//") {
             let pattern = rest[1..length].strip_suffix('/').unwrap_or_default();
             reckon(&json!({"type": "string", "pattern": pattern}), &mut survey.budget)?;
         }
+        terminals.read(&rest[..length], &rest[length..]);
         prepared += &rest[..length];
         rest = &rest[length..];
     }
+    survey.budget.spend_on_text(terminals.written_out_bytes())?;
     Ok(prepared)
+}
+
+fn is_word(char: char) -> bool {
+    char.is_ascii_alphanumeric() || matches!(char, '_' | '-')
 }
 
 /// The length of the literal that `text` starts with, up to the next `quote` that no backslash escapes.

@@ -67,7 +67,7 @@ impl Route {
                     ]},
                     {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "4", "is_error": true}]},
                 ],
-                "tools": [{"name": "f", "input_schema": {"type": "object"}}],
+                "tools": [{"name": "f", "input_schema": {}}],
                 "tool_choice": {"type": "tool", "name": "f", "disable_parallel_tool_use": true},
                 "thinking": {"type": "enabled", "budget_tokens": 3}, "output_config": {"effort": "low"},
                 "guided_choice": ["a"], "thinking_token_budget": 2, "enable_thinking": true,

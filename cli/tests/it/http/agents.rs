@@ -38,7 +38,7 @@ fn with_tools(cue: &str, functions: [Value; 2]) -> Value {
 
 /// Asks whole and streamed, checks that both agree, and returns the choice and its calls as `[name, arguments]`.
 #[track_caller]
-fn ask(server: &Scripted, request: &Value) -> (Value, Value) {
+pub fn ask(server: &Scripted, request: &Value) -> (Value, Value) {
     let choice = server.ask(CHAT, request)["choices"][0].take();
     let chunks = server.stream(CHAT, request);
     for key in ["content", "reasoning_content"] {

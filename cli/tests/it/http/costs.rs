@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::metered::{MAX_GROWTH_MIB, measure, send, serve};
 use super::scripted::{Scripted, cued, endless};
-use super::server::{CHAT, COMPLETIONS, RESPONSES, eventually, merged};
+use super::server::{CHAT, COMPLETIONS, MESSAGES, RESPONSES, eventually, merged};
 
 const MIB: usize = 1 << 20;
 
@@ -121,6 +121,38 @@ fn a_schema_is_reckoned_before_it_is_compiled() {
     check(&server, "one costly tool", CHAT, forced(json!([tool("f", beside)])), Some("parameters of `f`"));
     let tools = (0..30).map(|index| tool(&format!("f{index}"), at_least_one_of(100))).collect();
     check(&server, "tools that are costly together", CHAT, forced(tools), too_large);
+}
+
+#[test]
+fn grammars_and_the_requests_of_agents_are_bounded_too() {
+    let server = serve(&["--tool-call-parser", "gemma4"]);
+    let doubled = |name: &str| {
+        let rules: String = (0..40).map(|at| format!("{name}{at}: {name}{0} {name}{0}\n", at + 1)).collect();
+        json!({"grammar": format!("start: {name}0\n{rules}{name}40: \"a\" | \"b\"")})
+    };
+    let choices: Value = (0..4096).map(|index| format!("{index:x}{index:09}")).collect();
+    let sets = numbered(300, |_| json!({"type": "array", "uniqueItems": true, "items": words(9)}));
+    let tool = |schema| json!({"tools": [{"name": "f", "input_schema": schema}], "tool_choice": {"type": "any"}});
+    let copied = numbered(2000, |_| json!({"$ref": "#/$defs/a"}));
+    let result = json!({"type": "tool_result", "tool_use_id": "1"});
+    let results = json!({"role": "user", "content": vec![result; 9000]});
+    for (name, path, fields, refusal) in [
+        ("Unicode classes in a regex", CHAT, json!({"guided_regex": r"\p{L}".repeat(12_000)}), Some("multiplied out")),
+        ("terminals that double", CHAT, doubled("T"), Some("multiplied out")),
+        ("rules that double", CHAT, doubled("r"), None),
+        ("nested counts", CHAT, json!({"grammar": "start: ((a{9999}){9999}){9999}\na: \"a\""}), None),
+        ("the most choices", CHAT, json!({"guided_choice": choices}), None),
+        ("many sets", CHAT, format(json!({"properties": sets})), Some("multiplied out")),
+        (
+            "definitions for each parameter",
+            MESSAGES,
+            tool(json!({"$defs": {"a": {"const": [words(9000)]}}, "properties": copied})),
+            Some("at most"),
+        ),
+        ("many results", MESSAGES, json!({"messages": [results, results]}), Some("turns and results")),
+    ] {
+        check(&server, name, path, chat(fields), refusal);
+    }
 }
 
 #[test]

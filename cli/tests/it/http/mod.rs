@@ -2,10 +2,13 @@
 
 mod agents;
 mod costs;
+mod families;
 mod fuzz;
 mod generation;
+mod histories;
+mod messages;
 mod metered;
 mod operation;
 mod refusals;
-mod scripted;
+pub mod scripted;
 pub mod server;

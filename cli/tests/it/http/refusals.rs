@@ -41,7 +41,7 @@ fn a_bad_field_gets_a_400_that_names_it() {
         ["seed", 0.5], ["n", 0], ["n", 129], ["presence_penalty", 2.5], ["frequency_penalty", -3],
         ["repetition_penalty", 0], ["logit_bias", {"999": 1}], ["logit_bias", {"-1": 1}], ["logit_bias", {"5": 101}],
         ["stop", ""], ["stop", "x".repeat(4097)], ["stop", vec!["x"; 65]], ["min_tokens", -1], ["stream", "yes"],
-        ["model", 5], ["guided_regex", "a+"], ["cache_salt", ""], ["cache_salt", 7],
+        ["model", 5], ["guided_regex", "("], ["cache_salt", ""], ["cache_salt", 7],
     ]);
     let chat = json!([
         ["messages", []], ["messages", null], ["max_tokens", 0], ["max_completion_tokens", -1], ["top_logprobs", 2],
@@ -74,7 +74,7 @@ fn a_bad_field_gets_a_400_that_names_it() {
         (CHAT, json!({"tools": tools, "tool_choice": {"type": "function", "function": {"name": "g"}}}), "tool_choice"),
         (COMPLETIONS, json!({"prompt": [1, 999]}), "prompt[1]"),
         (COMPLETIONS, json!({"prompt": [[1], []]}), "prompt[1]"),
-        (RESPONSES, json!({"tools": [{"type": "web_search"}]}), "tools[0].type"),
+        (RESPONSES, json!({"tools": [{"type": "wand"}]}), "tools[0].type"),
         ("/detokenize", json!({"tokens": [-1]}), "tokens[0]"),
         ("/tokenize", json!({}), "prompt"),
     ] {

@@ -72,12 +72,34 @@ pub fn serve(template: &str, flags: &[&str]) -> Scripted {
 
 /// Lets `adjust` change the command before it starts.
 pub fn serve_with(template: &str, adjust: impl FnOnce(&mut Command) -> &mut Command) -> Scripted {
+    start(checkpoint(template, SCRIPTS, &SPECIAL), adjust)
+}
+
+/// Serves [`reciting`].
+pub fn recite(template: &str, special: &[&str], script: &str, flags: &[&str]) -> Scripted {
+    start(reciting(template, special, script), |command| command.args(flags))
+}
+
+/// A checkpoint that answers the cue `A` with `script`, whose tokens are parted by `¦`.
+pub fn reciting(template: &str, special: &[&str], script: &str) -> TempDir {
+    let pieces: Vec<_> = script.split('¦').map(str::as_bytes).collect();
+    checkpoint(template, &[(b'A', &pieces)], &[&["<eos>", "<pad>", "<s>"], special].concat())
+}
+
+pub fn start(folder: TempDir, adjust: impl FnOnce(&mut Command) -> &mut Command) -> Scripted {
+    let server = Server::spawn(adjust(command(folder.path().to_str().unwrap()).args(["--port", "0"])));
+    Scripted { server, _folder: folder }
+}
+
+/// The first `special` token ends a reply, and the third is `<s>`.
+fn checkpoint(template: &str, scripts: &[(u8, &[&[u8]])], special: &[&str]) -> TempDir {
+    let is_special = |piece: &[u8]| special.iter().any(|special| special.as_bytes() == piece);
     let mut vocabulary: Vec<Vec<u8>> = (0..=255).map(|byte| vec![byte]).collect();
     vocabulary.extend(
-        SCRIPTS.iter().flat_map(|(_, pieces)| *pieces).filter(|piece| !is_special(piece)).map(|piece| piece.to_vec()),
+        scripts.iter().flat_map(|(_, pieces)| *pieces).filter(|piece| !is_special(piece)).map(|piece| piece.to_vec()),
     );
     let end = vocabulary.len();
-    vocabulary.extend(SPECIAL.map(Vec::from));
+    vocabulary.extend(special.iter().map(|text| Vec::from(*text)));
     let config = json!({
         "architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": vocabulary.len(),
         "hidden_size": HIDDEN, "intermediate_size": HIDDEN, "num_hidden_layers": 1, "num_attention_heads": 1,
@@ -87,18 +109,14 @@ pub fn serve_with(template: &str, adjust: impl FnOnce(&mut Command) -> &mut Comm
     let write = |name, bytes: &[u8]| fs::write(folder.path().join(name), bytes).unwrap();
     write("config.json", config.to_string().as_bytes());
     write("chat_template.jinja", template.as_bytes());
-    write("tokenizer.json", tokenizer(&vocabulary, end).to_string().as_bytes());
-    write("model.safetensors", &weights(&vocabulary, end));
-    let server = Server::spawn(adjust(command(folder.path().to_str().unwrap()).args(["--port", "0"])));
-    Scripted { server, _folder: folder }
-}
-
-fn is_special(piece: &[u8]) -> bool {
-    SPECIAL.iter().any(|special| special.as_bytes() == piece)
+    write("tokenizer.json", tokenizer(&vocabulary, special).to_string().as_bytes());
+    write("model.safetensors", &weights(&vocabulary, scripts, end));
+    folder
 }
 
 /// Byte-level BPE with no merges, which adds `<s>` to plain text.
-fn tokenizer(vocabulary: &[Vec<u8>], first_special: usize) -> Value {
+fn tokenizer(vocabulary: &[Vec<u8>], special: &[&str]) -> Value {
+    let first_special = vocabulary.len() - special.len();
     let is_visible = |byte: &u8| matches!(byte, b'!'..=b'~' | 0xa1..=0xac | 0xae..);
     let spell = |&byte: &u8| match is_visible(&byte) {
         true => char::from(byte),
@@ -106,7 +124,7 @@ fn tokenizer(vocabulary: &[Vec<u8>], first_special: usize) -> Value {
     };
     let ordinary = vocabulary[..first_special].iter().enumerate();
     let words: Map<_, _> = ordinary.map(|(id, bytes)| (bytes.iter().map(spell).collect(), id.into())).collect();
-    let added = SPECIAL.iter().zip(first_special..).map(|(text, id)| {
+    let added = special.iter().zip(first_special..).map(|(text, id)| {
         json!({
             "id": id, "content": text, "special": true,
             "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
@@ -122,10 +140,10 @@ fn tokenizer(vocabulary: &[Vec<u8>], first_special: usize) -> Value {
     })
 }
 
-fn weights(vocabulary: &[Vec<u8>], end: usize) -> Vec<u8> {
+fn weights(vocabulary: &[Vec<u8>], scripts: &[(u8, &[&[u8]])], end: usize) -> Vec<u8> {
     let id = |piece: &[u8]| vocabulary.iter().position(|token| token == piece).unwrap();
     let mut next = vec![None; vocabulary.len()];
-    for (cue, pieces) in SCRIPTS {
+    for (cue, pieces) in scripts {
         pieces.iter().fold(*cue as usize, |before, piece| *next[before].insert(id(piece)));
     }
     // A token with a successor has a dimension of its own; the others share dimension 0.

@@ -14,6 +14,7 @@ use crate::support::warpline;
 
 pub const CHAT: &str = "/v1/chat/completions";
 pub const COMPLETIONS: &str = "/v1/completions";
+pub const MESSAGES: &str = "/v1/messages";
 pub const RESPONSES: &str = "/v1/responses";
 
 /// Only a hang takes this long.
