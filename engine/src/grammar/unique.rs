@@ -8,6 +8,9 @@ use super::rewrite::resolve;
 /// Every order of five values, or every subset of nine.
 const MAX_ARRAYS: usize = 512;
 
+/// What an item of the list costs besides its text, as text.
+const ITEM_BYTES: usize = 32;
+
 /// A rule that keeps the items of `array` distinct, if they come from a short enough list.
 pub(super) fn rule(array: &Map<String, Value>, root: &Value, budget: &mut Budget) -> Result<Option<Value>, String> {
     let longest = array.get("maxItems").and_then(Value::as_u64).map_or(usize::MAX, |count| count as usize);
@@ -27,7 +30,7 @@ pub(super) fn rule(array: &Map<String, Value>, root: &Value, budget: &mut Budget
     let Some(picks) = [true, false].into_iter().find_map(|any_order| picks(distinct.len(), longest, any_order)) else {
         return Ok(None);
     };
-    budget.spend_on_text(picks.iter().map(Vec::len).sum::<usize>() * value_bytes)?;
+    budget.spend_on_text(picks.iter().map(Vec::len).sum::<usize>() * (ITEM_BYTES + value_bytes))?;
     let arrays = picks.iter().map(|pick| pick.iter().map(|&index| distinct[index].clone()).collect::<Value>());
     Ok(Some(json!({"enum": arrays.collect::<Value>()})))
 }

@@ -137,8 +137,9 @@ fn one_call_a_turn(messages: Vec<Message>) -> Vec<Message> {
 /// Mends what interrupted loops leave: calls that were cut short or never answered, and results of no call.
 fn fit_calls(messages: Vec<Message>, takes: &Takes) -> Vec<Message> {
     let (mut turns, mut names) = (Vec::<Message>::new(), HashMap::new());
-    let mut messages = messages.into_iter().peekable();
-    while let Some(mut message) = messages.next() {
+    let last_answer = messages.iter().rposition(|message| message.role == Role::Assistant && message.calls.is_empty());
+    let mut messages = messages.into_iter().enumerate().peekable();
+    while let Some((index, mut message)) = messages.next() {
         if message.calls.is_empty() {
             let is_stray = message.role == Role::Tool && !takes.stray_result;
             turns.push(if is_stray { result_as_text(&message, &names) } else { message });
@@ -150,17 +151,19 @@ fn fit_calls(messages: Vec<Message>, takes: &Takes) -> Vec<Message> {
                 call.arguments = json!({"invalid_json": call.arguments.take()});
             }
         }
-        if !message.content.trim().is_empty() && !takes.text_with_call {
-            turns.push(Message::new(Role::Assistant, take(&mut message.content)));
+        let shows_text = if Some(index) < last_answer { takes.text_with_old_call } else { takes.text_with_call };
+        if !message.content.trim().is_empty() && !shows_text {
+            let text = Message::new(Role::Assistant, take(&mut message.content));
+            turns.push(Message { reasoning: message.reasoning.take(), ..text });
             turns.extend((!takes.two_assistants).then(|| Message::new(Role::User, GO_ON)));
         } else if let Some(reasoning) = message.reasoning.as_mut().filter(|_| !takes.all_with_call) {
             join(reasoning, "\n\n", &take(&mut message.content));
         }
-        let is_unanswered = messages.peek().is_some_and(|next| next.role != Role::Tool) && !takes.unanswered_call;
+        let is_unanswered = messages.peek().is_some_and(|(_, next)| next.role != Role::Tool) && !takes.unanswered_call;
         let ids: Vec<_> = message.calls.iter().filter(|_| is_unanswered).map(|call| call.id.clone()).collect();
         turns.push(message);
         turns.extend(ids.into_iter().map(|id| Message { call_id: Some(id), ..Message::new(Role::Tool, NO_RESULT) }));
-        turns.extend(std::iter::from_fn(|| messages.next_if(|next| next.role == Role::Tool)));
+        turns.extend(std::iter::from_fn(|| Some(messages.next_if(|(_, next)| next.role == Role::Tool)?.1)));
     }
     turns
 }

@@ -48,7 +48,10 @@ pub(super) struct Takes {
     pub empty_assistant: bool,
     pub calls: bool,
     pub parallel_calls: bool,
+    /// Text before a call, in that order.
     pub text_with_call: bool,
+    /// The same once an answer has followed.
+    pub text_with_old_call: bool,
     /// Both text and reasoning in a turn that calls.
     pub all_with_call: bool,
     /// Arguments that are not an object, as those of a call that was cut short.
@@ -118,6 +121,7 @@ impl Template {
         let source = tokenizer.template_source().unwrap_or_default();
         let developer = (source.contains("'developer'") || source.contains("\"developer\"")) && shows("DU");
         let with_developer = |row: &str| shows(row) && (!developer || shows(&row.replace("SU", "DU")));
+        let tool = Some(&full).filter(|_| template.tools == ToolPlace::Variable);
         let takes = Takes {
             developer,
             system: shows("SU"),
@@ -127,11 +131,12 @@ impl Template {
             two_users: shows("UU"),
             two_assistants: shows("UAAU"),
             assistant_first: shows("AU"),
-            no_user: shows("S") || shows("A"),
+            no_user: ["S", "A"].into_iter().any(|row| template.shows(tokenizer, row, tool)),
             empty_assistant: shows("UEU"),
             calls: shows("UCT"),
             parallel_calls: shows("UPTt"),
             text_with_call: shows("UXT"),
+            text_with_old_call: shows("UXTAU"),
             all_with_call: shows("UYT") || !shows("URT"),
             broken_arguments: shows("UBT"),
             // Gemma's model waits for results in the turn that calls, and nothing else ends that turn.
@@ -176,7 +181,8 @@ impl Template {
         let is_dump = |text: &str| ["'text'", "\"text\""].iter().any(|key| text.contains(key));
         let has_parts = self.wants_parts || self.reasoning == ReasoningPlace::Part && row.contains(['R', 'r', 'Y']);
         let is_shown = |text: String| words.iter().all(|word| text.contains(word)) && !(has_parts && is_dump(&text));
-        tokenizer.render_chat(&chat).is_ok_and(is_shown)
+        let is_in_order = |text: &String| !row.contains('X') || text.find(&words[1]) < text.find(&words[4]);
+        tokenizer.render_chat(&chat).ok().filter(is_in_order).is_some_and(is_shown)
     }
 
     /// Whether it has its own way to list tools or to write calls.

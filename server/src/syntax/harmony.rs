@@ -161,7 +161,8 @@ pub(super) fn write_reply(writer: &mut Writer, goal: &Goal, arguments: &[String]
         }
     }
     if !arguments.is_empty() {
-        let header = writer.rule(&format!("({channel} \"commentary\")? \" \"? {constrain}? \"json\"? {message}"));
+        let header =
+            writer.rule(&format!("({channel} \"commentary\")? (\" \"? {constrain} \"json\" | \" json\")? {message}"));
         let calls = goal.functions.iter().zip(arguments);
         let calls: Vec<_> = calls.map(|(it, rule)| format!("{} {header} {rule}", writer.literal(it.name))).collect();
         last.push(format!("({channel} (\"commentary\" | \"analysis\"))? \"{TO}\" ({})", calls.join(" | ")));

@@ -133,7 +133,7 @@ fn grammars_and_the_requests_of_agents_are_bounded_too() {
     let choices: Value = (0..4096).map(|index| format!("{index:x}{index:09}")).collect();
     let sets = numbered(300, |_| json!({"type": "array", "uniqueItems": true, "items": words(9)}));
     let tool = |schema| json!({"tools": [{"name": "f", "input_schema": schema}], "tool_choice": {"type": "any"}});
-    let copied = numbered(2000, |_| json!({"$ref": "#/$defs/a"}));
+    let copied = numbered(500, |_| json!({"$ref": "#/$defs/a"}));
     let result = json!({"type": "tool_result", "tool_use_id": "1"});
     let results = json!({"role": "user", "content": vec![result; 9000]});
     for (name, path, fields, refusal) in [
@@ -146,7 +146,7 @@ fn grammars_and_the_requests_of_agents_are_bounded_too() {
         (
             "definitions for each parameter",
             MESSAGES,
-            tool(json!({"$defs": {"a": {"const": [words(9000)]}}, "properties": copied})),
+            tool(json!({"$defs": {"a": {"const": [words(3000)]}}, "properties": copied})),
             Some("at most"),
         ),
         ("many results", MESSAGES, json!({"messages": [results, results]}), Some("turns and results")),

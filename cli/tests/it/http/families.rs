@@ -175,7 +175,7 @@ fn a_constraint_in_any_spelling_is_honoured_or_refused() {
     let server = scripted::serve(PLAIN, &[]);
     let (five, lark) = (json!({"const": 5}), "start: FIVE\r\nFIVE: \"5\" // a digit");
     let decimal = json!({"anyOf": [five, {"type": "string", "pattern": "^(?!^[-+.]*$)\\d*$"}]});
-    let base = merged(&cued("A"), json!({"prompt": "A", "input": "Go"}));
+    let base = merged(&cued("A"), json!({"input": "Go"}));
     for fields in [
         json!({"structured_outputs": {"choice": ["5"]}}),
         json!({"structured_outputs": {"regex": "^[5]$", "json": null}}),
@@ -192,7 +192,11 @@ fn a_constraint_in_any_spelling_is_honoured_or_refused() {
     ] {
         let request = merged(&base, fields.clone());
         assert_eq!(server.ask(CHAT, &request)["choices"][0]["message"]["content"], "5", "{fields}");
-        assert_eq!(server.ask(COMPLETIONS, &request)["choices"][0]["text"], "5", "{fields}");
+        assert_eq!(
+            server.ask(COMPLETIONS, &merged(&request, json!({"prompt": "A"})))["choices"][0]["text"],
+            "5",
+            "{fields}"
+        );
         assert_eq!(server.ask(RESPONSES, &request)["output"][0]["content"][0]["text"], "5", "{fields}");
     }
     for (fields, param) in [

@@ -64,6 +64,8 @@ fn nothing_that_was_said_is_lost_reordered_or_refused() {
         skipping("m.role == 'system' and not loop.first"),
         with_habit("{% set n = namespace(turns=0) %}", counted),
         TEMPLATE.replace("{{ m.content }}", "{{ '' if m.tool_calls else m.content }}"),
+        TEMPLATE.replace("{{ m.content }}", "{{ '' if m.tool_calls and loop.revindex > 2 else m.content }}"),
+        TEMPLATE.replace("{{ m.content }}", "{{ '' if m.tool_calls else m.content }}{{ loop.previtem.content if loop.previtem and loop.previtem.tool_calls }}"),
         TEMPLATE.replace("{{ m.content }}", "{% for part in m.content %}{{ part.text }}{% endfor %}"),
         TEMPLATE.replace("{{ call.function.arguments | tojson }}", "{{ '' + call.function.arguments }}"),
     ] {
