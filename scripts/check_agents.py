@@ -28,7 +28,9 @@ END = "<|end|>"
 ANSWER = "The tool said 42."
 # The output of the command is not in its text, so a prompt that has it shows that the tool ran.
 COMMAND, OUTPUT = "echo sum=$((6*7))", "sum=42"
-CALL = "</think>\n\n<tool_call>\n<function={}>\n<parameter={}>\n" + COMMAND + "\n</parameter>\n</function>\n</tool_call>"
+CALL = (
+    "</think>\n\n<tool_call>\n<function={}>\n<parameter={}>\n" + COMMAND + "\n</parameter>\n</function>\n</tool_call>"
+)
 # The last byte of a prompt, and the tokens that follow it.
 SCRIPTS = {
     "1": ["<think>\nI need a shell.\n", CALL.format("exec_command", "cmd")],

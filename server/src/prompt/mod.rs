@@ -31,6 +31,8 @@ const MAX_TEXT_BYTES: usize = 8 << 20;
 /// The fields besides the turns that go to the template or a grammar, or that a response repeats.
 const COPIED: [&str; 7] =
     ["tools", "tool_choice", "chat_template_kwargs", "response_format", "text", "reasoning", "metadata"];
+/// In the message of a template that gave up over the size of a value. No other form of it would fit a context.
+const TOO_LARGE: &str = "too large";
 /// Shows where a template has put the end of a turn that is to be continued.
 const TURN_END: &str = "WARPLINE0CONTINUES0HERE";
 
@@ -172,7 +174,9 @@ impl Conversation {
         let spare = plain.as_ref().filter(|_| !self.tools.offered().is_empty() || history::has_calls(&messages));
         let spare = spare.map(|template| (template, messages.clone()));
         let mut pieces = match (render(&model.template, messages)?, spare) {
-            (Err(error), Some((template, messages))) => render(template, messages)?.map_err(|_| error)?,
+            (Err(error), Some((template, messages))) if !error.message.contains(TOO_LARGE) => {
+                render(template, messages)?.map_err(|_| error)?
+            }
             (pieces, _) => pieces?,
         };
         if self.continues {

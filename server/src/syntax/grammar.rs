@@ -96,7 +96,13 @@ impl Writer<'_> {
             Start::Thinking if goal.may_think => thinking(),
             Start::Fresh if goal.may_think => {
                 let rest = thinking();
-                format!("{} ({rest}) | {body}", self.up_to(if is_free { "SPACE" } else { "GAP" }, opening))
+                // Whitespace commits a reply in a format to reasoning, so only a model that is known to reason gets it.
+                let opened = match (is_free, self.syntax.does_think) {
+                    (true, _) => self.up_to("SPACE", opening),
+                    (false, true) => self.up_to("GAP", opening),
+                    (false, false) => self.literal(opening),
+                };
+                format!("{opened} ({rest}) | {body}")
             }
             _ => body,
         };

@@ -175,7 +175,7 @@ fn a_constraint_in_any_spelling_is_honoured_or_refused() {
     let server = scripted::serve(PLAIN, &[]);
     let (five, lark) = (json!({"const": 5}), "start: FIVE\r\nFIVE: \"5\" // a digit");
     let decimal = json!({"anyOf": [five, {"type": "string", "pattern": "^(?!^[-+.]*$)\\d*$"}]});
-    let base = merged(&cued("A"), json!({"input": "Go"}));
+    let base = merged(&cued("A"), json!({"input": "Go", "max_tokens": 999, "max_output_tokens": 999}));
     for fields in [
         json!({"structured_outputs": {"choice": ["5"]}}),
         json!({"structured_outputs": {"regex": "^[5]$", "json": null}}),
