@@ -153,7 +153,10 @@ impl Model {
         let (calls, reasoning) =
             (syntax.calls.names[0], if syntax.may_think { syntax.thinking.names[0] } else { "none" });
         tracing::info!(calls, reasoning, "the model's syntax");
-        if template.has_tools() && !syntax.is_known {
+        let syntax = Arc::new(syntax);
+        let is_misread =
+            template.sample_call(engine.tokenizer(), "f").is_some_and(|text| !syntax.finds_call("f", &text));
+        if options.call_parser.is_none() && (is_misread || template.has_tools() && !syntax.is_known) {
             tracing::warn!(
                 "the chat template has tools in a syntax that is not known, so its calls may come back as text; \
                  name one with --tool-call-parser"
@@ -161,7 +164,7 @@ impl Model {
         }
         let defaults = Self::sampling_defaults(&engine, options.use_generation_config);
         let (name, created) = (name.to_owned(), crate::unix_seconds());
-        Self { engine, name, created, options, syntax: Arc::new(syntax), template, defaults }
+        Self { engine, name, created, options, syntax, template, defaults }
     }
 
     fn sampling_defaults(engine: &Engine, are_used: bool) -> Map<String, Value> {

@@ -185,6 +185,16 @@ impl Template {
         tokenizer.render_chat(&chat).ok().filter(is_in_order).is_some_and(is_shown)
     }
 
+    /// A prompt with an earlier call of `name`, if the template has its own way to write that.
+    pub fn sample_call(&self, tokenizer: &Tokenizer, name: &str) -> Option<String> {
+        let calls = vec![Call { id: PROBE_ID.into(), name: name.into(), arguments: json!({"key": "value"}) }];
+        let asks = Message { calls, ..Message::new(Role::Assistant, "") };
+        let result = Message { call_id: Some(PROBE_ID.into()), ..Message::new(Role::Tool, "?") };
+        let mut chat = Chat::default();
+        self.write(&mut chat, vec![Message::new(Role::User, "?"), asks, result], Vec::new());
+        tokenizer.render_chat(&chat).ok().filter(|_| self.takes.calls)
+    }
+
     /// Whether it has its own way to list tools or to write calls.
     pub fn has_tools(&self) -> bool {
         self.takes.calls || self.tools != ToolPlace::Nowhere

@@ -18,6 +18,8 @@ mod tests;
 mod values;
 mod xml;
 
+use std::sync::Arc;
+
 use warpline_engine::Tokenizer;
 
 pub(crate) use self::offer::{Offer, is_name_char};
@@ -179,6 +181,15 @@ impl Syntax {
     /// Whether a reply is a row of messages, each with a header, and not reasoning followed by an answer.
     pub fn has_headers(&self) -> bool {
         self.calls.names[0] == harmony::NAME
+    }
+
+    /// Whether a call of `name` is found in a prompt, as far as a prompt shows it.
+    pub fn finds_call(self: &Arc<Self>, name: &str, prompt: &str) -> bool {
+        let offers = [Offer::new(name, &serde_json::Value::Null, false, false)].into();
+        let calls = Calls { offers, parallel: true, is_eager: false, is_forced: false, may_follow_text: true };
+        let expect = Expect { start: Start::Answer, calls: Some(calls), opening: String::new() };
+        let parts = Parser::new(self.clone(), expect, true).finish(prompt, false);
+        self.has_headers() || self.calls.unmarked == Unmarked::First || parts.contains(&Part::Call(name.into()))
     }
 
     /// The ids of the special tokens that mean something in a reply.

@@ -23,6 +23,10 @@ const NOTES: [&str; 11] = [
 const MAX_DEPTH: usize = 6;
 const MAX_OPTIONS: usize = 16;
 const MAX_COUNT: u64 = 256;
+// Any number of parameters may refer to one definition, so what is looked at for each is bounded.
+const MAX_LISTED: usize = 512;
+const MAX_PATTERN_BYTES: usize = 1024;
+const MAX_REFERENCE_BYTES: usize = 256;
 
 /// Whether `schema` has no keyword that constrains, but for `keywords`.
 fn has_only(schema: &Value, keywords: &[&str]) -> bool {
@@ -33,6 +37,7 @@ fn has_only(schema: &Value, keywords: &[&str]) -> bool {
 /// The schema itself, or the one that it only refers to.
 pub(super) fn resolve<'a>(schema: &'a Value, root: &'a Value) -> Option<&'a Value> {
     match schema["$ref"].as_str().filter(|_| has_only(schema, &["$ref"])) {
+        Some(reference) if reference.len() > MAX_REFERENCE_BYTES => None,
         Some(reference) => root.pointer(reference.strip_prefix('#')?),
         None => Some(schema),
     }
@@ -52,6 +57,11 @@ pub(super) enum Form<'a> {
 impl<'a> Form<'a> {
     pub fn of(schema: &'a Value, root: &'a Value) -> Self {
         let Some(schema) = resolve(schema, root) else { return Self::Json };
+        if schema["enum"].as_array().is_some_and(|all| all.len() > MAX_LISTED)
+            || schema["pattern"].as_str().is_some_and(|pattern| pattern.len() > MAX_PATTERN_BYTES)
+        {
+            return Self::Json;
+        }
         let is_plain = |schema: &Value| has_only(schema, &["type"]) && schema["type"] != "integer";
         let has = |key, test: &dyn Fn(&Value) -> bool| schema[key].as_array().is_some_and(|all| all.iter().any(test));
         let is_short = |key| schema[key].as_array().is_some_and(|all| all.len() <= MAX_OPTIONS);

@@ -141,8 +141,11 @@ fn a_chosen_call_is_streamed_as_it_is_written_only_under_the_flag() {
 
 #[test]
 fn a_syntax_that_is_not_known_gets_a_warning() {
-    let warns = |template| scripted::serve(template, &[]).log().contains("--tool-call-parser");
+    let warns = |template: &str| scripted::serve(template, &[]).log().contains("--tool-call-parser");
     assert!(warns("{{ tools | tojson }}{{ messages[0].content }}") && !warns(PLAIN));
+    let calling = "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls or [] %}<tool_call>CALL{% endfor %}{% endfor %}";
+    assert!(warns(&calling.replace("CALL", "{{ c.function.name }}({{ c.function.arguments }})")));
+    assert!(!warns(&calling.replace("CALL", "{{ c.function | tojson }}")));
 }
 
 #[test]
@@ -168,6 +171,20 @@ fn stop_strings_formats_and_budgets_take_their_turn_after_reasoning() {
         let more = json!({"thinking_token_budget": budget});
         assert_eq!(said(more)[0], reasoning, "{budget}");
     }
+}
+
+#[test]
+fn a_schema_and_a_stop_string_hold_for_harmonys_final_message_only() {
+    let script =
+        "<|channel|>analysis<|message|>¦One ¦final¦<|end|>¦<|start|>assistant<|channel|>final<|message|>¦55¦, final";
+    let server = serve("<|channel|><|message|>", &["<|end|>"], script, &[]);
+    for more in [json!({"json_schema": {"const": 55}}), json!({"stop": ["final", ", "]})] {
+        let message = ask(&server, &merged(&merged(&cued("A"), json!({"max_tokens": 99})), more)).0["message"].take();
+        assert_eq!([&message["reasoning_content"], &message["content"]], ["One final", "55"]);
+    }
+    let brief = json!({"thinking_token_budget": 1, "json_schema": {"const": 55}, "max_tokens": 200});
+    let message = ask(&server, &merged(&cued("A"), brief)).0["message"].take();
+    assert_eq!([&message["reasoning_content"], &message["content"]], ["One ", "55"]);
 }
 
 #[test]
