@@ -53,7 +53,7 @@ pub struct Args {
     #[arg(long)]
     stream_tool_calls: bool,
     /// With auto, the checkpoint's sampling defaults fill what a request leaves out
-    #[arg(long, value_name = "MODE", default_value = "none", value_parser = PossibleValuesParser::new(generation_configs()))]
+    #[arg(long, value_name = "MODE", default_value = "none", value_parser = generation_configs())]
     generation_config: String,
     /// Variables for the chat template, under a request's own
     #[arg(long, value_name = "JSON", value_parser = json_object)]
@@ -87,8 +87,8 @@ pub fn run(args: Args) -> anyhow::Result<()> {
 }
 
 /// vLLM calls its own defaults `vllm`.
-fn generation_configs() -> [PossibleValue; 2] {
-    [PossibleValue::new("auto"), PossibleValue::new("none").alias("vllm")]
+fn generation_configs() -> PossibleValuesParser {
+    PossibleValuesParser::new([PossibleValue::new("auto"), PossibleValue::new("none").alias("vllm")])
 }
 
 fn json_object(text: &str) -> Result<Map<String, Value>, String> {

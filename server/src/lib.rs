@@ -2,7 +2,8 @@
 //!
 //! Read [`Server`] first, then follow a request: `routes::chat` reads its fields, `prompt` turns the conversation
 //! into tokens and a grammar, `reply` takes the engine's events and hands them back to the route's format, whole or
-//! as a stream. Both learn from `syntax` how the model thinks and calls. `http` holds what is the same for every route. This crate knows nothing of tensors or devices.
+//! as a stream. Both learn from `syntax` how the model thinks and calls. `http` holds what is the same for every
+//! route. This crate knows nothing of tensors or devices.
 //!
 //! The async workers only move bytes and tokens. Whatever grows with a request's size (parsing, templates,
 //! tokenizing, grammars, whole replies) runs on other threads, a few at a time, so `/health` always answers.

@@ -3,6 +3,7 @@
 mod building;
 mod constraint;
 mod cursor;
+mod definitions;
 mod endless;
 mod expansion;
 mod keys;
@@ -11,7 +12,6 @@ mod rehearsal;
 mod rewrite;
 mod schema;
 mod shape;
-mod terminals;
 mod unique;
 
 use std::sync::{Arc, OnceLock};

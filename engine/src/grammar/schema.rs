@@ -2,10 +2,10 @@
 
 use serde_json::{Map, Value, json};
 
+use super::definitions::Definitions;
 use super::expansion::{Budget, reckon};
 use super::keys::Keys;
 use super::rewrite::rewrite;
-use super::terminals::Terminals;
 
 const MAX_SCHEMA_BYTES: usize = 256 << 10;
 const MAX_SCHEMA_DEPTH: usize = 64;
@@ -116,7 +116,7 @@ fn note_patterns(schema: &Map<String, Value>, strings: &mut Vec<Value>) {
 pub(super) fn prepare_lark(text: &str, survey: &mut Survey) -> Result<String, String> {
     at_most(text.len(), MAX_LARK_BYTES, "bytes")?;
     survey.budget.spend_on_text(text.len())?;
-    let (mut prepared, mut rest, mut terminals) = (String::new(), text, Terminals::default());
+    let (mut prepared, mut rest, mut definitions) = (String::new(), text, Definitions::default());
     while let Some(first) = rest.chars().next() {
         if let Some(json) = rest.strip_prefix("%json") {
             let mut values = serde_json::Deserializer::from_str(json).into_iter::<Value>();
@@ -136,11 +136,11 @@ pub(super) fn prepare_lark(text: &str, survey: &mut Survey) -> Result<String, St
             let pattern = rest[1..length].strip_suffix('/').unwrap_or_default();
             reckon(&json!({"type": "string", "pattern": pattern}), &mut survey.budget)?;
         }
-        terminals.read(&rest[..length], &rest[length..]);
+        definitions.read(&rest[..length], &rest[length..]);
         prepared += &rest[..length];
         rest = &rest[length..];
     }
-    survey.budget.spend_on_text(terminals.written_out_bytes())?;
+    definitions.charge(&mut survey.budget)?;
     Ok(prepared)
 }
 

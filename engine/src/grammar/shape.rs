@@ -154,6 +154,7 @@ pub(super) fn digits(number: &Value) -> usize {
 }
 
 /// A Unicode class stands for hundreds of ranges of bytes, and ignoring case in a class visits each of its characters.
+/// Parts that may be empty, as any group may, cost their number squared.
 pub(super) fn pattern_effort(pattern: &str) -> usize {
     let count = |marks: &[&str]| marks.iter().map(|mark| pattern.matches(mark).count()).sum::<usize>();
     let (wide, named) = (count(&[".", "[^", r"\s", r"\S", r"\D", r"\W"]), count(&[r"\p", r"\P"]));
@@ -164,5 +165,6 @@ pub(super) fn pattern_effort(pattern: &str) -> usize {
         (true, true) => 2 * pattern.len(),
         (true, false) => 2 * pattern.len() + 10_000 * (named + count(&["[", "&&", "--", "~~"])),
     };
-    32 + pattern.len() / 2 + 8 * wide + 500 * named + folding
+    let optional = count(&["?", "*", "{0", "("]) - count(&["(?"]);
+    32 + pattern.len() / 2 + 8 * wide + 500 * named + folding + optional * optional / 16
 }

@@ -139,6 +139,19 @@ fn grammars_and_the_requests_of_agents_are_bounded_too() {
     for (name, path, fields, refusal) in [
         ("Unicode classes in a regex", CHAT, json!({"guided_regex": r"\p{L}".repeat(12_000)}), Some("multiplied out")),
         ("terminals that double", CHAT, doubled("T"), Some("multiplied out")),
+        (
+            "optional parts",
+            CHAT,
+            json!({"grammar": format!("start: {}", "\"a\"? ".repeat(12_000))}),
+            Some("multiplied out"),
+        ),
+        (
+            "combined patterns",
+            CHAT,
+            json!({"grammar": format!("start: T\nT: /a+/{}", " & /.*a.{9}/".repeat(300))}),
+            Some("multiplied out"),
+        ),
+        ("optional letters", CHAT, json!({"guided_regex": "a?(a|)".repeat(10_000)}), Some("multiplied out")),
         ("rules that double", CHAT, doubled("r"), None),
         ("nested counts", CHAT, json!({"grammar": "start: ((a{9999}){9999}){9999}\na: \"a\""}), None),
         ("the most choices", CHAT, json!({"guided_choice": choices}), None),

@@ -106,7 +106,8 @@ fn every_familys_grammar_makes_a_random_model_fit_a_schema() {
         "word": {"enum": ["12", "b c"]},
         "code": {"type": "string", "pattern": "^\\d{2}/x$"},
         "day": {"type": "string", "format": "date"},
-        "list": {"type": "array", "minItems": 2, "maxItems": 2, "items": {"type": "object", "properties": {"k": {"const": "v"}}, "required": ["k"], "additionalProperties": false}},
+        "list": {"type": "array", "minItems": 2, "maxItems": 2, "items": {"type": "object",
+            "properties": {"k": {"const": "v"}}, "required": ["k"], "additionalProperties": false}},
         "spare": {"type": "boolean"},
         "rank": {"type": "integer", "minimum": 7, "maximum": 7},
     });
@@ -115,7 +116,8 @@ fn every_familys_grammar_makes_a_random_model_fit_a_schema() {
         for (seed, choice) in
             [json!("required"), json!({"type": "function", "function": {"name": "note"}})].iter().enumerate()
         {
-            let more = json!({"tool_choice": choice, "temperature": 1, "seed": seed, "reasoning_effort": "none", "parallel_tool_calls": false});
+            let more = json!({"tool_choice": choice, "temperature": 1, "seed": seed, "reasoning_effort": "none",
+                "parallel_tool_calls": false});
             let (choice, calls) = ask(&server, &merged(&offering("?", properties.clone(), true), more));
             let (call, text) = (&calls[0][1], |key| calls[0][1][key].as_str().unwrap_or_default());
             assert_eq!(json!([call["rank"], call["list"]]), json!([7, [{"k": "v"}, {"k": "v"}]]), "{name} {choice}");

@@ -73,11 +73,16 @@ fn a_message_has_blocks_and_says_why_it_ended() {
 #[test]
 fn a_history_is_the_prompt_of_the_same_chat_and_is_cached_under_its_salt() {
     let server = scripted::serve(PLAIN, &[]);
-    let system = |stamp| json!([{"type": "text", "text": format!("x-anthropic-billing-header: cch={stamp};")}, {"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}}]);
+    let system = |stamp| {
+        json!([{"type": "text", "text": format!("x-anthropic-billing-header: cch={stamp};")},
+        {"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}}])
+    };
     let turns = json!([
         {"role": "user", "content": "Go"},
-        {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm"}, {"type": "tool_use", "id": "1", "name": "add", "input": {"a": 1}}]},
-        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": [{"type": "text", "text": "2"}]}, {"type": "text", "text": "So?"}]},
+        {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm"}, {"type": "tool_use", "id": "1",
+            "name": "add", "input": {"a": 1}}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": [{"type": "text",
+            "text": "2"}]}, {"type": "text", "text": "So?"}]},
     ]);
     let chat = json!([
         {"role": "system", "content": "Be brief."},
@@ -133,10 +138,12 @@ fn responses_take_the_tools_that_codex_offers() {
                   ¦<tool_call>\n{\"name\": \"add\", \"arguments\": {\"a\": ¦1}}\n</tool_call>";
     let server = scripted::recite(PLAIN, &[], script, &["--stream-tool-calls"]);
     let request = |a: Value| {
-        let add = json!({"type": "function", "name": "add", "parameters": {"properties": {"a": a}, "required": ["a"], "additionalProperties": false}});
+        let add = json!({"type": "function", "name": "add", "parameters": {"properties": {"a": a}, "required": ["a"],
+            "additionalProperties": false}});
         let tools = json!([
             {"type": "web_search"},
-            {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"}},
+            {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "lark",
+                "definition": "start: /.+/"}},
             {"type": "namespace", "name": "sums", "description": "Arithmetic", "tools": [add]},
         ]);
         merged(&cued("A"), json!({"input": "Go", "tools": tools, "max_output_tokens": 999}))
