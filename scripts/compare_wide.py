@@ -4,8 +4,12 @@
 
 It scores batches of 1, 8, 64 and 256 lines as prompts and through the decode path, and one long prompt, so the kernels
 that the benchmarks time are the ones checked. Gemma has one sliding layer and one full, and also decodes past its
-window. Qwen has three DeltaNet layers and one full, and reads 4,096 tokens both ways. Every line must be within the
-limit, and so must its last 256 tokens ("late"), where an error in a state has grown most.
+window. Dense Qwen has three DeltaNet layers and one full, and reads 4,096 tokens both ways. Every line must be
+within the limit, and so must its last 256 tokens ("late"), where an error in a state has grown most.
+
+The two shapes with experts have two layers each, all their experts, and routers that are kept away from ties. gpt-oss's
+experts are MXFP4 under any --quant. The reference never rounds the inputs of routed experts, so give these shapes
+--no-fp8-activations with an FP8 scheme.
 
 With --quant, transformers gets the weights that the scheme makes, and the same limit applies. An FP8 KV cache loses
 more than the limit on attention this sharp, and so do FP8 activations. Where warpline rounds them, so does the
@@ -35,6 +39,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
+from wide_experts import RouterWatch
 from wide_models import FP8_BLOCK, FP8_TOP, SHAPES, build, is_quantized
 
 LIMIT_NATS = 0.1
@@ -153,6 +158,10 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     lengths = [length for _, length, _ in SHAPES[args.shape].cases]
     if set(args.only or []) - set(lengths):
         parser.error(f"--only takes lengths from {lengths}")
+    hidden = (SHAPES[args.shape].narrowed() if args.narrow else SHAPES[args.shape]).config["hidden_size"]
+    group = {"int4": args.group_size or 128, "fp8-block": FP8_BLOCK}.get(args.quant, 1)
+    if hidden % group:
+        parser.error(f"--quant {args.quant} needs whole groups here, and {group} does not divide a width of {hidden}")
     if not args.jobs:
         on_gpu = DEVICE == "cuda" and args.device != "cpu"
         args.jobs = max(1, min(os.cpu_count() or 1, torch.cuda.mem_get_info()[0] // 8_000_000_000)) if on_gpu else 1
@@ -177,6 +186,10 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(args.jobs) as pool:
         with torch.no_grad(), torch.device(DEVICE):
             model = build(Path(folder), shape, args.quant, args.group_size or 128)
+            routers = RouterWatch()
+            for module in model.modules():
+                if type(module).__name__.endswith("Router"):
+                    module.register_forward_hook(routers)
             cases = [(torch.randint(shape.config["vocab_size"], size), decode) for *size, decode in shape.cases]
             cases = [(tokens, decode) for tokens, decode in cases if not args.only or tokens.shape[1] in args.only]
 
@@ -202,10 +215,11 @@ def main() -> int:
                     expected = score_rounded(model, tokens, plain, step, args.quant == "fp8-block") if rounds else plain
                     rows.append((f"{path:7} {batch:5} {length:6}", expected, runs[index, path]))
 
+        has_margin = routers.report()
         print(f"error in nats, with {' '.join(flags)}")
         print("path    batch tokens     mean worst line     late      max same argmax     s")
         verdicts = [check(label, expected, *future.result()) for label, expected, future in rows]
-    return 0 if all(verdicts) else 1
+    return 0 if has_margin and all(verdicts) else 1
 
 
 if __name__ == "__main__":

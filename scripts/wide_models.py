@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
+from wide_experts import Ranking, to_mxfp4
 
 TOKENIZER = Path(__file__).resolve().parents[1] / "tests" / "fixtures" / "tiny" / "llama3" / "tokenizer.json"
 FP8_TOP = 448
@@ -96,14 +97,70 @@ QWEN = {
         "mrope_section": [11, 11, 10],
     },
 }
+QWEN_MOE = {key: value for key, value in QWEN.items() if key != "intermediate_size"} | {
+    "model_type": "qwen3_5_moe_text",
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "full_attention_interval": 2,
+    "hidden_size": 2048,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "linear_num_value_heads": 32,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
+GPT_OSS = {
+    "architectures": ["GptOssForCausalLM"],
+    "model_type": "gpt_oss",
+    "num_hidden_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "attention_bias": True,
+    "sliding_window": 128,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
+    "swiglu_limit": 7.0,
+    # Cut from 201,088.
+    "vocab_size": 32768,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": False,
+    "rope_theta": 150000,
+    "rope_scaling": {
+        "rope_type": "yarn",
+        "factor": 32.0,
+        "beta_fast": 32.0,
+        "beta_slow": 1.0,
+        "original_max_position_embeddings": 4096,
+        "truncate": False,
+    },
+    "quantization_config": {
+        "quant_method": "mxfp4",
+        "modules_to_not_convert": [
+            "model.layers.*.self_attn",
+            "model.layers.*.mlp.router",
+            "model.embed_tokens",
+            "lm_head",
+        ],
+    },
+}
 NARROW = {
     "hidden_size": 256,
     "intermediate_size": 512,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "vocab_size": 512,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "num_experts": 32,
+    "moe_intermediate_size": 128,
 }
-NARROW_DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 6}
 
 # Lines, tokens in each, and whether to run the decode path too.
 BATCHES = [(1, 300, True), (8, 70, True), (64, 35, True), (256, 19, True)]
@@ -115,8 +172,8 @@ def is_quantized(name: str) -> bool:
 
 
 def round_blocks(weights: torch.Tensor) -> torch.Tensor:
-    """What --quant fp8-block makes of a matrix."""
-    blocks = weights.float().unflatten(1, (-1, FP8_BLOCK)).unflatten(0, (-1, FP8_BLOCK))
+    """What --quant fp8-block makes of a matrix, or of a stack of them."""
+    blocks = weights.float().flatten(0, -2).unflatten(1, (-1, FP8_BLOCK)).unflatten(0, (-1, FP8_BLOCK))
     scales = (blocks.abs().amax((1, 3), keepdim=True) / FP8_TOP).bfloat16().float()
     codes = (blocks / scales).clamp(-FP8_TOP, FP8_TOP).to(torch.float8_e4m3fn)
     return (codes.float() * scales).reshape(weights.shape)
@@ -192,6 +249,31 @@ def seeded_qwen(name: str, shape: torch.Size, quant: str, group: int) -> torch.T
     return values
 
 
+def seeded_qwen_moe(name: str, shape: torch.Size, quant: str, group: int) -> torch.Tensor:
+    if ".experts." not in name:
+        return seeded_qwen(name, shape, quant, group)
+    stack = seeded(name, torch.Size([shape[0] * shape[1], shape[2]]), quant, group).reshape(shape)
+    # The mean of eight experts would be faint beside the shared one. A power of two keeps the weights on their grid.
+    return 4 * stack if name.endswith("down_proj") else stack
+
+
+def seeded_gpt_oss(name: str, shape: torch.Size, quant: str, group: int) -> torch.Tensor:
+    """The clamp cuts about one value in twelve, and a sink weighs as much as several keys or several hundred."""
+    if name.endswith("sinks"):
+        return 4 + 1.5 * torch.randn(shape)
+    if name.endswith("router.bias"):
+        return torch.rand(shape) - 0.5
+    if name.endswith("bias"):
+        return 0.4 * torch.randn(shape)
+    if name.endswith("embed_tokens.weight"):
+        return torch.randn(shape)
+    if ".experts." in name:
+        return (0.25 if name.endswith("down_proj") else 4) / shape[1] ** 0.5 * torch.randn(shape)
+    values = seeded(name, shape, quant, group)
+    # YaRN nearly doubles the scores.
+    return values / 2 if name.endswith("k_proj.weight") else values
+
+
 @dataclass
 class Shape:
     """The text model's settings, its weights, the cases to score, and the wrapper that it is published in."""
@@ -202,8 +284,7 @@ class Shape:
     wrapper: dict[str, Any] | None = None
 
     def narrowed(self) -> "Shape":
-        delta = NARROW_DELTA if NARROW_DELTA.keys() <= self.config.keys() else {}
-        return replace(self, config=self.config | NARROW | delta)
+        return replace(self, config={key: NARROW.get(key, value) for key, value in self.config.items()})
 
 
 SHAPES = {
@@ -220,6 +301,17 @@ SHAPES = {
         [*BATCHES, (1, 4096, True)],
         {"architectures": ["Qwen3_5ForConditionalGeneration"], "model_type": "qwen3_5", "tie_word_embeddings": False},
     ),
+    "qwen3.6-35b-a3b": Shape(
+        QWEN_MOE,
+        seeded_qwen_moe,
+        [*BATCHES, (1, 2048, False)],
+        {
+            "architectures": ["Qwen3_5MoeForConditionalGeneration"],
+            "model_type": "qwen3_5_moe",
+            "tie_word_embeddings": False,
+        },
+    ),
+    "gpt-oss-20b": Shape(GPT_OSS, seeded_gpt_oss, [*BATCHES, (1, 2048, False)]),
 }
 
 
@@ -230,14 +322,25 @@ def build(folder: Path, shape: Shape, quant: str, group: int) -> torch.nn.Module
     published = {**shape.wrapper, "text_config": shape.config} if shape.wrapper else shape.config
     (folder / "config.json").write_text(json.dumps(published))
     shutil.copyfile(TOKENIZER, folder / "tokenizer.json")
-    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder).get_text_config()).float().eval()
+    config = AutoConfig.from_pretrained(folder).get_text_config()
+    model = AutoModelForCausalLM.from_config(config, experts_implementation="eager").float().eval()
     torch.manual_seed(0)
+    ranking = Ranking(config) if "num_experts_per_tok" in shape.config else None
     tensors = {}
     for name, parameter in model.state_dict().items():
         if name == "lm_head.weight" and model.config.tie_word_embeddings:
             continue
-        values = shape.draw(name, parameter.shape, quant, group).bfloat16()
-        parameter.copy_(round_blocks(values) if quant == "fp8-block" and is_quantized(name) else values)
-        tensors[name.replace("model.", "model.language_model.", 1) if shape.wrapper else name] = values.cpu()
+        in_mxfp4 = config.model_type == "gpt_oss" and ".experts." in name and not name.endswith("bias")
+        in_blocks = quant == "fp8-block" and is_quantized(name) and not in_mxfp4
+        values = shape.draw(name, parameter.shape, quant, group)
+        if ranking:
+            values = ranking.impose(name, values)
+            # A block may have lost its largest weight, and so its scale.
+            values = round_blocks(values) if in_blocks else values
+        values = values.bfloat16()
+        stored = to_mxfp4(name, values) if in_mxfp4 else {name: values}
+        parameter.copy_(round_blocks(values) if in_blocks else values)
+        for key, tensor in stored.items():
+            tensors[key.replace("model.", "model.language_model.", 1) if shape.wrapper else key] = tensor.cpu()
     save_file(tensors, folder / "model.safetensors")
     return model

@@ -24,8 +24,8 @@ pub struct Method {
     pub profile: bool,
 }
 
-/// The workload's figure in each timed run, after a warm-up.
-pub(crate) fn runs(engine: &Engine, workload: &Workload, method: &Method) -> Result<Vec<f64>> {
+/// The workload's figure in each timed run, after a warm-up, and the routed experts that a decode step read.
+pub(crate) fn runs(engine: &Engine, workload: &Workload, method: &Method) -> Result<(Vec<f64>, f64)> {
     let mut rng = StdRng::seed_from_u64(0);
     let vocabulary = engine.info().vocabulary as u32;
     let mut seconds = |prompt_tokens: usize, reply_tokens: usize| {
@@ -43,27 +43,35 @@ pub(crate) fn runs(engine: &Engine, workload: &Workload, method: &Method) -> Res
     seconds(prompt_tokens.min(WARM_UP_PROMPT_TOKENS.div_ceil(workload.batch)), reply_tokens.min(WARM_UP_REPLY_TOKENS))?;
 
     let timed_tokens = (workload.batch * workload.tokens) as f64;
+    let mut experts = 0.0;
     let run = |_| {
-        let Seconds { first, whole } = seconds(prompt_tokens, reply_tokens)?;
+        let Seconds { first, whole, experts_read } = seconds(prompt_tokens, reply_tokens)?;
         Ok(match workload.kind {
             // A run that stops at the first token cannot be slower than this one was to reach it, except by noise,
             // which would inflate the figure of a short run or turn it negative.
-            Kind::Decode => timed_tokens / (whole - seconds(prompt_tokens, 1)?.whole.min(first)),
+            Kind::Decode => {
+                let prompts = seconds(prompt_tokens, 1)?;
+                experts += experts_read.saturating_sub(prompts.experts_read) as f64 / workload.tokens as f64;
+                timed_tokens / (whole - prompts.whole.min(first))
+            }
             Kind::FirstToken => whole * 1e3,
             Kind::Throughput => timed_tokens / whole,
         })
     };
-    (0..method.repeats).map(run).collect()
+    let figures = (0..method.repeats).map(run).collect::<Result<_>>()?;
+    Ok((figures, experts / method.repeats as f64))
 }
 
 /// From submitting a batch until the last request has its first token, and until every reply is whole.
 struct Seconds {
     first: f64,
     whole: f64,
+    /// In that time.
+    experts_read: u64,
 }
 
 fn time_batch(engine: &Engine, requests: Vec<Request>, reply_tokens: usize) -> Result<Seconds> {
-    let (start, mut first) = (Instant::now(), None);
+    let (start, mut first, read_before) = (Instant::now(), None, engine.experts_read());
     let mut unfinished = engine.submit_all(requests)?;
     // Waiting on one request wakes this thread once a step, not once a token. Emptying the others' queues then,
     // while the next step runs, leaves nothing to read when the last one ends.
@@ -81,7 +89,11 @@ fn time_batch(engine: &Engine, requests: Vec<Request>, reply_tokens: usize) -> R
             }
         }
     }
-    Ok(Seconds { first: first.unwrap_or_default().as_secs_f64(), whole: start.elapsed().as_secs_f64() })
+    Ok(Seconds {
+        first: first.unwrap_or_default().as_secs_f64(),
+        whole: start.elapsed().as_secs_f64(),
+        experts_read: engine.experts_read() - read_before,
+    })
 }
 
 /// Reads the events that are ready, and says whether the reply is complete.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde::Serialize;
-use warpline_engine::{Config, Engine};
+use warpline_engine::{Config, Engine, Info};
 
 use crate::statistics::median;
 use crate::{Kind, Method, Profile, Result, Workload, measure};
@@ -55,7 +55,7 @@ pub struct Measurement {
 #[derive(Clone, Debug, Serialize)]
 pub struct Bandwidth {
     pub step_us: f64,
-    /// The weights, less the input embedding table, and the batch's mean live KV.
+    /// The weights, less the input embedding table and the experts that no token chose, and the batch's mean live KV.
     pub step_bytes: u64,
     pub gb_s: f64,
     /// As a share of the measured ceiling.
@@ -68,6 +68,14 @@ pub struct Bandwidth {
 pub struct Skipped {
     pub name: String,
     pub reason: String,
+}
+
+impl Measurement {
+    /// The mean number of different routed experts that a layer used in a decode step: what its other bytes leave.
+    fn experts_per_layer(&self, info: &Info) -> Option<f64> {
+        let ((layers, bytes), step_bytes) = (info.experts()?, self.bandwidth.as_ref()?.step_bytes);
+        Some((step_bytes - self.workload.fixed_step_bytes(info)) as f64 / (layers * bytes) as f64)
+    }
 }
 
 impl Report {
@@ -107,7 +115,7 @@ impl Report {
         if let Some(reason) = workload.obstacle(engine.info()) {
             return Ok(self.skip(workload, reason));
         }
-        let runs = measure::runs(engine, &workload, method)?;
+        let (runs, experts) = measure::runs(engine, &workload, method)?;
         let value = median(&runs);
 
         let wants_profile = method.profile || self.tp > 1;
@@ -118,18 +126,34 @@ impl Report {
             unit: workload.unit(),
             runs,
             bandwidth: (workload.kind == Kind::Decode && !method.speculates).then(|| {
-                let context = workload.mean_context_tokens();
-                let kv_bytes = workload.batch * engine.info().kv_bytes_read(context.saturating_sub(1)..context);
-                self.bandwidth((engine.info().step_weight_bytes + kv_bytes) as u64, workload.batch as f64 / value)
+                let expert_bytes = engine.info().experts().map_or(0.0, |(_, bytes)| experts * bytes as f64);
+                self.bandwidth(
+                    workload.fixed_step_bytes(engine.info()) + expert_bytes as u64,
+                    workload.batch as f64 / value,
+                )
             }),
             all_reduces,
             all_reduce_us,
             profile: profile.filter(|_| method.profile),
             workload,
         };
-        let text = measurement.to_string();
+        let mut text = measurement.to_string();
+        if let Some(experts) = measurement.experts_per_layer(engine.info()) {
+            text.insert_str(text.find('\n').map_or(0, |end| end + 1), &format!("    {experts:.1} experts a layer\n"));
+        }
         self.results.push(measurement);
         Ok(text)
+    }
+
+    /// The report as JSON, where a decode result on a mixture of experts also has `experts_per_layer`.
+    pub fn to_json(&self, info: &Info) -> serde_json::Value {
+        let mut json = serde_json::json!(self);
+        for (index, measurement) in self.results.iter().enumerate() {
+            if let Some(experts) = measurement.experts_per_layer(info) {
+                json["results"][index]["experts_per_layer"] = experts.into();
+            }
+        }
+        json
     }
 
     fn skip(&mut self, workload: Workload, reason: String) -> String {

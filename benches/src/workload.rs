@@ -89,6 +89,12 @@ impl Workload {
         self.prompt_tokens + self.tokens.div_ceil(2)
     }
 
+    /// What a decode step moves, beside any routed experts.
+    pub(crate) fn fixed_step_bytes(&self, info: &Info) -> u64 {
+        let context = self.mean_context_tokens();
+        (info.step_weight_bytes + self.batch * info.kv_bytes_read(context.saturating_sub(1)..context)) as u64
+    }
+
     /// Why the engine could not run the whole batch at once, if it could not.
     pub(crate) fn obstacle(&self, info: &Info) -> Option<String> {
         let (batch, length) = (self.batch, self.prompt_tokens + self.reply_tokens());

@@ -21,6 +21,10 @@ pub(crate) trait Executor {
     fn profile(&mut self, work: &Work) -> Result<Vec<KernelTime>>;
     /// Measures rank 0's read bandwidth. No step may be in flight.
     fn read_ceiling_gb_s(&mut self) -> Result<f64>;
+    /// The routed experts that the steps collected so far have read, over all layers.
+    fn experts_read(&self) -> u64 {
+        0
+    }
     /// Gives an executor that watches its devices the way to report a failure while one of its calls is stuck.
     fn on_failure(&mut self, _tell: Alarm) {}
 }

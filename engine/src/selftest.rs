@@ -22,7 +22,7 @@ const STEPS: [[usize; SEQUENCES]; 8] =
     [[70, 5, 0], [7, 1, 18], [1, 1, 1], [1, 1, 1], [1, 0, 0], [1, 0, 0], [1, 0, 0], [1, 0, 0]];
 
 /// Cases share a shape where they can, since each shape costs a round of compiling.
-const CASES: [(&str, &str, Option<Scheme>, KvDtype); 15] = [
+const CASES: [(&str, &str, Option<Scheme>, KvDtype); 18] = [
     ("llama", "bf16", None, KvDtype::Bf16),
     ("mistral", "bf16", None, KvDtype::Bf16),
     ("qwen2", "bf16", None, KvDtype::Bf16),
@@ -38,6 +38,9 @@ const CASES: [(&str, &str, Option<Scheme>, KvDtype); 15] = [
     ("gemma3_text", "bf16", None, KvDtype::Bf16),
     ("gemma4_text", "bf16", None, KvDtype::Bf16),
     ("gemma4_unified_text", "bf16", None, KvDtype::Bf16),
+    ("qwen3_moe", "fp8", Some(Scheme::Fp8), KvDtype::Bf16),
+    ("qwen3_5_moe_text", "bf16", None, KvDtype::Bf16),
+    ("gpt_oss", "bf16", None, KvDtype::Bf16),
 ];
 
 /// The mean and the largest error allowed in a log-probability. A GPU rounds activations to bf16 about ten times on
@@ -114,11 +117,14 @@ fn tiny_model(family: &str) -> Result<Model> {
         "model_type": family, "num_hidden_layers": 2, "hidden_size": 256, "intermediate_size": 384,
         "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64, "vocab_size": VOCABULARY,
         "max_position_embeddings": CONTEXT_TOKENS, "sliding_window": 24,
+        // Every expert is chosen, since a random router near a tie would choose another than the reference.
+        "num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 128,
+        "shared_expert_intermediate_size": 128,
     });
     let sliding_and_full = ["sliding_attention", "full_attention"];
     let own = match family {
         "qwen3" => json!({"head_dim": 128, "tie_word_embeddings": true}),
-        "qwen3_5_text" => json!({
+        "qwen3_5_text" | "qwen3_5_moe_text" => json!({
             "head_dim": 256, "full_attention_interval": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 2,
         }),
         "smollm3" => json!({"no_rope_layers": [1, 0]}),

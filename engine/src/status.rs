@@ -1,6 +1,7 @@
 //! What an engine is, and what it is doing.
 
 use std::ops::Range;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
@@ -38,10 +39,11 @@ pub struct Info {
     pub sampling_defaults: serde_json::Map<String, serde_json::Value>,
     /// The tokens that the KV cache holds. Layers with a window keep only the latest of each sequence.
     pub kv_cache_tokens: usize,
-    /// The weights that a step reads, over all ranks.
+    /// The weights that a step reads, over all ranks, beside any routed experts.
     pub step_weight_bytes: usize,
     /// The keys and values of one token.
     pub kv_bytes_per_token: usize,
+    pub(crate) experts: (usize, usize),
     pub(crate) caches: Caches,
 }
 
@@ -50,6 +52,11 @@ impl Info {
     /// it reads and writes.
     pub fn kv_bytes_read(&self, positions: Range<usize>) -> usize {
         self.caches.bytes_read(positions)
+    }
+
+    /// The layers that have routed experts and the bytes of one such expert, if the model has any.
+    pub fn experts(&self) -> Option<(usize, usize)> {
+        Some(self.experts).filter(|&(layers, _)| layers > 0)
     }
 
     /// Whether the KV cache has room for so many sequences of this length at once.
@@ -96,6 +103,7 @@ pub struct Stats {
 pub(crate) struct Status {
     stats: Mutex<Stats>,
     pub queue: Queue,
+    pub experts_read: AtomicU64,
     pub failure: OnceLock<String>,
 }
 

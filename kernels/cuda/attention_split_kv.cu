@@ -142,9 +142,10 @@ struct Merged {
     total = total * mine + other_total * theirs;
     largest = next;
   }
-  INLINE uint2 result(const bf16* gates) const {
+  INLINE uint2 result(const Layer& layer, int row, int head, int quad) const {
+    const bf16* gates = layer.head(row, head) + HEAD_SIZE + 4 * quad;
     const float2 first = opening(gates), second = opening(gates + 2);
-    return to_bf16x4(sums * (1 / total) * float4{first.x, first.y, second.x, second.y});
+    return to_bf16x4(sums * (1 / layer.with_sink(total, largest, head)) * float4{first.x, first.y, second.x, second.y});
   }
 };
 
@@ -249,7 +250,6 @@ KERNEL(THREADS, 512 / THREADS) attention_split_kv(SplitArguments arguments) {
   __syncthreads();
 
   uint2* out = (uint2*)(layer.out + u64(split.row) * layer.out_stride + first_head * HEAD_SIZE);
-  const auto gates = [&](int i) { return layer.head(split.row, first_head + i / QUADS) + HEAD_SIZE + i % QUADS * 4; };
   Partial* partials = arguments.partials + u64(entry - split.index) * QUERY_HEADS + first_head;
   for (int i = threadIdx.x; i < heads * QUADS; i += THREADS) {
     Merged merged;
@@ -258,7 +258,7 @@ KERNEL(THREADS, 512 / THREADS) attention_split_kv(SplitArguments arguments) {
       merged.add(((const float4*)partial.sums)[i % QUADS], partial.largest, partial.total);
     }
     if (split.count == 1) {
-      out[i] = merged.result(gates(i));
+      out[i] = merged.result(layer, split.row, first_head + i / QUADS, i % QUADS);
       continue;
     }
     Partial& mine = partials[split.index * QUERY_HEADS + i / QUADS];
@@ -269,5 +269,6 @@ KERNEL(THREADS, 512 / THREADS) attention_split_kv(SplitArguments arguments) {
   if (split.count == 1 || !finishes_last(counter, split.count)) return;
 
   for (int i = threadIdx.x; i < heads * QUADS; i += THREADS)
-    out[i] = merge_splits(partials + i / QUADS, i % QUADS, split.count).result(gates(i));
+    out[i] = merge_splits(partials + i / QUADS, i % QUADS, split.count)
+                 .result(layer, split.row, first_head + i / QUADS, i % QUADS);
 }

@@ -120,12 +120,15 @@ INLINE float fast_exp2(float x) {
 
 INLINE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
 
+// Any greater value stands for a SiLU that is clamped at so many thousandths.
 enum Activation { Silu, GeluTanh };
 
-// activation(gate) * up. Both activations are x times a sigmoid.
+// activation(gate) * up. Every activation is x times a sigmoid.
 template <int KIND> INLINE float gated(float gate, float up) {
-  const float opening = KIND == Silu ? gate : gate * fmaf(gate * gate, 0.071354816f, 1.5957691f);
-  return __fdividef(gate, 1.0f + __expf(-opening)) * up;
+  constexpr float LIMIT = KIND / 1000.0f;
+  if (KIND > GeluTanh) gate = gate > LIMIT ? LIMIT : gate, up = (fabsf(up) > LIMIT ? copysignf(LIMIT, up) : up) + 1;
+  const float slope = KIND == Silu ? 1.0f : KIND == GeluTanh ? fmaf(gate * gate, 0.071354816f, 1.5957691f) : 1.702f;
+  return __fdividef(gate, 1.0f + __expf(-(gate * slope))) * up;
 }
 
 INLINE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }

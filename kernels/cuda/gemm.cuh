@@ -1,10 +1,12 @@
 // What the two tiled matrix products share: where results go, and how K is split.
 #pragma once
 #include "matrix.cuh"
+#include "routes.cuh"
 
 // Where a product goes. Split `s` of K writes its own [tokens][stride] of f32, after those of the splits before it.
 struct Product {
   void* values;
+  const ExpertTile* tiles;  // if ROUTED: the matrix is then one expert of a stack, and these say which for which tokens
   int stride, tokens, splits;
 };
 

@@ -1,7 +1,7 @@
 // Y = X W' for many tokens on Hopper: bulk copies fill a ring in shared memory, and wgmma empties it.
 //
 // Given:  the matrix's format; OUTPUT and ACTIVATION; PANELS and TOKENS of the tile; STAGES and STAGE_COLUMNS of
-//         the ring; CLUSTER; FP8_INPUT, whether X is e4m3 with a scale for each token and group of W.
+//         the ring; CLUSTER; ROUTED; FP8_INPUT, whether X is e4m3 with a scale for each token and group of W.
 // Work:   resident blocks walk over tiles of PANELS panels by TOKENS tokens by one split of K. Weights are on
 //         wgmma's M side, a panel to a warpgroup: straight from shared memory if they have the inputs' type, else
 //         unpacked in registers. One warp loads weights, starting while the previous kernel still runs, and another
@@ -24,7 +24,7 @@ constexpr int BOX_BYTES = TOKENS * 128;
 constexpr int BOXES = STAGE_COLUMNS / BOX_COLUMNS;
 constexpr int PANEL_BYTES = STAGE_COLUMNS / STEP_COLUMNS * PANEL_STEP_BYTES;
 constexpr int STAGE_GROUPS = GROUP > 0 ? ceil_div(STAGE_COLUMNS, GROUP_COLUMNS) : 0;
-constexpr int SCALE_BYTES = STAGE_GROUPS * PANEL_ROWS * 4;
+constexpr int SCALE_BYTES = STAGE_GROUPS * PANEL_ROWS * sizeof(Scale);
 constexpr int SLICES = 4 * BOXES;  // wgmma instructions in a stage
 static_assert((PANELS == 2 || !WIDE) && TOKENS % 32 == 0 && STAGE_COLUMNS % BOX_COLUMNS == 0 &&
               STAGE_COLUMNS % STEP_COLUMNS == 0);
@@ -38,7 +38,7 @@ struct Shared {
   Stage stages[STAGES];
   uint4 outgoing[PANELS][32][8];  // per warpgroup: 32 tokens of a panel in bf16
   float2 token_scales[STAGES][SCALES_STAGES ? TOKENS / 2 : 2];
-  uint2 scales[GROUP > 0 ? STAGES : 1][PANELS][larger(STAGE_GROUPS, 1)][32];
+  alignas(16) ScalePair scales[GROUP > 0 ? STAGES : 1][PANELS][larger(STAGE_GROUPS, 1)][32];
   Barrier full[STAGES], empty[STAGES];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
@@ -47,17 +47,31 @@ using Cursor = RingCursor<STAGES>;
 using Sums = float[TOKENS / 2];
 
 struct Tile {
-  int first_row, first_token, split;
+  int first_row, expert_row;  // the weights are at their sum
+  int first_token, end_token, split;
   ColumnRange columns;
 };
 
 // Calls `work` on this block's tiles. Tokens vary fastest, so that a panel is read from memory once.
 template <class Work> INLINE void for_each_tile(const Matrix& w, const Product& y, Work work) {
   const int token_tiles = ceil_div(y.tokens, TOKENS), row_tiles = w.rows / (TILE_ROWS * CLUSTER);
-  for (int index = blockIdx.x / CLUSTER; index < token_tiles * row_tiles * y.splits; index += gridDim.x / CLUSTER) {
-    const int row_tile = index / token_tiles % row_tiles * CLUSTER + blockIdx.x % CLUSTER;
-    const int split = index / (token_tiles * row_tiles);
-    work(Tile{row_tile * TILE_ROWS, index % token_tiles * TOKENS, split, ColumnRange(w, split, y.splits)});
+  if constexpr (ROUTED) {
+    // Each entry of the list is fetched a tile ahead.
+    const int first = blockIdx.x / CLUSTER, stride = gridDim.x / CLUSTER, end = y.tiles->tiles * row_tiles;
+    ExpertTile next = y.tiles[first < end ? first / row_tiles : 0];
+    for (int index = first; index < end; index += stride) {
+      const ExpertTile entry = next;
+      next = y.tiles[min(index + stride, end - 1) / row_tiles];
+      const int row_tile = index % row_tiles * CLUSTER + blockIdx.x % CLUSTER;
+      work(Tile{row_tile * TILE_ROWS, entry.expert * w.rows, entry.first_row, entry.end_row, 0, ColumnRange(w, 0, 1)});
+    }
+  } else {
+    for (int index = blockIdx.x / CLUSTER; index < token_tiles * row_tiles * y.splits; index += gridDim.x / CLUSTER) {
+      const int row_tile = index / token_tiles % row_tiles * CLUSTER + blockIdx.x % CLUSTER;
+      const int split = index / (token_tiles * row_tiles);
+      work(Tile{row_tile * TILE_ROWS, 0, index % token_tiles * TOKENS, y.tokens, split,
+                ColumnRange(w, split, y.splits)});
+    }
   }
 }
 
@@ -76,10 +90,10 @@ template <class Fill> INLINE void produce(Shared& shared, const Matrix& w, const
 INLINE void load_weights(Shared& shared, const Matrix& w, const Product& y) {
   produce(shared, w, y, PANELS * (PANEL_BYTES + SCALE_BYTES), [&](const Tile& tile, int column, int slot) {
     UNROLLED_FOR (int panel = 0; panel < PANELS; panel++) {
-      const int row = tile.first_row + panel * PANEL_ROWS;
+      const int row = tile.expert_row + tile.first_row + panel * PANEL_ROWS;
       u8* to = shared.stages[slot].panels[panel];
       const u8* from = w.chunk(row, column / STEP_COLUMNS * 4);
-      if (y.tokens <= TOKENS) copy_bulk_once(to, from, PANEL_BYTES, shared.full[slot]);
+      if (ROUTED ? TOKENS <= 64 : y.tokens <= TOKENS) copy_bulk_once(to, from, PANEL_BYTES, shared.full[slot]);
       else copy_bulk(to, from, PANEL_BYTES, shared.full[slot]);
       if (GROUP > 0) copy_bulk(shared.scales[slot][panel], w.group_scale(row, column), SCALE_BYTES, shared.full[slot]);
     }
@@ -160,10 +174,10 @@ INLINE void multiply_unpacked(Sums& sums, Shared& shared, int slot, int previous
       const uint4 words =
           load_matrices(atom + first_chunk / 4 * PANEL_STEP_BYTES + atom_offset(lane % 8, first_chunk % 4 + lane / 16));
       UNROLLED_FOR (int c = 0; c < 2; c++) {
-        uint2 scales = {};
+        ScalePair scales = {};
         if constexpr (GROUP > 0)
           scales = shared.scales[slot][panel][(first_chunk + c) * CHUNK_COLUMNS / GROUP_COLUMNS][8 * warp + lane / 4];
-        const Unpacker top(scales.x), bottom(scales.y);
+        const Unpacker top(scales.top), bottom(scales.bottom);
         UNROLLED_FOR (int i = 0; i < PAIRS; i++) {
           const int run = offset / 8 + c * PAIRS + i;
           fragments[half][run / 2][run % 2 * 2] = top.scaled(word(words, 2 * c), i);
@@ -209,7 +223,7 @@ INLINE void write_bf16(const Sums& sums, Shared& shared, const Product& y, const
     sync_threads(1 + panel, 128);
     UNROLLED_FOR (int round = 0; round < HALVES; round++) {
       const int index = threadIdx.x % 128 + 128 * round, token = index / RUNS, run = index % RUNS;
-      if (tile.first_token + first + token >= y.tokens) continue;
+      if (tile.first_token + first + token >= tile.end_token) continue;
       *(uint4*)(corner + (first + token) * y.stride + 8 * run) = shared.outgoing[panel][token][run ^ token % 8];
     }
     sync_threads(1 + panel, 128);
@@ -222,7 +236,7 @@ INLINE void consume(Shared& shared, const Matrix& w, const float* token_scales, 
   let_next_kernel_start();
   Cursor cursor;
   for_each_tile(w, y, [&](const Tile& tile) {
-    const int row = tile.first_row + warp_index() * 16 + lane_index() / 4;
+    const int row = tile.expert_row + tile.first_row + warp_index() * 16 + lane_index() / 4;
     const float scales[2] = {w.row_scale(row), w.row_scale(row + 8)};
     const float biases[2] = {tile.split ? 0.0f : w.row_bias(row), tile.split ? 0.0f : w.row_bias(row + 8)};
     Sums sums = {};

@@ -1,7 +1,7 @@
 // y = W x for one token or a few, at the speed of W's bytes, with the norm before it and what follows it fused.
 //
 // Given:  the matrix's format; COLUMNS; OUTPUT and ACTIVATION; TOKENS, a power of two up to 16; TILES, SPLIT, DEPTH,
-//         WINDOW_STEPS.
+//         WINDOW_STEPS; ROUTED, whether W is one expert of a stack, for the tokens of visit blockIdx.y.
 // Work:   a block takes TILES tiles of 16 rows, and SPLIT warps share each tile's steps in turn. Each warp streams its
 //         weights through a ring of DEPTH kilobytes, first filled while the previous kernel is still finishing. (A
 //         ring of registers is slower: its loads share one scoreboard, so a wait for the oldest waits for all.)
@@ -12,6 +12,7 @@
 // Bytes:  W once. A 4096 x 4096 matrix in bf16 is 33.6 MB: 11 us at 3 TB/s.
 // Order:  no atomics and no traffic between blocks, so every run gives the same bits.
 #include "matrix.cuh"
+#include "routes.cuh"
 
 constexpr int WARPS = TILES * SPLIT, THREADS = 32 * WARPS;
 constexpr int STEPS = COLUMNS / STEP_COLUMNS;
@@ -19,7 +20,8 @@ constexpr int WINDOWS = ceil_div(STEPS, WINDOW_STEPS);
 constexpr int STEP_GROUPS = GROUP > 0 ? ceil_div(STEP_COLUMNS, GROUP_COLUMNS) : 0;
 constexpr int TOKEN_TILES = ceil_div(TOKENS, 8);
 // A scale that covers a whole step can multiply the step's f32 sums instead of every weight.
-constexpr bool SCALE_SUMS = GROUP >= STEP_COLUMNS;
+constexpr bool SCALE_SUMS = GROUP >= STEP_COLUMNS && FORMAT != Fp4;
+constexpr int SCALE_PIECES = sizeof(Scale);  // of 16 bytes, for one group of a tile
 static_assert(COLUMNS % STEP_COLUMNS == 0 && WINDOW_STEPS % SPLIT == 0);
 
 struct Input {
@@ -42,10 +44,22 @@ struct GemvArguments {
   Matrix w;
   Input x;
   Destination y;
+  const Visit* visits;
 };
 
-// One step of one tile: two atoms, then 64 bytes of scales for each group.
-using Slot = uint4[64 + 4 * STEP_GROUPS];
+// Where the block's tokens are in x and y. An expert's first product reads tokens, and its second what the first wrote.
+struct Rows {
+  const Visit* visit;
+
+  INLINE int of_input(int token) const {
+    return !ROUTED ? token : OUTPUT == ToGated ? visit->tokens[token] : of_output(token);
+  }
+  INLINE int of_output(int token) const { return ROUTED ? visit->rows[token] : token; }
+  INLINE float weight(int token) const { return ROUTED && OUTPUT == ToF32 ? visit->weights[token] : 1.0f; }
+};
+
+// One step of one tile: two atoms, then the scales of each group.
+using Slot = uint4[64 + SCALE_PIECES * STEP_GROUPS];
 
 // One step of x: for each run of a chunk, the fragments of all lanes side by side.
 struct InputStep {
@@ -69,12 +83,12 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 struct WeightStream {
   Slot* ring;
   const u8* codes;
-  const u32* scales;
+  const Scale* scales;
   int next_step;
 
   INLINE WeightStream(Slot* ring, const Matrix& w, int first_row, int part) : ring(ring), next_step(part) {
     codes = w.chunk(first_row, 4 * part) + 16 * lane_index();
-    scales = w.group_scale(first_row, 0) + lane_index() / 4 * PANEL_ROWS + lane_index() % 4 * 4;
+    scales = w.group_scale(first_row, 0) + lane_index() / SCALE_PIECES * PANEL_ROWS + lane_index() % SCALE_PIECES * 4;
   }
 
   // Past the last step it still ends a group, so that counting groups stays right.
@@ -83,7 +97,7 @@ struct WeightStream {
     if (next_step < STEPS) {
       copy_16_async(to, codes);
       copy_16_async(to + 32, codes + ATOM_BYTES);
-      if (lane_index() < 4 * STEP_GROUPS)
+      if (lane_index() < SCALE_PIECES * STEP_GROUPS)
         copy_16_async(to + 64, scales + u32(next_step) * STEP_COLUMNS / GROUP_COLUMNS * PANEL_ROWS);
     }
     end_async_group();
@@ -97,11 +111,12 @@ struct Window {
   static constexpr int ROUNDS = ceil_div(TOKENS * RUNS, THREADS);
   uint4 held[ROUNDS];
 
-  INLINE void load(const Input& x, u32 window) {
+  INLINE void load(const Input& x, Rows rows, u32 window) {
     UNROLLED_FOR (int round = 0; round < ROUNDS; round++) {
       const u32 index = threadIdx.x + round * THREADS, token = min(index / RUNS, x.tokens - 1);
       const u32 column = min((window * RUNS + index % RUNS) * 8, COLUMNS - 8);
-      held[round] = *(const uint4*)(x.values + (token * x.stride + column));
+      if (!ROUTED || token == index / RUNS)
+        held[round] = *(const uint4*)(x.values + (rows.of_input(token) * x.stride + column));
     }
   }
   INLINE void store(InputStep* steps) const {
@@ -112,7 +127,7 @@ struct Window {
   }
 };
 
-INLINE void finish_norm(Shared& shared, const Input& x) {
+INLINE void finish_norm(Shared& shared, const Input& x, Rows rows) {
   constexpr int PARTS = ceil_div(COLUMNS, 128) * 8;  // at least x.parts
   const bool pending = OUTPUT != ToStream && x.squares;
 #pragma unroll 1
@@ -120,7 +135,7 @@ INLINE void finish_norm(Shared& shared, const Input& x) {
     float4 four = {};
     UNROLLED_FOR (int first = 0; first < PARTS; first += 128) {
       const int part = first + 4 * lane_index();
-      if (pending && part < x.parts) four = four + *(const float4*)(x.squares + token * x.parts + part);
+      if (pending && part < x.parts) four = four + *(const float4*)(x.squares + rows.of_input(token) * x.parts + part);
     }
     const float total = warp_sum((four.x + four.y) + (four.z + four.w));
     if (lane_index() == 0) shared.token_scales[token] = pending ? rsqrtf(total * x.inverse_width + x.epsilon) : 1.0f;
@@ -133,8 +148,9 @@ using Sums = float[TOKEN_TILES][4];
 INLINE void multiply(Sums& sums, const Slot& slot, InputStep& x, uint4 (&inputs)[PAIRS][TOKEN_TILES]) {
   const int g = lane_index() / 4, t = lane_index() % 4;
   const uint4 top_chunk = slot[atom_offset(g, t) / 16], bottom_chunk = slot[32 + atom_offset(g, t) / 16];
-  const uint2 scales = GROUP > 0 ? ((const uint2*)(slot + 64))[t * CHUNK_COLUMNS / GROUP_COLUMNS * 8 + g] : uint2{};
-  const Unpacker top(scales.x), bottom(scales.y);
+  const ScalePair scales =
+      GROUP > 0 ? ((const ScalePair*)(slot + 64))[t * CHUNK_COLUMNS / GROUP_COLUMNS * 8 + g] : ScalePair{};
+  const Unpacker top(scales.top), bottom(scales.bottom);
   Sums unscaled = {};
   UNROLLED_FOR (int i = 0; i < PAIRS; i++) {
     const uint4 top_run = top.run<!SCALE_SUMS>(top_chunk, i), bottom_run = bottom.run<!SCALE_SUMS>(bottom_chunk, i);
@@ -155,27 +171,29 @@ struct Writer {
   int row, first_token, tokens;
   float scale, bias, norm_weight, residual;
 
-  INLINE Writer(const Matrix& w, const Destination& y, int first_row, int part, int tokens)
+  INLINE Writer(const Matrix& w, const Destination& y, int expert_row, int first_row, int part, int tokens)
       : row(first_row + lane_index() % 16), first_token(2 * part + lane_index() / 16), tokens(tokens) {
-    scale = w.row_scale(row), bias = w.row_bias(row), norm_weight = OUTPUT == ToStream ? y.norm_weights[row] : 0.0f;
+    scale = w.row_scale(expert_row + row), bias = w.row_bias(expert_row + row);
+    norm_weight = OUTPUT == ToStream ? y.norm_weights[row] : 0.0f;
   }
 
   INLINE void fetch_residual(const Destination& y, int token) {
     residual = OUTPUT == ToStream && token < tokens ? ((const float*)y.values)[token * y.stride + row] : 0.0f;
   }
 
-  INLINE void write(const Shared& shared, const Destination& y, int tile) {
+  INLINE void write(const Shared& shared, const Destination& y, Rows rows, int tile) {
     UNROLLED_FOR (int round = 0; round < ceil_div(TOKENS, 2 * SPLIT); round++) {
       const int token = first_token + round * 2 * SPLIT, held = min(token, max(tokens - 1, 0));
       if (round > 0) fetch_residual(y, token);
       float sum = 0;
       UNROLLED_FOR (int part = 0; part < SPLIT; part++) sum += shared.sums[tile][part][held][row % 16];
-      store(y, token, sum * scale * shared.token_scales[held] + bias + residual);
+      const float value = sum * scale * shared.token_scales[held] + bias + residual;
+      store(y, token, ROUTED ? rows.of_output(held) : token, value * rows.weight(held));
     }
   }
 
-  INLINE void store(const Destination& y, int token, float value) const {
-    const int at = token * y.stride + row;
+  INLINE void store(const Destination& y, int token, int y_row, float value) const {
+    const int at = y_row * y.stride + row;
     const float up = OUTPUT == ToGated ? __shfl_xor_sync(ALL_LANES, value, 8) : 0.0f;
     const float squares = OUTPUT == ToStream ? warp_sum<1, 16>(value * value) : 0.0f;
     if (token >= tokens) return;
@@ -188,24 +206,36 @@ struct Writer {
 };
 
 // For one token, half the registers are left for attention to start beside this kernel.
-KERNEL(larger(THREADS, 512), TOKENS == 1 && THREADS <= 512 ? 2 : 1) gemv(GemvArguments arguments) {
-  auto& [w, x, y] = arguments;
+KERNEL(ROUTED ? THREADS : larger(THREADS, 512), ROUTED                          ? 3
+                                                : TOKENS == 1 && THREADS <= 512 ? 2
+                                                                                : 1)
+gemv(GemvArguments arguments) {
+  auto& [w, x, y, visits] = arguments;
+  const Rows rows = {visits + blockIdx.y};
+  int expert_row = 0;
+  if (ROUTED) {
+    // The visits are the previous kernel's if this is the first product. That lets the second start only after its
+    // wait.
+    if (OUTPUT == ToGated || blockIdx.x + blockIdx.y == 0 && rows.visit->count == 0) wait_for_previous_kernel();
+    x.tokens = rows.visit->count, expert_row = rows.visit->expert * w.rows;
+    if (x.tokens == 0) return;
+  }
   extern __shared__ uint4 dynamic_shared[];
   Shared& shared = *(Shared*)dynamic_shared;
   const int warp = warp_index(), tile = warp % TILES, part = warp / TILES;
   // A tile past the matrix's end repeats the last one, and writes no token.
   const int wanted_row = (blockIdx.x * TILES + tile) * 16, first_row = min(wanted_row, w.rows - 16);
   w.columns = COLUMNS;
-  WeightStream weights(shared.rings[warp], w, first_row, part);
+  WeightStream weights(shared.rings[warp], w, expert_row + first_row, part);
   UNROLLED_FOR (int slot = 0; slot < DEPTH; slot++) weights.fetch(slot);
-  Writer writer(w, y, first_row, part, wanted_row < w.rows ? x.tokens : 0);
+  Writer writer(w, y, expert_row, first_row, part, wanted_row < w.rows ? x.tokens : 0);
 
   wait_for_previous_kernel();
   let_next_kernel_start();
   Window incoming;
-  incoming.load(x, 0);
+  incoming.load(x, rows, 0);
   writer.fetch_residual(y, writer.first_token);
-  finish_norm(shared, x);
+  finish_norm(shared, x, rows);
 
   Sums sums = {};
   uint4 inputs[PAIRS][TOKEN_TILES] = {};
@@ -214,7 +244,7 @@ KERNEL(larger(THREADS, 512), TOKENS == 1 && THREADS <= 512 ? 2 : 1) gemv(GemvArg
     InputStep* steps = shared.windows[window % 2];
     incoming.store(steps);
     __syncthreads();  // this window is whole, and every warp has left the one that is overwritten next
-    if (window + 1 < WINDOWS) incoming.load(x, window + 1);
+    if (window + 1 < WINDOWS) incoming.load(x, rows, window + 1);
 #pragma unroll 1
     for (int step = part; step < min(WINDOW_STEPS, STEPS - window * WINDOW_STEPS); step += SPLIT) {
       wait_for_async_groups<DEPTH - 1>();
@@ -231,5 +261,5 @@ KERNEL(larger(THREADS, 512), TOKENS == 1 && THREADS <= 512 ? 2 : 1) gemv(GemvArg
     if (token < TOKENS) shared.sums[tile][part][token][lane_index() / 4 + i / 2 % 2 * 8] = sums[i / 4][i % 4];
   }
   __syncthreads();
-  writer.write(shared, y, tile);
+  writer.write(shared, y, rows, tile);
 }

@@ -2,7 +2,7 @@
 //
 // Given:  QUERY_HEADS, KV_HEADS, HEAD_SIZE, FP8_KV; INVERSE_ROOT, 1e8 / sqrt(HEAD_SIZE); ROTATED, the channels of a
 //         head that RoPE turns; PROJECTED, what follows the queries in a token's row; GATED, whether each query
-//         head is followed by the gate of its result.
+//         head is followed by the gate of its result; SINKS.
 // Layout: a layer is [page][KV head][keys, values][two groups of 8 tokens][atoms along the head]. A page's keys
 //         for one head are one piece that a bulk copy can hand to wgmma as it is. A head is padded with zeros to
 //         whole atoms.
@@ -31,6 +31,7 @@ struct Layer {
   const float* frequencies;
   const float* query_norm;  // or null
   const float* key_norm;
+  const float* sinks;  // for each query head, a logit with no value
   int qkv_stride, out_stride;
   int window, norms_values;
   float rope_magnitude, norm_epsilon;
@@ -40,6 +41,10 @@ struct Layer {
   INLINE u8* keys(int page, int kv_head) const { return cache + (u64(page) * KV_HEADS + kv_head) * 2 * PAGE_BYTES; }
   INLINE bf16* head(int row, int head) const {
     return qkv + u64(row) * qkv_stride + (head + (GATED ? min(head, QUERY_HEADS) : 0)) * HEAD_SIZE;
+  }
+  // The total of a head's weights, which are relative to `largest`, with its sink's.
+  INLINE float with_sink(float total, float largest, int head) const {
+    return SINKS ? total + fast_exp2(fmaf(sinks[head], 1.44269504f, -largest)) : total;
   }
   INLINE int first_visible(int position) const { return max(position + 1 - window, 0); }
 };

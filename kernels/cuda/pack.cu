@@ -14,13 +14,17 @@ INLINE float whole_row_scale(const Source& source, int row) {
   return usable(warp_max(largest) / (FORMAT == Int8 ? 127.0f : 448.0f), warp_sum(zeros));
 }
 
-// The scale and zero point of the int4 group that holds `column`.
+// The scale and zero point of the four-bit group that holds `column`.
 INLINE float2 group_range(const Source& source, int row, int column) {
   const int first = column - column % source.int4_group;
   float least = 0, most = 0, zeros = 0;
   for (column = first; column < min(first + source.int4_group, source.width); column++) {
     const float value = source.value(row, column);
     least = fminf(least, value), most = fmaxf(most, value), zeros += value * 0;
+  }
+  if (FORMAT == Fp4) {
+    const u32 rounded_up = __float_as_uint(fmaxf(most, -least) / 6) + 0x7fffff & 0x7f800000;
+    return {usable(__uint_as_float(rounded_up), zeros), 0.0f};
   }
   const float scale = usable(low(to_bf16((most - least) / 15)), zeros);
   return {scale, fminf(rintf(-least / scale), 15.0f)};
@@ -30,6 +34,10 @@ INLINE u32 encode(float value, float scale, float zero) {
   if (FORMAT == Bf16) return to_bf16(value);
   if (FORMAT == Fp8) return to_fp8(value / scale);
   if (FORMAT == Int8) return int(rintf(value / scale)) & 0xff;
+  if (FORMAT == Fp4) {
+    const float x = fabsf(value / scale);
+    return (value < 0) * 8 + (x > 0.25f) + (x > 0.75f) + (x > 1.25f) + (x > 1.75f) + (x > 2.5f) + (x > 3.5f) + (x > 5);
+  }
   return u32(fminf(fmaxf(rintf(value / scale) + zero, 0.0f), 15.0f));
 }
 
@@ -54,9 +62,10 @@ KERNEL(256) pack(PackArguments arguments) {
   for (int first = lane_index() * CHUNK_COLUMNS; first < source.columns; first += 32 * CHUNK_COLUMNS) {
     if (source.kind != Codes && GROUP > 0) {
       const int column = source.first_column + first;
-      range = FORMAT == Int4 ? group_range(source, row, column) : float2{source.block_scale(row, column), 0.0f};
+      range = FORMAT >= Int4 ? group_range(source, row, column) : float2{source.block_scale(row, column), 0.0f};
+      const u32 bits = __float_as_uint(range.x);
       if (first % GROUP_COLUMNS == 0)
-        *w.group_scale(stored_row, first) = (__float_as_uint(range.x) & ~ZERO_POINT_BITS) | u32(range.y);
+        *w.group_scale(stored_row, first) = FORMAT == Fp4 ? bits >> 23 : (bits & ~ZERO_POINT_BITS) | u32(range.y);
     }
     u32 words[4] = {};
     UNROLLED_FOR (int c = 0; c < CHUNK_COLUMNS; c++) {
@@ -64,7 +73,7 @@ KERNEL(256) pack(PackArguments arguments) {
       const int column = source.first_column + first + c;
       const u32 code = source.kind == Codes ? ((const u8*)source.values)[u64(row) * source.width + column]
                                             : encode(source.value(row, column), range.x, range.y);
-      words[c % 8 / 2] |= code << (c % 2 * 16 + c / 8 * (16 / PAIRS));
+      words[c % 8 / 2] |= (FORMAT == Fp4 ? place_fp4(code, c / 8) : code << c / 8 * (16 / PAIRS)) << c % 2 * 16;
     }
     *(uint4*)w.chunk(stored_row, first / CHUNK_COLUMNS) = {words[0], words[1], words[2], words[3]};
   }

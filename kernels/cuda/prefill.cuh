@@ -93,7 +93,7 @@ struct Softmax {
   INLINE void write(const Layer& layer, const Tile& tile, int row) const {
     const int t = lane_index() % 4;
     UNROLLED_FOR (int r = 0; r < 2; r++, row += 8) {
-      const float scale = 1 / warp_sum<1, 4>(total[r]);
+      const float scale = 1 / layer.with_sink(warp_sum<1, 4>(total[r]), largest[r], tile.head(row));
       bf16* out = layer.out + u64(tile.first_row + tile.token(row)) * layer.out_stride + tile.head(row) * HEAD_SIZE;
       out += warp_column();
       const bf16* gates = tile.query(layer, row) + HEAD_SIZE + warp_column() + 2 * t;

@@ -26,6 +26,7 @@ struct Pick {
 struct Picked {
   int token;
   float logprob;
+  u32 experts_read;  // rides along, since this is what reaches the host
   int top_tokens[MAX_TOP_LOGPROBS];
   float top_logprobs[MAX_TOP_LOGPROBS];
 };
@@ -207,12 +208,14 @@ struct SampleArguments {
   float* scratch;
   int* picked;
   Picked* results;  // in host memory
+  const u32* experts_read;
 };
 
 KERNEL(THREADS) sample(SampleArguments arguments) {
-  auto [tables, picks, logits, stride, width, history, extras, scratch, picked, results] = arguments;
+  auto [tables, picks, logits, stride, width, history, extras, scratch, picked, results, experts_read] = arguments;
   wait_for_previous_kernel();
   const Pick pick = picks[blockIdx.x];
+  if (blockIdx.x == 0 && threadIdx.x == THREADS - 1) results->experts_read = *experts_read;
   const Row raw = {logits + u64(blockIdx.x) * stride, width};
   const u32* mask = extras && extras[blockIdx.x] ? extras + extras[blockIdx.x] : nullptr;
   const bool penalized = pick.repetition_penalty != 1 || pick.frequency_penalty != 0 || pick.presence_penalty != 0;

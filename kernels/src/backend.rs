@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Activation, Addend, AttentionForm, Batch, CacheGroup, Delta, Error, LayerInput, Mask, MatrixForm, PAGE_TOKENS,
-    Part, Picked, Result, Stacking, Update, Work,
+    Activation, Addend, Attend, AttentionForm, Batch, CacheGroup, Delta, Error, Experts, LayerInput, Mask, MatrixForm,
+    Mixed, PAGE_TOKENS, Part, Picked, Result, Stacking, Update, Work,
 };
 
 /// A device that runs a decoder.
@@ -144,14 +144,15 @@ pub trait Backend: Sized {
     /// [`load_matrix`](Self::load_matrix) in any form.
     fn load_matrix_as(&mut self, parts: &[Part], form: MatrixForm) -> Result<Self::Matrix> {
         match form {
-            MatrixForm { fp8_blocks: true, .. } => lacks("FP8 in blocks"),
-            MatrixForm { gate: Some(Activation::GeluTanh), .. } => lacks("GELU"),
-            _ => self.load_matrix(parts, form.stacking()),
+            MatrixForm { gate: None | Some(Activation::Silu), fp8_blocks: false, fp4: false, experts: 0 } => {
+                self.load_matrix(parts, form.stacking())
+            }
+            _ => lacks("this form of matrix"),
         }
     }
     /// One row of constants.
     fn load_sums(&mut self, _values: &[f32]) -> Result<Self::Sums> {
-        lacks("recurrent layers")
+        lacks("constants")
     }
     /// [`new_step`](Self::new_step), for layers that fall into `windows` beside the group that keeps everything, or
     /// are `recurrent`.
@@ -180,21 +181,22 @@ pub trait Backend: Sized {
         match addend {
             Addend::Sums(x) if update.starts => self.start_stream(x, next, stream),
             Addend::Sums(x) => self.add_to_stream(x, next, stream),
-            Addend::Product(x, matrix) => self.linear(Input::Plain(x), matrix, Output::Residual(stream, next)),
+            Addend::Product(x, matrix) if !update.starts => {
+                self.linear(Input::Plain(x), matrix, Output::Residual(stream, next))
+            }
+            _ => lacks("blocks side by side"),
         }
     }
-    /// [`attention`](Self::attention) in any form, on the cache of the form's group. A rope with fewer frequencies
-    /// than half a head turns, and scales, only the head's first values.
+    /// [`attention`](Self::attention) in any form, on the cache of the form's group.
     fn attend(
         &mut self,
         step: &Self::Step,
         qkv: &mut Self::Buffer,
-        layer: Attention<Self>,
-        form: AttentionForm,
+        Attend { layer, form, sinks }: Attend<Self>,
         kv: &mut Self::Kv,
         out: &mut Self::Buffer,
     ) -> Result<()> {
-        if form != AttentionForm::default() {
+        if form != AttentionForm::default() || sinks.is_some() {
             return lacks("this form of attention");
         }
         self.attention(step, qkv, layer, kv, out)
@@ -210,6 +212,21 @@ pub trait Backend: Sized {
         _out: &mut Self::Buffer,
     ) -> Result<()> {
         lacks("recurrent layers")
+    }
+    /// Gives each token of the stream, through its norm, to its experts, and adds up their results by their weights.
+    fn experts(
+        &mut self,
+        _step: &Self::Step,
+        _layer: Experts<Self>,
+        _stream: &mut Self::Stream,
+        _to: Mixed<Self>,
+    ) -> Result<()> {
+        lacks("mixtures of experts")
+    }
+    /// How many routed experts the steps that were collected have read, over all layers. One that several tokens of a
+    /// step chose counts once.
+    fn experts_read(&self, _step: &Self::Step) -> u64 {
+        0
     }
     /// `gate = gelu(gate) * input`.
     fn gate_by_layer_input(&mut self, _gate: &mut Self::Buffer, _input: LayerInput<Self>) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Backend, Batch, Heads, PAGE_TOKENS, Stacking};
+use crate::{Attention, Backend, Batch, Heads, PAGE_TOKENS, Part, Stacking};
 
 /// What a gated matrix applies to its gate.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -12,6 +12,8 @@ pub enum Activation {
     Silu,
     /// GELU in its approximation by tanh.
     GeluTanh,
+    /// With the gate at most this many thousandths, and up within them: `gate sigmoid(1.702 gate) (up + 1)`.
+    Clamped(u32),
 }
 
 /// How a matrix's parts combine, and how they are rounded.
@@ -22,15 +24,28 @@ pub struct MatrixForm {
     pub gate: Option<Activation>,
     /// Whether [`Quant::Fp8`](crate::Quant::Fp8) takes a scale for each 128 rows and columns of a part.
     pub fp8_blocks: bool,
+    /// Whether four-bit weights are MXFP4: codes in e2m1 without zero points, whose scales are powers of two.
+    pub fp4: bool,
+    /// If there are any, the parts are those of so many equal matrices, one after the other.
+    pub experts: usize,
 }
 
 impl MatrixForm {
     pub fn new(gate: Option<Activation>, fp8_blocks: bool) -> Self {
-        Self { gate, fp8_blocks }
+        Self { gate, fp8_blocks, ..Self::default() }
     }
 
     pub(crate) fn of(stacking: Stacking) -> Self {
         Self::new((stacking == Stacking::SwiGlu).then_some(Activation::Silu), false)
+    }
+
+    /// Asserts that the parts fit together, and returns their number of columns.
+    pub(crate) fn check(self, parts: &[Part]) -> usize {
+        let size = |part: &Part| (part.weights.rows(), part.weights.columns());
+        let each = if self.experts == 0 { parts.len() } else { 1 + usize::from(self.gate.is_some()) };
+        let are_alike = parts.len() == self.experts * each && parts.iter().all(|part| size(part) == size(&parts[0]));
+        assert!(self.experts == 0 || are_alike, "experts are of one shape");
+        parts.chunks(each).map(|parts| self.stacking().check(parts)).last().expect("a matrix has parts")
     }
 
     pub(crate) fn stacking(self) -> Stacking {
@@ -110,12 +125,16 @@ pub enum Addend<'a, B: Backend> {
     Sums(&'a B::Sums),
     /// The matrix times the buffer.
     Product(&'a B::Buffer, &'a B::Matrix),
+    /// Another stream, before its norm.
+    Stream(&'a B::Stream),
+    /// So that the stream can be read through another norm.
+    Nothing,
 }
 
 /// `stream = (stream + norm(addend)) * scale`, to be read through `next`.
 #[non_exhaustive]
 pub struct Update<'a, B: Backend> {
-    /// Whether the stream's old contents are dropped. The addend is then sums.
+    /// Whether the stream's old contents are dropped.
     pub starts: bool,
     pub norm: Option<&'a B::Norm>,
     pub scale: f32,
@@ -192,6 +211,22 @@ impl Default for AttentionForm {
     }
 }
 
+/// A layer's attention in any form.
+#[non_exhaustive]
+pub struct Attend<'a, B: Backend> {
+    /// A rope with fewer frequencies than half a head turns, and scales, only the head's first values.
+    pub layer: Attention<'a, B>,
+    pub form: AttentionForm,
+    /// For each query head, a logit that joins its softmax and has no value.
+    pub sinks: Option<&'a B::Sums>,
+}
+
+impl<'a, B: Backend> Attend<'a, B> {
+    pub fn new(layer: Attention<'a, B>, form: AttentionForm, sinks: Option<&'a B::Sums>) -> Self {
+        Self { layer, form, sinks }
+    }
+}
+
 /// One layer's own input for each token: its slice of `scale * looked_up + norm(projected)`.
 #[non_exhaustive]
 pub struct LayerInput<'a, B: Backend> {
@@ -233,4 +268,64 @@ impl<'a, B: Backend> Delta<'a, B> {
     pub fn new(heads: Heads, taps: &'a B::Sums, decays: &'a B::Sums, norm: &'a B::Norm) -> Self {
         Self { heads, taps, decays, norm }
     }
+}
+
+/// How a router's logits choose and weigh a token's experts.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Routing {
+    pub experts: usize,
+    /// Those with the largest logits; among equals, the lowest. Their weights are the softmax.
+    pub chosen: usize,
+    /// Whether that is over the chosen alone.
+    pub normalized: bool,
+    /// Whether there is one more expert, which every token takes, and one more logit, whose sigmoid weighs it.
+    pub shared: bool,
+}
+
+impl Routing {
+    pub fn new(experts: usize, chosen: usize, normalized: bool, shared: bool) -> Self {
+        Self { experts, chosen, normalized, shared }
+    }
+
+    /// The experts of one token.
+    pub(crate) fn slots(self) -> usize {
+        self.chosen + usize::from(self.shared)
+    }
+
+    /// The experts that so many tokens would take, if each chose at random.
+    pub(crate) fn expected(self, tokens: usize) -> usize {
+        let missed = (1.0 - self.chosen as f64 / self.experts.max(1) as f64).powi(tokens as i32);
+        (self.experts as f64 * (1.0 - missed)).round() as usize + usize::from(self.shared)
+    }
+}
+
+/// A mixture of gated MLPs, whose matrices are [stacks](MatrixForm::experts).
+#[non_exhaustive]
+pub struct Experts<'a, B: Backend> {
+    pub routing: Routing,
+    pub logits: &'a B::Sums,
+    /// Multiply each routed expert's weight.
+    pub scales: Option<&'a B::Sums>,
+    pub gate_up: &'a B::Matrix,
+    pub down: &'a B::Matrix,
+}
+
+impl<'a, B: Backend> Experts<'a, B> {
+    pub fn new(
+        routing: Routing,
+        logits: &'a B::Sums,
+        scales: Option<&'a B::Sums>,
+        [gate_up, down]: &'a [B::Matrix; 2],
+    ) -> Self {
+        Self { routing, logits, scales, gate_up, down }
+    }
+}
+
+/// Where a mixture's result goes.
+#[non_exhaustive]
+pub enum Mixed<'a, B: Backend> {
+    Sums(&'a mut B::Sums),
+    /// Into the stream that it read.
+    Update(Update<'a, B>),
 }

@@ -26,8 +26,8 @@ pub use backend::{
 pub use batch::{Batch, MAX_TOP_LOGPROBS, Mask, PAGE_TOKENS, Pick, Picked, Sampling, Sequence, Token};
 pub use error::{Error, Result};
 pub use forms::{
-    Activation, Addend, AttentionForm, CacheGroup, DELTA_TAPS, Delta, LayerInput, MatrixForm, Projected, StateRun,
-    Update, Work,
+    Activation, Addend, Attend, AttentionForm, CacheGroup, DELTA_TAPS, Delta, Experts, LayerInput, MatrixForm, Mixed,
+    Projected, Routing, StateRun, Update, Work,
 };
 pub use host::{Cpu, Host, Reference};
 pub use pool::Pool;

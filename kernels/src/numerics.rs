@@ -37,6 +37,19 @@ pub fn narrow_to_fp8(value: f32) -> u8 {
     code as u8 | (value.to_bits() >> 24 & 0x80) as u8
 }
 
+/// The value of an e2m1 nibble.
+#[inline(always)]
+pub fn widen_fp4(code: u8) -> f32 {
+    let magnitude = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0][usize::from(code & 7)];
+    if code & 8 == 0 { magnitude } else { -magnitude }
+}
+
+/// The nearest e2m1 nibble, with ties toward zero, saturating.
+pub fn narrow_to_fp4(value: f32) -> u8 {
+    let is_past = |&code: &u8| 2.0 * value.abs() > widen_fp4(code - 1) + widen_fp4(code);
+    u8::from(value < 0.0) << 3 | (1..8).filter(is_past).count() as u8
+}
+
 /// The SplitMix64 output for `counter` in the sequence that `key` names.
 pub fn hash(key: u64, counter: u64) -> u64 {
     let mut z = key.wrapping_add(counter.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));

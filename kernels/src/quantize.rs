@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use crate::numerics::{FP8_MAX, narrow_to_fp8, random_weight, round_to_bf16, widen_fp8};
+use crate::numerics::{FP8_MAX, narrow_to_fp4, narrow_to_fp8, random_weight, round_to_bf16, widen_fp4, widen_fp8};
 use crate::{Code, Dense, MatrixForm, Quant, Quantized, Values, Weights};
 
 /// The group sizes that kernels handle, best first.
@@ -30,7 +30,7 @@ impl Dense<'_> {
     }
 
     /// Rounds to the nearest code. `cuda/pack.cu` gives the same codes.
-    fn quantize(&self, quant: Quant) -> Quantized {
+    fn quantize(&self, quant: Quant, fp4: bool) -> Quantized {
         let group = if let Quant::Int4 { group } = quant { group } else { self.width };
         let mut out = Quantized {
             code: quant.code(),
@@ -50,6 +50,10 @@ impl Dense<'_> {
                 let scale = match quant {
                     Quant::Int8 => high.max(-low) / 127.0,
                     Quant::Fp8 => high.max(-low) / FP8_MAX,
+                    // The next power of two.
+                    Quant::Int4 { .. } if fp4 => {
+                        f32::from_bits(((high.max(-low) / 6.0).to_bits() + 0x7f_ffff) & 0x7f80_0000)
+                    }
                     // A scale that bf16 holds exactly saves the GPU an instruction per pair of weights.
                     Quant::Int4 { .. } => round_to_bf16((high - low) / 15.0),
                 };
@@ -58,6 +62,10 @@ impl Dense<'_> {
                 match quant {
                     Quant::Int8 => codes.extend(scaled.map(|value| value.round_ties_even() as i8 as u8)),
                     Quant::Fp8 => codes.extend(scaled.map(narrow_to_fp8)),
+                    Quant::Int4 { .. } if fp4 => {
+                        codes.extend(scaled.map(narrow_to_fp4));
+                        out.zeros.push(0);
+                    }
                     Quant::Int4 { .. } => {
                         let zero = (-low / scale).round_ties_even().min(15.0);
                         codes.extend(scaled.map(|value| (value.round_ties_even() + zero).clamp(0.0, 15.0) as u8));
@@ -120,10 +128,14 @@ pub enum Settled<'a> {
 }
 
 impl Weights<'_> {
-    /// Their codes, if they are to become FP8 in blocks.
-    pub(crate) fn in_blocks(&self, form: MatrixForm) -> Option<Quantized> {
-        let Self::Dense(dense @ Dense { quant: Some(Quant::Fp8), .. }) = self else { return None };
-        form.fp8_blocks.then(|| dense.quantize_in_blocks())
+    /// Their codes, if the form changes how they are quantized.
+    pub(crate) fn in_form(&self, form: MatrixForm) -> Option<Quantized> {
+        let Self::Dense(dense) = self else { return None };
+        match dense.quant? {
+            Quant::Fp8 if form.fp8_blocks => Some(dense.quantize_in_blocks()),
+            quant @ Quant::Int4 { .. } if form.fp4 => Some(dense.quantize(quant, true)),
+            _ => None,
+        }
     }
 
     /// Does the quantization that was asked for, on the host.
@@ -131,7 +143,7 @@ impl Weights<'_> {
         match self {
             Self::Quantized(quantized) => Settled::Quantized(Cow::Borrowed(quantized)),
             Self::Dense(dense) => match dense.quant {
-                Some(quant) => Settled::Quantized(Cow::Owned(dense.quantize(quant))),
+                Some(quant) => Settled::Quantized(Cow::Owned(dense.quantize(quant, false))),
                 None => Settled::Dense(dense),
             },
         }
@@ -151,11 +163,12 @@ pub struct Grouping {
 
 impl Quantized {
     /// The weight that a code stands for.
-    pub(crate) fn value(&self, row: usize, column: usize) -> f32 {
+    pub(crate) fn value(&self, row: usize, column: usize, fp4: bool) -> f32 {
         let code = self.codes[row * self.group_of_column.len() + column];
         let group = row * self.groups + self.group_of_column[column] as usize;
         self.scales[group]
             * match self.code {
+                Code::Int4 if fp4 => widen_fp4(code),
                 Code::Int4 => f32::from(code) - f32::from(self.zeros[group]),
                 Code::Int8 => f32::from(code as i8),
                 Code::Fp8 => widen_fp8(code),
@@ -211,8 +224,8 @@ mod tests {
 
     fn round_trip(row: [f32; 32], quant: Quant) -> Vec<f32> {
         let values = Values::Stored { dtype: Dtype::F32, bytes: bytemuck::cast_slice(&row) };
-        let quantized = Dense { values, rows: 1, width: 32, columns: 0..32, quant: None }.quantize(quant);
-        (0..32).map(|column| quantized.value(0, column)).collect()
+        let quantized = Dense { values, rows: 1, width: 32, columns: 0..32, quant: None }.quantize(quant, false);
+        (0..32).map(|column| quantized.value(0, column, false)).collect()
     }
 
     const SCHEMES: [Quant; 3] = [Quant::Int8, Quant::Fp8, Quant::Int4 { group: 32 }];

@@ -23,6 +23,7 @@ pub struct Decoder<B: Backend> {
     pub(crate) groups: Vec<LayerGroup>,
     pub(crate) needs: Needs,
     layer_bytes: usize,
+    pub(crate) expert_bytes: Vec<usize>,
     shard: Shard,
     hidden: usize,
     vocabulary: usize,
@@ -32,6 +33,7 @@ pub struct Decoder<B: Backend> {
 pub struct Scratch<B: Backend> {
     partial: B::Sums,
     stream: B::Stream,
+    side: Option<B::Stream>,
     buffers: Vec<B::Buffer>,
     sums: Vec<B::Sums>,
     picks: B::Buffer,
@@ -60,7 +62,7 @@ impl<B: Backend> Decoder<B> {
         b.embed(step, &self.embedding, first_token, &mut caches[0], &mut s.partial)?;
         b.all_reduce(&mut s.partial)?;
 
-        let Scratch { partial, stream, buffers, sums, .. } = s;
+        let Scratch { partial, stream, side, buffers, sums, .. } = s;
         let pass = &mut Pass {
             b,
             step,
@@ -68,6 +70,8 @@ impl<B: Backend> Decoder<B> {
             states,
             ropes: &self.ropes,
             stream,
+            side: side.as_mut(),
+            in_sum: false,
             partial,
             buffers,
             sums,
@@ -119,6 +123,7 @@ impl<B: Backend> Decoder<B> {
             progress,
             ropes: Vec::new(),
             layer_bytes: 0,
+            expert_bytes: Vec::new(),
         };
 
         // The largest tensors go first: one is both mapped and copied for a moment, while little else is held.
@@ -147,6 +152,7 @@ impl<B: Backend> Decoder<B> {
             groups,
             needs,
             layer_bytes: loader.layer_bytes,
+            expert_bytes: loader.expert_bytes.clone(),
             shard,
             hidden: spec.hidden,
             vocabulary: spec.vocabulary,
@@ -159,6 +165,7 @@ impl<B: Backend> Decoder<B> {
         Ok(Scratch {
             partial: b.new_sums(tokens, self.hidden)?,
             stream: b.new_stream(tokens, self.hidden)?,
+            side: self.needs.side.then(|| b.new_stream(tokens, self.hidden)).transpose()?,
             buffers: self.needs.new_buffers(b, tokens)?,
             sums: self.needs.new_sums(b, tokens)?,
             picks: b.new_buffer(picks, self.hidden)?,
@@ -172,7 +179,7 @@ impl<B: Backend> Decoder<B> {
         self.groups[0].group.heads
     }
 
-    /// The bytes of weights that this rank reads in a step: all but the embedding tables.
+    /// The bytes of weights that this rank reads in a step: all but the embedding tables and the routed experts.
     pub fn step_bytes(&self) -> usize {
         self.layer_bytes + B::matrix_bytes(self.head())
     }

@@ -1,10 +1,12 @@
 //! From a source's tensors to a backend's matrices and norms.
 
-use warpline_kernels::{Activation, Backend, MatrixForm, Part, Stacking};
+use std::sync::OnceLock;
+
+use warpline_kernels::{Activation, Backend, MatrixForm, Part, Quant, Stacking};
 
 use crate::config::Settings;
 use crate::shard::Rectangle;
-use crate::source::Source;
+use crate::source::{self, FP4_GROUP, Format, Source};
 use crate::spec::{Norm, Rope};
 use crate::{Progress, Quantize, Result, Shard};
 
@@ -13,9 +15,12 @@ pub(crate) const HEAD: &str = "lm_head";
 
 /// About how many bytes a part of a layer takes once it is loaded.
 pub(crate) fn loaded_bytes(settings: &Settings, part: &Rectangle, quantize: Quantize) -> usize {
-    let bits =
-        settings.format.as_ref().map_or(quantize.bits_per_weight(part.shape[1]), |format| format.bits_per_weight());
-    (part.weight_count() as f64 * if part.exact { 16.0 } else { bits } / 8.0) as usize
+    let bits = match &settings.format {
+        _ if part.exact => 16.0,
+        Some(format) if quantize.scheme.is_none() => format.bits_per_weight(part.stacked.is_some()),
+        _ => quantize.bits_per_weight(part.shape[1]),
+    };
+    (part.weight_count() as f64 * bits / 8.0) as usize
 }
 
 /// Loads one rank's weights, and reports its progress until it is dropped.
@@ -29,15 +34,19 @@ pub(crate) struct Loader<'a, B: Backend> {
     pub progress: &'a dyn Progress,
     /// Those loaded so far, which layers share.
     pub ropes: Vec<(Rope, B::Rope)>,
-    /// The bytes of all matrices so far but the tables.
+    /// The bytes of all matrices so far but the tables and the routed experts.
     pub layer_bytes: usize,
+    /// The bytes of one routed expert of each mixture so far.
+    pub expert_bytes: Vec<usize>,
 }
 
 impl<'a, B: Backend> Loader<'a, B> {
     /// An embedding table or the head. Neither is quantized while loading.
     pub fn table(&mut self, name: &str, width: usize) -> Result<B::Matrix> {
         let part = self.shard.table(name, self.settings.spec.vocabulary, width);
-        let weights = self.source.weights(&part, self.settings.format.as_ref().filter(|_| name == HEAD), None)?;
+        let spare = OnceLock::new();
+        let weights =
+            self.source.weights(&part, self.settings.format.as_ref().filter(|_| name == HEAD), None, &spare)?;
         let table = self.b.load_matrix(&[Part { weights, bias: None }], Stacking::Rows)?;
         self.source.release(name);
         self.progress.advance(2 * part.weight_count() as u64);
@@ -46,21 +55,27 @@ impl<'a, B: Backend> Loader<'a, B> {
 
     /// The parts, one below the other.
     pub fn matrix(&mut self, parts: &[Rectangle]) -> Result<B::Matrix> {
-        self.load(parts, None)
+        self.load(parts, None, 0)
     }
 
     pub fn gated_matrix(&mut self, gate_and_up: &[Rectangle], activation: Activation) -> Result<B::Matrix> {
-        self.load(gate_and_up, Some(activation))
+        self.load(gate_and_up, Some(activation), 0)
     }
 
-    pub fn norm(&mut self, norm: &Norm) -> Result<B::Norm> {
-        self.scaled_norm(norm, 1.0)
+    /// The matrices of so many experts, one after the other.
+    pub fn stack(&mut self, parts: &[Rectangle], gate: Option<Activation>, experts: usize) -> Result<B::Matrix> {
+        self.load(parts, gate, experts)
     }
 
-    pub fn scaled_norm(&mut self, Norm { name, width, epsilon, offset }: &Norm, scale: f32) -> Result<B::Norm> {
-        let stored = self.source.vector(&format!("{name}.weight"), &[*width], 1.0 - offset)?;
+    pub fn norm(&mut self, Norm { name, width, epsilon, offset, scale }: &Norm) -> Result<B::Norm> {
+        let stored = self.source.vector(name, &[*width], 1.0 - offset)?;
         let weights: Vec<f32> = stored.iter().map(|weight| (offset + weight) * scale).collect();
         Ok(self.b.load_norm(&weights, *epsilon)?)
+    }
+
+    /// A rank's `share` of a tensor of `length` values.
+    pub fn constants(&mut self, name: &str, length: usize, share: std::ops::Range<usize>) -> Result<B::Sums> {
+        Ok(self.b.load_sums(&self.source.vector(name, &[length], 1.0)?[share])?)
     }
 
     /// Its place in [`ropes`](Self::ropes).
@@ -73,27 +88,48 @@ impl<'a, B: Backend> Loader<'a, B> {
         Ok(index)
     }
 
-    fn load(&mut self, parts: &[Rectangle], gate: Option<Activation>) -> Result<B::Matrix> {
-        let read = parts.iter().map(|part| self.part(part)).collect::<Result<Vec<_>>>()?;
-        let matrix = self.b.load_matrix_as(&read, MatrixForm::new(gate, self.quantize.is_fp8_in_blocks()))?;
-        for part in parts {
-            self.source.release(&part.name);
-            self.progress.advance(loaded_bytes(self.settings, part, self.quantize) as u64);
+    fn load(&mut self, parts: &[Rectangle], gate: Option<Activation>, experts: usize) -> Result<B::Matrix> {
+        let (source, format, quantize) = (self.source, self.settings.format.as_ref(), self.quantize);
+        let mut form = MatrixForm::new(gate, quantize.is_fp8_in_blocks());
+        form.experts = experts;
+        form.fp4 = experts > 0 && quantize.scheme.is_none() && format.is_some_and(Format::is_fp4);
+        let parts: Vec<_> = parts.iter().map(|part| (part, OnceLock::new())).collect();
+        let read = |parts| read_parts(source, parts, format, quantize, form.fp4);
+        // A stack's parts are many and small, so each thread takes whole ones.
+        let read: Vec<Result<Vec<Part>>> = match experts {
+            0 => vec![read(&parts)],
+            _ => std::thread::scope(|scope| {
+                let shares = parts.chunks(parts.len().div_ceil(source::cores()));
+                let threads: Vec<_> = shares.map(|share| scope.spawn(move || read(share))).collect();
+                threads.into_iter().map(|thread| thread.join().expect("reading weights does not panic")).collect()
+            }),
+        };
+        let read: Vec<Part> = read.into_iter().collect::<Result<Vec<_>>>()?.into_iter().flatten().collect();
+        let matrix = self.b.load_matrix_as(&read, form)?;
+        parts[0].0.stacked.iter().for_each(|stack| source.release(&stack.name));
+        for (part, _) in &parts {
+            source.release(&part.name);
+            self.progress.advance(loaded_bytes(self.settings, part, quantize) as u64);
         }
-        self.layer_bytes += B::matrix_bytes(&matrix);
+        self.layer_bytes += if experts == 0 { B::matrix_bytes(&matrix) } else { 0 };
         Ok(matrix)
     }
+}
 
-    fn part(&self, part: &Rectangle) -> Result<Part<'a>> {
-        let [height, width] = part.shape;
-        let weights = self.source.weights(
-            part,
-            self.settings.format.as_ref(),
-            self.quantize.for_width(width).filter(|_| !part.exact),
-        )?;
-        let bias = part.bias.then(|| self.source.vector(&format!("{}.bias", part.name), &[height], 0.0)).transpose()?;
-        Ok(Part { weights, bias: bias.map(|bias| bias[part.rows.clone()].to_vec()) })
-    }
+/// Each part comes with room for its weights, should they need rearranging. Random ones are quantized to be `fp4`.
+fn read_parts<'a>(
+    source: &'a Source,
+    parts: &'a [(&Rectangle, OnceLock<Vec<u8>>)],
+    format: Option<&Format>,
+    quantize: Quantize,
+    fp4: bool,
+) -> Result<Vec<Part<'a>>> {
+    let read = |(part, spare): &'a (&Rectangle, _)| {
+        let quant = if fp4 { Some(Quant::Int4 { group: FP4_GROUP }) } else { quantize.for_width(part.shape[1]) };
+        let weights = source.weights(part, format, quant.filter(|_| !part.exact), spare)?;
+        Ok(Part { weights, bias: part.bias.then(|| source.bias(part)).transpose()? })
+    };
+    parts.iter().map(read).collect()
 }
 
 impl<B: Backend> Drop for Loader<'_, B> {

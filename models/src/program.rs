@@ -52,7 +52,17 @@ impl<B: Backend> Program<B> {
         size_of::<f32>() * self.decoder.needs.states.iter().sum::<usize>()
     }
 
-    /// The bytes of weights that a step reads.
+    /// The bytes of one routed expert of each layer that has any.
+    pub fn expert_bytes(&self) -> &[usize] {
+        &self.decoder.expert_bytes
+    }
+
+    /// See [`Backend::experts_read`].
+    pub fn experts_read(&self, b: &B) -> u64 {
+        b.experts_read(&self.step)
+    }
+
+    /// The bytes of weights that every step reads.
     pub fn step_bytes(&self) -> usize {
         self.decoder.step_bytes()
     }

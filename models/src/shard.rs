@@ -60,6 +60,20 @@ pub(crate) struct Rectangle {
     pub bias: bool,
     /// Whether it is too small and too sensitive to be quantized while loading.
     pub exact: bool,
+    /// Where it is if the checkpoint stacks its experts.
+    pub stacked: Option<InStack>,
+}
+
+/// An expert's matrix in a tensor of all experts.
+#[derive(Clone, Debug)]
+pub(crate) struct InStack {
+    pub name: String,
+    pub expert: usize,
+    pub experts: usize,
+    /// 0 for the gate and 1 for up, which share a stack.
+    pub half: Option<usize>,
+    /// As in [`Experts`](crate::spec::Experts).
+    pub alternating: bool,
 }
 
 impl Rectangle {
@@ -69,7 +83,7 @@ impl Rectangle {
 
     pub fn rows(Linear { name, shape, rows: all, bias }: &Linear, rows: Range<usize>) -> Self {
         let rows = all.start + rows.start..all.start + rows.end;
-        Self { name: name.clone(), shape: *shape, rows, columns: 0..shape[1], bias: *bias, exact: false }
+        Self { name: name.clone(), shape: *shape, rows, columns: 0..shape[1], bias: *bias, exact: false, stacked: None }
     }
 
     pub fn weight_count(&self) -> usize {

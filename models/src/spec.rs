@@ -27,16 +27,30 @@ pub(crate) struct Spec {
 }
 
 impl Spec {
+    /// Every operation in order, those inside a sum too.
+    pub fn ops(&self) -> impl Iterator<Item = &Op> {
+        self.blocks
+            .iter()
+            .flat_map(|block| if let Op::Sum(terms) = &block.op { terms } else { std::slice::from_ref(block) })
+            .map(|block| &block.op)
+    }
+
     pub fn attentions(&self) -> impl Iterator<Item = &Attention> {
-        self.blocks.iter().filter_map(|block| if let Op::Attention(op) = &block.op { Some(&**op) } else { None })
+        self.ops().filter_map(|op| if let Op::Attention(op) = op { Some(&**op) } else { None })
     }
 
     pub fn deltas(&self) -> impl Iterator<Item = &Delta> {
-        self.blocks.iter().filter_map(|block| if let Op::Delta(op) = &block.op { Some(&**op) } else { None })
+        self.ops().filter_map(|op| if let Op::Delta(op) = op { Some(&**op) } else { None })
     }
 
-    pub fn mlps(&self) -> impl Iterator<Item = &Mlp> {
-        self.blocks.iter().filter_map(|block| if let Op::Mlp(op) = &block.op { Some(op) } else { None })
+    /// The width inside each MLP and expert.
+    pub fn inner_widths(&self) -> impl Iterator<Item = usize> {
+        let widths = |op: &Op| match op {
+            Op::Mlp(op) => [Some(op.gate.rows.len()), None],
+            Op::Experts(op) => [Some(op.width), op.shared.as_ref().map(|(mlp, _)| mlp.gate.rows.len())],
+            _ => [None; 2],
+        };
+        self.ops().flat_map(widths).flatten()
     }
 }
 
@@ -55,7 +69,10 @@ pub(crate) enum Op {
     Attention(Box<Attention>),
     Delta(Box<Delta>),
     Mlp(Mlp),
+    Experts(Box<Experts>),
     LayerInput(LayerInput),
+    /// Blocks that all read the stream, and whose results are added up. The first reads it through the outer norm.
+    Sum(Vec<Block>),
 }
 
 #[derive(Clone, Debug)]
@@ -69,6 +86,8 @@ pub(crate) struct Attention {
     pub rope: Rope,
     /// A token sees this many positions, its own included.
     pub window: Option<usize>,
+    /// The whole name of a logit for each query head, which joins its softmax.
+    pub sinks: Option<String>,
     /// Its group and what is projected are settled at load.
     pub form: AttentionForm,
 }
@@ -111,14 +130,37 @@ pub(crate) struct Mlp {
     pub activation: Activation,
 }
 
-/// For each token, `table_scale * table[token] + norm_scale * norm(projection(embedding))`, normed slice by slice.
+/// A mixture of MLPs, of which a router chooses a few for each token.
+#[derive(Clone, Debug)]
+pub(crate) struct Experts {
+    /// Has a row for each expert.
+    pub router: Linear,
+    pub chosen: usize,
+    /// Whether the softmax is over the chosen alone.
+    pub normalized: bool,
+    /// The whole name of a factor for each expert's weight.
+    pub scales: Option<String>,
+    /// Through which the experts read the stream, if that is not the router's norm.
+    pub norm: Option<Norm>,
+    pub width: usize,
+    pub activation: Activation,
+    pub bias: bool,
+    /// Expert `e` has gate, up and down under `{name}.{e}.{part}`, unless they are stacked under `name`.
+    pub name: String,
+    pub parts: [&'static str; 3],
+    /// Whether in a stack gate and up rows alternate, and plain weights have their inputs first.
+    pub alternating: bool,
+    /// An expert that every token takes, and the layer whose sigmoid weighs it.
+    pub shared: Option<(Mlp, Linear)>,
+}
+
+/// For each token, `table_scale * table[token] + norm(projection(embedding))`, normed slice by slice.
 #[derive(Clone, Debug)]
 pub(crate) struct LayerInputs {
     pub table: String,
     pub table_scale: f32,
     pub projection: Linear,
     pub norm: Norm,
-    pub norm_scale: f32,
 }
 
 /// `out(gelu(gate x) * input)`, where the input is one slice of the [`LayerInputs`].
@@ -154,13 +196,15 @@ impl Linear {
     }
 }
 
-/// `x / sqrt(mean(x²) + epsilon) * (offset + weights)`.
+/// `x / sqrt(mean(x²) + epsilon) * (offset + weights) * scale`.
 #[derive(Clone, Debug)]
 pub(crate) struct Norm {
+    /// The whole name.
     pub name: String,
     pub width: usize,
     pub epsilon: f32,
     pub offset: f32,
+    pub scale: f32,
 }
 
 /// A rotary embedding.

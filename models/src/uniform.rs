@@ -99,7 +99,7 @@ impl Checkpoint {
             family,
             vocabulary: spec.vocabulary,
             hidden: spec.hidden,
-            intermediate: spec.mlps().next().map_or(0, |op| op.gate.rows.len()),
+            intermediate: spec.inner_widths().next().unwrap_or(0),
             layers: spec.attentions().count(),
             heads: model.split(1)?,
             context_tokens: spec.context_tokens,

@@ -112,7 +112,7 @@ fn run_workloads(args: Args) -> Result<()> {
         tracing::info!("wrote {}", path.display());
     }
     if args.json {
-        terminal::print_json(&report)?;
+        terminal::print_json(&report.to_json(engine.info()))?;
     }
     ensure!(!report.results.is_empty(), "every workload was skipped, each for the reason above");
     Ok(())

@@ -71,6 +71,7 @@ fn serve(
         kv_cache_tokens: caches.pages * PAGE_TOKENS,
         step_weight_bytes: started.step_weight_bytes,
         kv_bytes_per_token: caches.token_bytes,
+        experts: started.experts,
         caches,
     };
     drop(model);

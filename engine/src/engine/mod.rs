@@ -149,6 +149,11 @@ impl Engine {
         self.0.shared.status.stats()
     }
 
+    /// The routed experts that its steps have read, over all layers. One that several tokens of a step chose counts once.
+    pub fn experts_read(&self) -> u64 {
+        self.0.shared.status.experts_read.load(std::sync::atomic::Ordering::Relaxed)
+    }
+
     /// What went wrong, if the engine has failed. It then serves nothing more.
     pub fn failure(&self) -> Option<String> {
         self.0.shared.status.failure.get().cloned()

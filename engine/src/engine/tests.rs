@@ -84,6 +84,7 @@ fn scripted(config: Config) -> (Engine, Receiver<char>, Sender<Fate>) {
                 drafts: true,
             },
             step_weight_bytes: 1000,
+            experts: (0, 0),
             caches: Caches { pages: 64, token_bytes: 10, reads: vec![(None, 10)], ..Caches::default() },
         })
     });

@@ -111,6 +111,10 @@ impl<B: Member> Executor for Leader<B> {
         self.group.watchdog.guard("profiling", Some(self.start_limit), || self.rank.profile(work))
     }
 
+    fn experts_read(&self) -> u64 {
+        self.rank.experts_read()
+    }
+
     fn read_ceiling_gb_s(&mut self) -> Result<f64> {
         self.group.watchdog.time("measuring bandwidth", Some(self.start_limit), || self.rank.read_ceiling_gb_s())
     }

@@ -44,6 +44,8 @@ pub(crate) struct Started {
     pub limits: Limits,
     /// Over all ranks.
     pub step_weight_bytes: usize,
+    /// The layers that have routed experts, and the bytes of one expert over all ranks.
+    pub experts: (usize, usize),
     pub caches: Caches,
 }
 
@@ -81,7 +83,7 @@ fn start_on<B: Member>(
 
 impl Started {
     fn new(sizes: rank::Sizes, executor: Box<dyn Executor>, device: Device, device_reason: String) -> Self {
-        let rank::Sizes { limits, step_weight_bytes, caches } = sizes;
-        Self { executor, device, device_reason, limits, step_weight_bytes, caches }
+        let rank::Sizes { limits, step_weight_bytes, experts, caches } = sizes;
+        Self { executor, device, device_reason, limits, step_weight_bytes, experts, caches }
     }
 }

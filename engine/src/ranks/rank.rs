@@ -27,6 +27,7 @@ pub(crate) struct Rank<B: Backend> {
 pub(super) struct Sizes {
     pub limits: Limits,
     pub step_weight_bytes: usize,
+    pub experts: (usize, usize),
     pub caches: Caches,
 }
 
@@ -93,9 +94,11 @@ impl<B: Backend> Rank<B> {
                 "{sequences} sequences may run at once, as their recurrent states allow; see --max-num-seqs"
             );
         }
+        let experts = self.program.expert_bytes();
         Sizes {
             limits: Limits { context_tokens: wanted.min(cached), sequences, ..limits },
             step_weight_bytes: self.program.step_bytes() * shard.ranks,
+            experts: (experts.len(), experts.iter().sum::<usize>() * shard.ranks / experts.len().max(1)),
             caches: self.caches(),
         }
     }
@@ -142,6 +145,10 @@ impl<B: Backend> Executor for Rank<B> {
 
     fn profile(&mut self, work: &Work) -> Result<Vec<KernelTime>> {
         Ok(self.program.profile(&mut self.backend, work)?)
+    }
+
+    fn experts_read(&self) -> u64 {
+        self.program.experts_read(&self.backend)
     }
 
     fn read_ceiling_gb_s(&mut self) -> Result<f64> {

@@ -48,6 +48,10 @@ impl<E: Executor> Executor for Solo<E> {
         self.watchdog.time("profiling", Some(self.start_limit), || self.rank.profile(work))
     }
 
+    fn experts_read(&self) -> u64 {
+        self.rank.experts_read()
+    }
+
     fn read_ceiling_gb_s(&mut self) -> Result<f64> {
         self.watchdog.time("measuring bandwidth", Some(self.start_limit), || self.rank.read_ceiling_gb_s())
     }

@@ -9,6 +9,7 @@ mod masks;
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
@@ -217,7 +218,9 @@ impl StepLoop {
     fn collect_until(&mut self, in_flight: usize) -> Result<()> {
         while self.scheduler.steps_in_flight() > in_flight {
             let mut picked = self.executor.collect()?;
-            let now = Instant::now();
+            let (now, read) = (Instant::now(), self.executor.experts_read());
+            let before = self.shared.status.experts_read.swap(read, Ordering::Relaxed);
+            self.stats.bytes_moved += (read - before) * self.shared.info.experts.1 as u64;
             self.stats.busy += now - std::mem::replace(&mut self.busy_since, now);
             let ended = self.scheduler.complete(|job, pick| {
                 if let (Some(drafter), Some(drafts_right)) = (&mut job.drafter, pick.drafts_before) {

@@ -82,7 +82,7 @@ fn under_preemption() {
 
 #[test]
 fn with_windows_and_recurrent_states() {
-    for model in ["gemma4-e", "qwen3_5-text"] {
+    for model in ["gemma4-e", "qwen3_5-text", "gpt-oss"] {
         let tight = Config { kv_cache_tokens: Some(256), max_num_batched_tokens: Some(40), ..config(model) };
         let stats = check(model, tight);
         assert!(stats.preemptions > 10 && stats.cached_tokens > 0, "{model}: {stats:?}");

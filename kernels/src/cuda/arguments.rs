@@ -16,6 +16,7 @@ pub trait Twin {
     }
 }
 
+impl Twin for u8 {}
 impl Twin for u16 {}
 impl Twin for i32 {}
 impl Twin for u32 {}
@@ -71,7 +72,7 @@ twins! {
     }
     #[derive(Pod, Zeroable)]
     struct Picked {
-        token: u32, logprob: f32, top_tokens: [u32; MAX_TOP_LOGPROBS], top_logprobs: [f32; MAX_TOP_LOGPROBS],
+        token: u32, logprob: f32, experts_read: u32, top_tokens: [u32; MAX_TOP_LOGPROBS], top_logprobs: [f32; MAX_TOP_LOGPROBS],
     }
 }
 
@@ -91,8 +92,8 @@ twins! {
         values: Address, stride: i32, tokens: i32, squares: Address, parts: i32, inverse_width: f32, epsilon: f32,
     }
     struct Destination { values: Address, weighted: Address, squares: Address, norm_weights: Address, stride: i32 }
-    struct GemvArguments { w: Matrix, x: Input, y: Destination }
-    struct Product { values: Address, stride: i32, tokens: i32, splits: i32 }
+    struct GemvArguments { w: Matrix, x: Input, y: Destination, visits: Address }
+    struct Product { values: Address, tiles: Address, stride: i32, tokens: i32, splits: i32 }
     struct WmmaArguments { w: Matrix, x: Address, x_stride: i32, y: Product }
     #[repr(align(64))]
     struct TensorMap { opaque: [u64; 16] }
@@ -104,12 +105,27 @@ twins! {
     }
 }
 
+// Experts.
+twins! {
+    #[repr(align(16))]
+    struct Visit { expert: i32, count: i32, tokens: [u8; 4], rows: [u8; 4], weights: [f32; 4] }
+    struct Choice { expert: i32, row: i32, weight: f32 }
+    #[repr(align(16))]
+    struct ExpertTile { expert: i32, first_row: i32, end_row: i32, tiles: i32 }
+    struct RouteArguments {
+        token_rows: Address, logits: Address, scales: Address, visits: Address, choices: Address, tiles: Address,
+        experts_read: Address, logit_stride: i32, tokens: i32,
+    }
+    struct MoveArguments { choices: Address, by_token: Address, by_expert: Address, stride: i32 }
+}
+
 // Attention.
 twins! {
     struct Layer {
         tables: Address, rows: Address, cache: Address, qkv: Address, out: Address, frequencies: Address,
-        query_norm: Address, key_norm: Address, qkv_stride: i32, out_stride: i32, window: i32, norms_values: i32,
-        rope_magnitude: f32, norm_epsilon: f32, query_gain: f32, query_growth: f32, growth_tokens: i32,
+        query_norm: Address, key_norm: Address, sinks: Address, qkv_stride: i32, out_stride: i32, window: i32,
+        norms_values: i32, rope_magnitude: f32, norm_epsilon: f32, query_gain: f32, query_growth: f32,
+        growth_tokens: i32,
     }
     struct SplitArguments { layer: Layer, splits: Address, partials: Address, counters: Address }
     struct PrefillArguments { layer: Layer, entries: Address, items: i32 }
@@ -141,7 +157,7 @@ twins! {
     struct CapArguments { values: Address, quads: u64, cap: f32 }
     struct SampleArguments {
         tables: Address, picks: Address, logits: Address, stride: i32, width: i32, history: Address, extras: Address,
-        scratch: Address, picked: Address, results: Address,
+        scratch: Address, picked: Address, results: Address, experts_read: Address,
     }
     struct ReadArguments { memory: Address }
 }

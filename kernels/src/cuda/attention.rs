@@ -11,7 +11,7 @@ use super::kv::{Kv, cached_size};
 use super::launcher::Launch;
 use super::step::Step;
 use crate::profile::Cost;
-use crate::{Attention, AttentionForm, Error, KvDtype, KvShape, Projected, Result};
+use crate::{Attend, AttentionForm, Error, KvDtype, KvShape, Projected, Result};
 
 pub struct Rope {
     pub(super) frequencies: Allocation,
@@ -21,7 +21,12 @@ pub struct Rope {
 }
 
 /// The macros of `cuda/kv.cuh`.
-fn macros(KvShape { heads, dtype, .. }: KvShape, rotated: usize, form: AttentionForm) -> [(&'static str, usize); 8] {
+fn macros(
+    KvShape { heads, dtype, .. }: KvShape,
+    rotated: usize,
+    form: AttentionForm,
+    sinks: bool,
+) -> [(&'static str, usize); 9] {
     [
         ("QUERY_HEADS", heads.query),
         ("KV_HEADS", heads.kv),
@@ -31,6 +36,7 @@ fn macros(KvShape { heads, dtype, .. }: KvShape, rotated: usize, form: Attention
         ("ROTATED", rotated),
         ("PROJECTED", form.projected as usize),
         ("GATED", form.gated.into()),
+        ("SINKS", sinks.into()),
     ]
 }
 
@@ -38,8 +44,7 @@ fn macros(KvShape { heads, dtype, .. }: KvShape, rotated: usize, form: Attention
 fn layer_argument(
     step: &Step,
     qkv: &Rows<bf16>,
-    layer: &Attention<Cuda>,
-    form: AttentionForm,
+    &Attend { ref layer, form, sinks }: &Attend<Cuda>,
     kv: &Kv,
     out: &mut Rows<bf16>,
 ) -> Layer {
@@ -53,6 +58,7 @@ fn layer_argument(
     let window = layer.window.unwrap_or(usize::MAX);
     let sees_what_is_kept = tables.group.window.is_none_or(|kept| window <= kept);
     assert!(layer.rope.rotated <= heads.size && norms_fit && sees_what_is_kept, "a layer fits the cache");
+    assert!(sinks.is_none_or(|sinks| sinks.width == heads.query), "each head has a sink");
     let (query_growth, growth_tokens) = form.query_growth.unwrap_or((0.0, 1));
     Layer {
         tables: step.address(0),
@@ -63,6 +69,7 @@ fn layer_argument(
         frequencies: layer.rope.frequencies.address,
         query_norm: layer.qk_norm.map_or(0, |(query, _)| query.weights.address),
         key_norm: layer.qk_norm.map_or(0, |(_, key)| key.weights.address),
+        sinks: sinks.map_or(0, |sinks| sinks.memory.address),
         qkv_stride: qkv.stride() as i32,
         out_stride: out.stride() as i32,
         window: window.min(1 << 30) as i32,
@@ -80,11 +87,11 @@ impl Cuda {
         &mut self,
         step: &Step,
         qkv: &Rows<bf16>,
-        attention: Attention<Self>,
-        form: AttentionForm,
+        attend: Attend<Self>,
         kv: &Kv,
         out: &mut Rows<bf16>,
     ) -> Result<()> {
+        let (attention, form, sinks) = (&attend.layer, attend.form, attend.sinks.is_some());
         let (KvShape { heads, dtype, .. }, shape, rotated) = (kv.shape, step.shape, attention.rope.rotated);
         if !rotated.is_multiple_of(16) {
             return Err(Error::Unsupported(format!(
@@ -92,12 +99,12 @@ impl Cuda {
                  takes any"
             )));
         }
-        let (layer, tables) = (layer_argument(step, qkv, &attention, form, kv, out), step.group_on(form.group, kv));
+        let (layer, tables) = (layer_argument(step, qkv, &attend, kv, out), step.group_on(form.group, kv));
         let cost = |name, as_tasks| Cost::attention(name, step.spans(as_tasks), attention.window, heads, dtype);
         // A kernel that prepares no heads needs to know less of the form.
         let (preparing, reading) = (
-            macros(kv.shape, rotated, form),
-            macros(kv.shape, heads.size, AttentionForm { projected: Projected::default(), ..form }),
+            macros(kv.shape, rotated, form, sinks),
+            macros(kv.shape, heads.size, AttentionForm { projected: Projected::default(), ..form }, sinks),
         );
 
         if !shape.fused {

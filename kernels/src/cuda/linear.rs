@@ -12,21 +12,25 @@ use super::buffers::{PADDING, Results, Rows, Stream, View};
 use super::compiler::Kernel;
 use super::driver::{Address, call};
 use super::launcher::Launch;
-use super::matrix::{Band, Matrix, Segment, Shape};
-use super::tiles::Gemm;
+use super::matrix::{Band, Matrix, Segment, Shape, activation_macro};
+use super::tiles::{Gemm, Gemv};
 use crate::profile::Cost;
 use crate::{Activation, Input, Output, Result, Stacking, Update};
 
 /// A product's inputs.
 #[derive(Clone, Copy)]
-struct Inputs {
-    values: View<bf16>,
+pub struct Inputs {
+    pub values: View<bf16>,
     /// What finishes their norm, if a GEMV left that to the reader.
     norm: arguments::Input,
 }
 
 impl Inputs {
-    fn of(input: Input<Cuda>, matrix: &Matrix) -> Self {
+    pub fn plain(values: View<bf16>) -> Self {
+        Self { values, norm: arguments::Input::default() }
+    }
+
+    pub fn of(input: Input<Cuda>, matrix: &Matrix) -> Self {
         let (rows, norm) = match input {
             Input::Plain(buffer) => (buffer, None),
             Input::Normed(stream) => {
@@ -47,7 +51,7 @@ impl Inputs {
 
 /// `Output` in `cuda/matrix.cuh`.
 #[derive(Clone, Copy)]
-enum Written {
+pub enum Written {
     Bf16,
     Gated,
     F32,
@@ -64,7 +68,7 @@ impl Written {
     }
 
     fn macros(self, band: Band) -> [(&'static str, usize); 2] {
-        [("OUTPUT", self as usize), ("ACTIVATION", band.activation as usize)]
+        [("OUTPUT", self as usize), activation_macro(band.activation)]
     }
 }
 
@@ -76,8 +80,28 @@ pub enum Gate {
     UpAt(usize, Activation),
 }
 
-fn cost(kernel: &str, band: Band, tokens: usize) -> Cost {
-    Cost::linear(kernel, band.shape.rows, band.shape.columns, tokens, band.shape.bytes())
+/// What makes a launch one over a stack of experts.
+#[derive(Clone, Copy, Default)]
+pub struct Routed {
+    /// The visits, or the tiles, and how many there can be. Zeros for a plain matrix.
+    pub list: Address,
+    pub most: usize,
+    /// For the launch's cost: the experts that it is likely to read, and the rows that it makes.
+    pub experts: usize,
+    pub rows: usize,
+}
+
+impl Routed {
+    fn macros(self) -> [(&'static str, usize); 1] {
+        [("ROUTED", (self.most > 0).into())]
+    }
+
+    fn cost(self, kernel: &str, Shape { rows, columns, .. }: Shape, tokens: usize, bytes: usize) -> Cost {
+        match self.most {
+            0 => Cost::linear(kernel, rows, columns, tokens, bytes),
+            _ => Cost::linear(&format!("{kernel} experts"), rows, columns, self.rows, self.experts * bytes),
+        }
+    }
 }
 
 impl Cuda {
@@ -178,8 +202,11 @@ impl Cuda {
     ) -> Result<()> {
         let [segment] = &matrix.segments[..] else { panic!("a matrix that updates the stream has one format") };
         let (tokens, stride) = (inputs.values.count, stream.x.stride());
+        if update.starts {
+            stream.x.rewrite(tokens);
+        }
         assert_eq!((tokens, segment.rows), (stream.x.count, stream.x.width), "an update fits the stream");
-        assert!(!segment.interleaved && inputs.norm.squares == 0 && !update.starts, "an update is a bare product");
+        assert!(!segment.interleaved && inputs.norm.squares == 0, "an update is a bare product");
         let inputs = self.reorder(inputs, segment)?;
         let queue = &self.launcher.queue;
         if !self.target.uses_gemv(tokens) {
@@ -191,7 +218,7 @@ impl Cuda {
             self.gemm(inputs.values, segment.whole(), gemm, values)?;
             return self.add_parts(values, gemm.splits, update, stream);
         }
-        let Some(norm) = update.plain() else {
+        let Some(norm) = update.plain().filter(|_| !update.starts) else {
             // A norm of the product needs all of it, which no block of the GEMV has.
             let sums = self.scratch.splits.rows(queue, 1, tokens, stride)?;
             let destination = Destination { values: sums.address, stride: stride as i32, ..Default::default() };
@@ -228,9 +255,21 @@ impl Cuda {
     }
 
     fn gemv(&mut self, inputs: Inputs, band: Band, written: Written, y: Destination) -> Result<()> {
+        let plan = self.target.gemv(band.shape, inputs.values.count);
+        self.launch_gemv(inputs, band, written, y, plan, Routed::default())
+    }
+
+    pub(super) fn launch_gemv(
+        &mut self,
+        inputs: Inputs,
+        band: Band,
+        written: Written,
+        y: Destination,
+        plan: Gemv,
+        routed: Routed,
+    ) -> Result<()> {
         let (Inputs { values, norm }, shape) = (inputs, band.shape);
-        let plan = self.target.gemv(shape, values.count);
-        let kernel = shape.format.kernel("gemv").given(written.macros(band)).given([
+        let kernel = shape.format.kernel("gemv").given(written.macros(band)).given(routed.macros()).given([
             ("COLUMNS", shape.columns),
             ("TOKENS", plan.tokens),
             ("TILES", plan.tiles),
@@ -238,7 +277,7 @@ impl Cuda {
             ("DEPTH", plan.depth),
             ("WINDOW_STEPS", plan.window_steps),
         ]);
-        let grid = [(shape.rows / 16).div_ceil(plan.tiles), 1, 1];
+        let grid = [(shape.rows / 16).div_ceil(plan.tiles), routed.most.max(1), 1];
         let launch = Launch::new(kernel, grid, 32 * plan.tiles * plan.split).with_shared(plan.shared_bytes);
         let x = arguments::Input {
             values: values.address,
@@ -246,24 +285,36 @@ impl Cuda {
             tokens: values.count as i32,
             ..norm
         };
-        let arguments = GemvArguments { w: band.argument, x, y };
+        let arguments = GemvArguments { w: band.argument, x, y, visits: routed.list };
         // SAFETY: the callers checked the widths, and buffers are padded at least as much as matrices.
-        unsafe { self.launcher.launch(launch, arguments, || cost("gemv", band, values.count)) }
+        unsafe { self.launcher.launch(launch, arguments, || routed.cost("gemv", shape, values.count, shape.bytes())) }
     }
 
     /// With several splits, `results` is followed by as many more matrices.
     fn gemm(&mut self, inputs: View<bf16>, band: Band, gemm: Gemm, results: Results) -> Result<()> {
+        self.launch_gemm(inputs, band, gemm, results, Routed::default())
+    }
+
+    pub(super) fn launch_gemm(
+        &mut self,
+        inputs: View<bf16>,
+        band: Band,
+        gemm: Gemm,
+        results: Results,
+        routed: Routed,
+    ) -> Result<()> {
         let (shape, tokens) = (band.shape, inputs.count);
         let (values, stride) = results.address_and_stride();
-        let y = Product { values, stride, tokens: tokens as i32, splits: gemm.splits as i32 };
+        let y = Product { values, tiles: routed.list, stride, tokens: tokens as i32, splits: gemm.splits as i32 };
         let written = Written::to(results, band).macros(band);
-        let kernel = |name| shape.format.kernel(name).given(written).given([("TOKENS", gemm.tokens)]);
-        let tiles = [tokens.div_ceil(gemm.tokens), shape.rows / gemm.rows, gemm.splits];
+        let kernel =
+            |name| shape.format.kernel(name).given(written).given(routed.macros()).given([("TOKENS", gemm.tokens)]);
+        let tiles = [tokens.div_ceil(gemm.tokens).max(routed.most), shape.rows / gemm.rows, gemm.splits];
         if !self.target.hopper {
             let shared_bytes = 2 * (gemm.rows + gemm.tokens) * 144;
             let launch = Launch::new(kernel("gemm_wmma"), tiles, 256).with_shared(shared_bytes);
             let arguments = WmmaArguments { w: band.argument, x: inputs.address, x_stride: inputs.stride as i32, y };
-            let cost = || cost("gemm_wmma", band, tokens);
+            let cost = || routed.cost("gemm_wmma", shape, tokens, shape.bytes());
             // SAFETY: the callers checked the widths and made room for the splits.
             return unsafe { self.launcher.launch(launch, arguments, cost) };
         }
@@ -283,14 +334,16 @@ impl Cuda {
             ("PANELS", gemm.rows / 64),
             ("FP8_INPUT", gemm.fp8_input.into()),
         ]);
-        // As few blocks as finish in the same number of waves.
+        // As few blocks as finish in the same number of waves, if the number of tiles is known.
         let clusters = tiles.iter().product::<usize>() / ring.cluster;
         let waves = clusters.div_ceil(self.target.sms / ring.cluster);
-        let grid = [clusters.div_ceil(waves) * ring.cluster, 1, 1];
+        let resident =
+            if routed.most > 0 { clusters.min(self.target.sms / ring.cluster) } else { clusters.div_ceil(waves) };
+        let grid = [resident * ring.cluster, 1, 1];
         let threads = 2 * gemm.rows + if gemm.tokens > 128 { 128 } else { 64 };
         let launch =
             Launch { cluster: ring.cluster, ..Launch::new(kernel, grid, threads).with_shared(ring.shared_bytes) };
-        let cost = || cost("gemm_wgmma", band, tokens);
+        let cost = || routed.cost("gemm_wgmma", shape, tokens, shape.bytes());
         // SAFETY: the callers checked the widths and made room for the splits; the map bounds the reads of inputs.
         unsafe { self.launcher.launch(launch, WgmmaArguments { x, token_scales, w: band.argument, y }, cost) }
     }
@@ -339,8 +392,7 @@ impl Cuda {
             Gate::Interleaved(activation) => (1, 0, activation),
             Gate::UpAt(offset, activation) => (2, offset as i32, activation),
         };
-        let macros =
-            [("GATE", gate), ("ACTIVATION", activation as usize), ("TO_F32", matches!(to, Results::F32(_)).into())];
+        let macros = [("GATE", gate), activation_macro(activation), ("TO_F32", matches!(to, Results::F32(_)).into())];
         let kernel = Kernel::new("sum_splits").given(macros);
         let launch = Launch::new(kernel, [from.count, width.div_ceil(1024), 1], 256);
         let ((to, to_stride), from_stride) = (to.address_and_stride(), from.stride as i32);

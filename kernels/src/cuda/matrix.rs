@@ -16,6 +16,8 @@ pub struct Format {
     pub group: Option<usize>,
     /// Whether any group's scale has more bits than a bf16.
     pub fine_scales: bool,
+    /// Whether four-bit codes are e2m1, with a byte for each scale.
+    pub fp4: bool,
 }
 
 impl Format {
@@ -25,6 +27,11 @@ impl Format {
             Some(Code::Int8 | Code::Fp8) => 8,
             Some(Code::Int4) => 4,
         }
+    }
+
+    /// Of a group's scale.
+    pub fn scale_bytes(self) -> usize {
+        if self.fp4 { 1 } else { 4 }
     }
 
     /// The columns in 64 bytes.
@@ -42,7 +49,7 @@ impl Format {
             None => 0,
             Some(Code::Int8) => 1,
             Some(Code::Fp8) => 2,
-            Some(Code::Int4) => 3,
+            Some(Code::Int4) => 3 + usize::from(self.fp4),
         };
         let macros = [("FORMAT", format), ("GROUP", self.group.unwrap_or(0)), ("FINE_SCALES", self.fine_scales.into())];
         Kernel::new(name).given(macros)
@@ -63,7 +70,7 @@ impl Shape {
     }
 
     pub fn group_scale_bytes(self) -> usize {
-        self.format.group.map_or(0, |group| 4 * self.rows * self.columns / group)
+        self.format.group.map_or(0, |group| self.format.scale_bytes() * self.rows * self.columns / group)
     }
 
     /// What a product must read.
@@ -78,8 +85,27 @@ pub struct Matrix {
     /// One for all the parts if they agree in format and order of columns; otherwise one for each.
     pub(super) segments: Vec<Segment>,
     pub(super) stacking: Stacking,
+    /// If there are any, its one segment has so many equal matrices, each padded.
+    pub(super) experts: usize,
     pub(super) inputs: usize,
     pub(super) outputs: usize,
+}
+
+impl Matrix {
+    /// The first of a stack of experts.
+    pub(super) fn first_expert(&self) -> Band {
+        self.segments[0].band(0..self.segments[0].shape.rows / self.experts)
+    }
+}
+
+/// The value of the macro `ACTIVATION`.
+pub fn activation_macro(activation: Activation) -> (&'static str, usize) {
+    let value = match activation {
+        Activation::Silu => 0,
+        Activation::GeluTanh => 1,
+        Activation::Clamped(thousandths) => thousandths.max(2) as usize,
+    };
+    ("ACTIVATION", value)
 }
 
 /// Rows that one launch multiplies.

@@ -1,8 +1,8 @@
 //! The CUDA backend.
 //!
-//! The kernels are in `kernels/cuda`. `tiles` chooses among them, `linear`, `residual`, `attention`, `delta` and
-//! `sample` launch them with the structs of `arguments`, and `graphs` records whole passes. The driver, NVRTC and NCCL
-//! are loaded at run time.
+//! The kernels are in `kernels/cuda`. `tiles` chooses among them, `linear`, `residual`, `attention`, `delta`, `experts`
+//! and `sample` launch them with the structs of `arguments`, and `graphs` records whole passes. The driver, NVRTC and
+//! NCCL are loaded at run time.
 
 mod arguments;
 mod attention;
@@ -12,6 +12,7 @@ mod collectives;
 mod compiler;
 mod delta;
 mod driver;
+mod experts;
 mod graphs;
 mod inspect;
 mod kv;
@@ -55,8 +56,9 @@ use tiles::{GEMV_MOST_TOKENS, Target};
 use upload::Staging;
 
 use crate::{
-    Addend, Attention, AttentionForm, Backend, Batch, CacheGroup, Delta, Device, Heads, Input, KernelTime, KvShape,
-    LayerInput, Limits, Mask, MatrixForm, Memory, Options, Output, Part, Picked, Result, Stacking, Update, Work,
+    Addend, Attend, Attention, AttentionForm, Backend, Batch, CacheGroup, Delta, Device, Experts, Heads, Input,
+    KernelTime, KvShape, LayerInput, Limits, Mask, MatrixForm, Memory, Mixed, Options, Output, Part, Picked, Result,
+    Stacking, Update, Work,
 };
 
 /// One GPU. It stays on the thread that opened it.
@@ -80,14 +82,15 @@ struct Scratches {
     reordered: Scratch,
     fp8_inputs: Scratch,
     token_scales: Scratch,
+    routes: Scratch,
     /// Zeros between launches.
     counters: Scratch,
 }
 
 impl Scratches {
-    fn each(&mut self) -> [&mut Scratch; 6] {
-        let Self { splits, pieces, reordered, fp8_inputs, token_scales, counters } = self;
-        [splits, pieces, reordered, fp8_inputs, token_scales, counters]
+    fn each(&mut self) -> [&mut Scratch; 7] {
+        let Self { splits, pieces, reordered, fp8_inputs, token_scales, routes, counters } = self;
+        [splits, pieces, reordered, fp8_inputs, token_scales, routes, counters]
     }
 }
 
@@ -270,6 +273,8 @@ impl Backend for Cuda {
     fn update_stream(&mut self, addend: Addend<Self>, update: Update<Self>, stream: &mut Stream) -> Result<()> {
         let x = match addend {
             Addend::Sums(x) => x,
+            Addend::Stream(other) => &other.x,
+            Addend::Nothing => return self.add_parts(Results::F32(stream.x.view()), 0, update, stream),
             Addend::Product(input, matrix) => return self.update_by_product(input, matrix, update, stream),
         };
         if update.starts {
@@ -291,19 +296,18 @@ impl Backend for Cuda {
         kv: &mut Kv,
         out: &mut Rows<bf16>,
     ) -> Result<()> {
-        self.run_attention(step, qkv, layer, AttentionForm::default(), kv, out)
+        self.run_attention(step, qkv, Attend::new(layer, AttentionForm::default(), None), kv, out)
     }
 
     fn attend(
         &mut self,
         step: &Step,
         qkv: &mut Rows<bf16>,
-        layer: Attention<Self>,
-        form: AttentionForm,
+        layer: Attend<Self>,
         kv: &mut Kv,
         out: &mut Rows<bf16>,
     ) -> Result<()> {
-        self.run_attention(step, qkv, layer, form, kv, out)
+        self.run_attention(step, qkv, layer, kv, out)
     }
 
     fn delta(
@@ -316,6 +320,14 @@ impl Backend for Cuda {
         out: &mut Rows<bf16>,
     ) -> Result<()> {
         self.run_delta(step, (projected, gates), layer, states, out)
+    }
+
+    fn experts(&mut self, step: &Step, layer: Experts<Self>, stream: &mut Stream, to: Mixed<Self>) -> Result<()> {
+        self.run_experts(step, layer, stream, to)
+    }
+
+    fn experts_read(&self, step: &Step) -> u64 {
+        step.sampler.experts_collected
     }
 
     fn gate_by_layer_input(&mut self, gate: &mut Rows<bf16>, input: LayerInput<Self>) -> Result<()> {

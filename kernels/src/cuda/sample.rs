@@ -41,6 +41,7 @@ impl Cuda {
             scratch: step.sampler.adjusted.memory.address,
             picked: step.picked.address,
             results: step.sampler.results(),
+            experts_read: step.sampler.experts_read.address,
         };
         let launch = Launch::new(Sampler::kernel(), [picks, 1, 1], 1024);
         // SAFETY: the assertions here and in `encode`; every output has a row for each pick within the limits.

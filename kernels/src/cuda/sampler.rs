@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use super::arguments;
 use super::buffers::{Rows, Scratch};
 use super::compiler::Kernel;
-use super::driver::{Address, Event, Pinned, Queue};
+use super::driver::{Address, Allocation, Event, Pinned, Queue};
 use crate::numerics::noise_key;
 use crate::{Limits, MAX_TOP_LOGPROBS, Mask, Pick, Picked, Result};
 
@@ -30,6 +30,10 @@ pub struct Sampler {
     wanted: Vec<(Option<usize>, bool)>,
     idle: Vec<Flight>,
     flying: VecDeque<Flight>,
+    /// A count that the routers raise, which comes back with the picks.
+    pub experts_read: Allocation,
+    /// The same as of the last step that was collected, without wrapping.
+    pub experts_collected: u64,
 }
 
 impl Sampler {
@@ -50,6 +54,8 @@ impl Sampler {
             wanted: Vec::new(),
             idle: vec![flight()?, flight()?],
             flying: VecDeque::new(),
+            experts_read: queue.allocate(size_of::<u32>())?,
+            experts_collected: 0,
         })
     }
 
@@ -145,6 +151,10 @@ impl Sampler {
     pub fn collect(&mut self, wait: impl FnOnce(&Event) -> Result<()>) -> Result<Vec<Picked>> {
         wait(&self.flying.front().expect("a step is in flight").done)?;
         let mut flight = self.flying.pop_front().expect("it was just waited for");
+        if !flight.wanted.is_empty() {
+            let count = flight.results.values::<arguments::Picked>()[0].experts_read;
+            self.experts_collected += u64::from(count.wrapping_sub(self.experts_collected as u32));
+        }
         let valid = |token: &u32| (*token as usize) < self.vocabulary;
         let decode = |(raw, &(alternatives, has_target)): (&arguments::Picked, &(Option<usize>, bool))| {
             let token = Some(raw.token).filter(valid);

@@ -39,14 +39,17 @@ pub const KERNELS: &[KernelSource] = kernels![
     gemm_wmma(WmmaArguments),
     gemv(GemvArguments),
     inputs_to_fp8(ToFp8Arguments),
+    move_rows(MoveArguments),
     pack(PackArguments),
     read_memory(ReadArguments),
     reorder_inputs(ReorderArguments),
     residual_norm(ResidualArguments),
     rope_store(Layer),
+    route(RouteArguments, Visit, Choice, ExpertTile),
     sample(SampleArguments, Pick, Picked),
     scale_blocks(Source),
     soft_cap(CapArguments),
+    sort_routes(RouteArguments),
     sum_splits(SumArguments),
 ];
 
@@ -75,6 +78,7 @@ const HEADERS: &[(&str, &str)] = headers![
     "kv.cuh",
     "matrix.cuh",
     "prefill.cuh",
+    "routes.cuh",
     "source.cuh",
     "step.cuh"
 ];

@@ -19,6 +19,9 @@ const FP8_LEAST_PRODUCTS: usize = 1 << 30;
 
 const MOST_SCALED_TOKENS: usize = 192;
 
+/// `VISIT_TOKENS` in `cuda/routes.cuh`.
+const VISIT_TOKENS: usize = 4;
+
 /// The card, and what may be used of it.
 #[derive(Clone)]
 pub struct Target {
@@ -139,11 +142,40 @@ impl Target {
             8 => 4,
             _ => 10,
         };
-        let slot_bytes = 1024 + format.group.map_or(0, |group| 64 * format.step_columns().div_ceil(group));
+        let slot_bytes =
+            1024 + format.group.map_or(0, |group| 16 * format.scale_bytes() * format.step_columns().div_ceil(group));
         let ring_bytes = tiles * split * slot_bytes;
         let depth = (budget.saturating_sub(fixed_bytes) / ring_bytes).clamp(1, wanted_depth).min(steps.div_ceil(split));
         let shared_bytes = (fixed_bytes + depth * ring_bytes).max(self.claimed_bytes);
         Gemv { tokens, tiles, split, depth, window_steps, shared_bytes }
+    }
+
+    /// For one expert's matrix, in a launch of `visits` visits of up to `tokens` tokens. Blocks are small and come and go,
+    /// several to an SM.
+    pub fn routed_gemv(&self, shape: Shape, tokens: usize, visits: usize) -> Gemv {
+        const WARPS: usize = 8;
+        let (format, tokens) = (shape.format, tokens.next_power_of_two().min(VISIT_TOKENS));
+        let (steps, step_bytes) = (shape.columns / format.step_columns(), 2 * tokens * format.step_columns());
+        let wanted_split = (16 * self.sms).div_ceil(visits * shape.rows / 16).next_power_of_two();
+        let split = wanted_split.min(WARPS).min(1 << steps.div_ceil(2).ilog2());
+        let fits_whole = steps * step_bytes <= 24 << 10;
+        let window_steps =
+            if fits_whole { steps.next_multiple_of(split) } else { (12 << 10) / step_bytes / split * split };
+        let slot_bytes =
+            1024 + format.group.map_or(0, |group| 16 * format.scale_bytes() * format.step_columns().div_ceil(group));
+        let depth = steps.div_ceil(split).min(4);
+        let window_bytes = steps.div_ceil(window_steps).min(2) * window_steps * step_bytes;
+        let shared_bytes = window_bytes + (WARPS + 1) * tokens * 64 + depth * WARPS * slot_bytes;
+        Gemv { tokens, tiles: WARPS / split, split, depth, window_steps, shared_bytes }
+    }
+
+    /// The height and width of tiles for experts that get `rows` rows among them: wide enough that most experts need one.
+    pub fn routed_tile(&self, shape: Shape, rows: usize, experts: usize) -> Gemm {
+        let mean = rows.div_ceil(experts);
+        let widths: &[usize] = if self.hopper { &WGMMA_WIDTHS } else { &[64, 128] };
+        let tokens = widths.iter().copied().find(|&width| width >= mean + 2 * mean.isqrt()).unwrap_or(128);
+        let is_tall = self.hopper && tokens <= 64 && shape.rows.is_multiple_of(256);
+        Gemm { rows: if is_tall { 256 } else { 128 }, tokens, splits: 1, fp8_input: false }
     }
 
     /// The rows that give every SM one tile, if the matrix has just a few more. Those take a launch of their own, split
@@ -232,7 +264,8 @@ impl Target {
         };
         let input_bytes = gemm.tokens * stage_columns * if gemm.fp8_input { 1 } else { 2 };
         let scale_bytes = shape.format.group.map_or(0, |group| {
-            4 * (gemm.rows * stage_columns.div_ceil(group) + if gemm.fp8_input { gemm.tokens } else { 0 })
+            shape.format.scale_bytes()
+                * (gemm.rows * stage_columns.div_ceil(group) + if gemm.fp8_input { gemm.tokens } else { 0 })
         });
         let stage_bytes = input_bytes + gemm.rows * stage_columns * shape.format.bits() / 8 + scale_bytes + 32;
         let fixed_bytes = 68 * gemm.rows;
@@ -309,7 +342,11 @@ mod tests {
         let sizes =
             [(128, 128), (640, 640), (19_072, 3584), (3584, 18_944), (57_344, 8192), (8192, 28_672), (152_064, 896)];
         formats.into_iter().flat_map(move |(code, group)| {
-            sizes.map(|(rows, columns)| Shape { format: Format { code, group, fine_scales: false }, rows, columns })
+            sizes.map(|(rows, columns)| Shape {
+                format: Format { code, group, fine_scales: false, fp4: false },
+                rows,
+                columns,
+            })
         })
     }
 

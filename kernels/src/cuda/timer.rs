@@ -36,6 +36,8 @@ impl Cuda {
     /// kernels would cost as much as the small ones take.
     pub(crate) fn time_by_kernel(&mut self, mut pass: impl FnMut(&mut Self) -> Result<()>) -> Result<Vec<KernelTime>> {
         self.compile_for(&mut pass)?;
+        // What a kernel reads of the others, such as routes, must be there when it runs alone.
+        pass(self)?;
         let mut profile = Profile::default();
         if let Mode::Survey(costs) = self.in_mode(Mode::Survey(Vec::new()), &mut pass)? {
             costs.into_iter().for_each(|cost| profile.add(cost, 0.0));

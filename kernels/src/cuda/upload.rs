@@ -13,7 +13,7 @@ use crate::numerics::round_to_bf16;
 use crate::parallel::cores;
 use crate::profile::Cost;
 use crate::quantize::{GROUP_SIZES, Grouping, NO_COLUMN, SCALE_BLOCK, Settled};
-use crate::{Activation, Code, Dense, Dtype, MatrixForm, Part, Quant, Quantized, Result, Stacking, Values, Weights};
+use crate::{Code, Dense, Dtype, Error, MatrixForm, Part, Quant, Quantized, Result, Values, Weights};
 
 /// Weights pass through two pinned slabs of this size: one is filled while the other is copied.
 const SLAB_BYTES: usize = 32 << 20;
@@ -47,21 +47,27 @@ struct Place {
 
 impl Place {
     fn stored_row(self, row: usize) -> usize {
-        self.gate_half.map_or(self.first_row + row, |half| row / 8 * 16 + half * 8 + row % 8)
+        let row = self.first_row + row;
+        self.gate_half.map_or(row, |half| row / 8 * 16 + half * 8 + row % 8)
     }
 }
 
 impl<'a> Incoming<'a> {
     fn new(part: &'a Part, form: MatrixForm) -> Self {
         let (format, values) = Self::on_device(&part.weights, form).unwrap_or_else(|| {
-            let in_blocks = part.weights.in_blocks(form).map(|codes| Settled::Quantized(Cow::Owned(codes)));
-            let Settled::Quantized(codes) = in_blocks.unwrap_or_else(|| part.weights.settle()) else {
+            let in_form = part.weights.in_form(form).map(|codes| Settled::Quantized(Cow::Owned(codes)));
+            let Settled::Quantized(codes) = in_form.unwrap_or_else(|| part.weights.settle()) else {
                 unreachable!("bf16 is always packed on the device")
             };
             let grouping = codes.grouping();
             let per_row = codes.code != Code::Int4 && grouping.runs.iter().all(|&run| run == grouping.runs[0]);
             let fine_scales = !per_row && codes.scales.iter().any(|&scale| round_to_bf16(scale) != scale);
-            let format = Format { code: Some(codes.code), group: (!per_row).then_some(grouping.size), fine_scales };
+            let format = Format {
+                code: Some(codes.code),
+                group: (!per_row).then_some(grouping.size),
+                fine_scales,
+                fp4: form.fp4 && codes.code == Code::Int4,
+            };
             (format, IncomingValues::Codes(codes, grouping))
         });
         Self { format, values, rows: part.weights.rows(), bias: part.bias.as_deref(), place: Place::default() }
@@ -78,7 +84,10 @@ impl<'a> Incoming<'a> {
             Some(Quant::Fp8) if form.fp8_blocks => Some(size(SCALE_BLOCK)?),
             _ => None,
         };
-        Some((Format { code: dense.quant.map(Quant::code), group, fine_scales: false }, IncomingValues::Dense(dense)))
+        Some((
+            Format { code: dense.quant.map(Quant::code), group, fine_scales: false, fp4: form.fp4 && group.is_some() },
+            IncomingValues::Dense(dense),
+        ))
     }
 
     fn order(&self) -> Option<&Vec<u32>> {
@@ -126,14 +135,15 @@ impl Staging {
         let (slab, copied) = &mut self.slabs[0];
         copied.wait()?;
         let bytes = &mut slab.values::<u8>()[..rows * row_bytes];
-        let thread_rows = rows.div_ceil(cores().min(MOST_COPY_THREADS)).max((1 << 20) / row_bytes).max(1);
+        let thread_rows = rows.div_ceil(cores().min(MOST_COPY_THREADS)).max((2 << 20) / row_bytes).max(1);
+        let fill_share = &|(thread, share): (usize, &mut [u8])| {
+            (thread * thread_rows..).zip(share.chunks_mut(row_bytes)).for_each(|(row, to)| fill(row, to))
+        };
         std::thread::scope(|scope| {
-            for (thread, share) in bytes.chunks_mut(thread_rows * row_bytes).enumerate() {
-                let fill = &fill;
-                scope.spawn(move || {
-                    (thread * thread_rows..).zip(share.chunks_mut(row_bytes)).for_each(|(row, to)| fill(row, to))
-                });
-            }
+            let mut shares = bytes.chunks_mut(thread_rows * row_bytes).enumerate();
+            let own = shares.next();
+            shares.for_each(|share| drop(scope.spawn(move || fill_share(share))));
+            own.into_iter().for_each(fill_share);
         });
         queue.write_pinned(&self.device, slab, rows * row_bytes)?;
         copied.record(queue)?;
@@ -143,30 +153,42 @@ impl Staging {
 
 impl Cuda {
     pub(super) fn build_matrix(&mut self, parts: &[Part], form: MatrixForm) -> Result<Matrix> {
-        let stacking = form.stacking();
         let _range = nvtx::range!("load");
-        let inputs = stacking.check(parts);
+        let (stacking, inputs, experts) = (form.stacking(), form.check(parts), form.experts);
         let mut parts: Vec<Incoming> = parts.iter().map(|part| Incoming::new(part, form)).collect();
         let outputs =
-            if stacking == Stacking::SwiGlu { parts[0].rows } else { parts.iter().map(|part| part.rows).sum() };
-        let mut segments = if parts.iter().all(|part| part.stacks_with(&parts[0])) {
-            vec![self.build_segment(&mut parts, stacking == Stacking::SwiGlu, inputs)?]
+            if form.gate.is_some() || experts > 0 { parts[0].rows } else { parts.iter().map(|part| part.rows).sum() };
+        let stack = parts.iter().all(|part| part.stacks_with(&parts[0]));
+        if experts > 0 && (!stack || parts[0].order().is_some()) {
+            return Err(Error::Unsupported(
+                "the GPU kernels take a layer's experts in one format, with groups of consecutive columns (no desc_act)\n  \
+                 --device cpu takes any"
+                    .into(),
+            ));
+        }
+        let segments = if stack {
+            vec![self.build_segment(&mut parts, form, inputs)?]
         } else {
-            parts.chunks_mut(1).map(|part| self.build_segment(part, false, inputs)).collect::<Result<_>>()?
+            let alone = MatrixForm { gate: None, ..form };
+            let segment = |part| {
+                Ok(Segment { activation: form.gate.unwrap_or_default(), ..self.build_segment(part, alone, inputs)? })
+            };
+            parts.chunks_mut(1).map(segment).collect::<Result<_>>()?
         };
-        segments.iter_mut().for_each(|segment| segment.activation = form.gate.unwrap_or_default());
-        Ok(Matrix { segments, stacking, inputs, outputs })
+        Ok(Matrix { segments, stacking, experts, inputs, outputs })
     }
 
-    fn build_segment(&mut self, parts: &mut [Incoming], interleaved: bool, inputs: usize) -> Result<Segment> {
-        let mut rows = 0;
+    fn build_segment(&mut self, parts: &mut [Incoming], form: MatrixForm, inputs: usize) -> Result<Segment> {
+        let (interleaved, mut rows) = (form.gate.is_some(), 0);
         for (index, part) in parts.iter_mut().enumerate() {
+            // An expert's results are padded as any inputs are.
+            let height = if form.experts > 0 { part.rows.next_multiple_of(PADDING) } else { part.rows };
             part.place = if interleaved {
-                Place { first_row: 0, gate_half: Some(index) }
+                Place { first_row: index / 2 * height, gate_half: Some(index % 2) }
             } else {
                 Place { first_row: rows, gate_half: None }
             };
-            rows += part.rows;
+            rows += height;
         }
         let format = Format { fine_scales: parts.iter().any(|part| part.format.fine_scales), ..parts[0].format };
         let columns = parts[0].order().map_or(inputs, Vec::len).next_multiple_of(format.unit_columns());
@@ -181,7 +203,7 @@ impl Cuda {
                 bias[part.place.stored_row(row)] = value;
             }
             let IncomingValues::Codes(codes, grouping) = &part.values else { continue };
-            group_scales.resize(shape.group_scale_bytes() / 4, 0);
+            group_scales.resize(shape.group_scale_bytes() / format.scale_bytes(), 0);
             row_scales.resize(shape.rows, 0.0);
             for row in 0..part.rows {
                 let (at, mut scales) = (part.place.stored_row(row), codes.run_scales(row, &grouping.runs));
@@ -199,7 +221,10 @@ impl Cuda {
                 }
             }
         }
-        let filled = |bytes: usize, values: &[u32]| {
+        let exponents: Vec<u8> =
+            group_scales.iter().take_while(|_| format.fp4).map(|bits| (bits >> 23) as u8).collect();
+        let group_scales = if format.fp4 { &exponents } else { bytemuck::cast_slice(&group_scales) };
+        let filled = |bytes: usize, values: &[u8]| {
             let allocation = queue.allocate(bytes)?;
             queue.write(&allocation, values).map(|()| allocation)
         };
@@ -213,10 +238,10 @@ impl Cuda {
             shape,
             rows,
             interleaved,
-            activation: Activation::default(),
+            activation: form.gate.unwrap_or_default(),
             order: order.transpose()?,
             codes: queue.allocate(shape.code_bytes())?,
-            group_scales: format.group.map(|_| filled(shape.group_scale_bytes(), &group_scales)).transpose()?,
+            group_scales: format.group.map(|_| filled(shape.group_scale_bytes(), group_scales)).transpose()?,
             row_scales: has_row_scales
                 .then(|| filled(4 * shape.rows, bytemuck::cast_slice(&row_scales)))
                 .transpose()?,

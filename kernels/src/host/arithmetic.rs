@@ -11,7 +11,8 @@ use crate::{Activation, Pick, Picked, Weights};
 /// compiled with this crate's optimization, and not in the caller's crate.
 pub trait Arithmetic {
     type Weights;
-    fn load(weights: &Weights) -> Self::Weights;
+    /// `fp4` is as in [`MatrixForm`](crate::MatrixForm).
+    fn load(weights: &Weights, fp4: bool) -> Self::Weights;
     fn bytes(weights: &Self::Weights) -> usize;
     fn row(weights: &Self::Weights, row: usize, out: &mut [f32]);
     /// The products of each input with the matrix's `rows` rows.
@@ -36,6 +37,8 @@ pub struct Query<'a> {
     pub(super) kv_head: usize,
     pub(super) visible: Range<usize>,
     pub(super) heads: &'a [f32],
+    /// One for each of the heads, or none.
+    pub(super) sinks: &'a [f32],
     /// Starts as zeros.
     pub(super) out: &'a mut [f32],
 }

@@ -12,6 +12,8 @@ pub struct Layer<'a> {
     pub qk_norm: Option<(&'a Norm, &'a Norm)>,
     pub window: Option<usize>,
     pub form: AttentionForm,
+    /// One for each query head, or none.
+    pub sinks: &'a [f32],
 }
 
 impl Layer<'_> {
@@ -43,7 +45,8 @@ impl Layer<'_> {
             let groups = row[first_query..].chunks(group_width).zip(out.chunks_mut(group_width)).enumerate();
             groups.map(move |(kv_head, (heads, out))| {
                 let visible = window.map_or(0, |window| (position + 1).saturating_sub(window))..position + 1;
-                Query { cache, place, kv_head, visible, heads, out }
+                let sinks = self.sinks.chunks(group_width / cache.heads().size).nth(kv_head).unwrap_or_default();
+                Query { cache, place, kv_head, visible, heads, sinks, out }
             })
         }));
         for (out, row) in out.iter_mut().zip(qkv.iter()) {

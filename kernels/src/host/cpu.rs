@@ -25,8 +25,8 @@ impl Threaded {
 impl Arithmetic for Threaded {
     type Weights = Packed;
 
-    fn load(weights: &Weights) -> Packed {
-        Packed::new(weights)
+    fn load(weights: &Weights, fp4: bool) -> Packed {
+        Packed::new(weights, fp4)
     }
 
     fn bytes(weights: &Packed) -> usize {
@@ -70,11 +70,16 @@ impl Arithmetic for Threaded {
     }
 
     fn gate(activation: Activation, gate: &mut [f32], up: &[f32]) {
-        for (x, up) in gate.iter_mut().zip(up) {
-            // Both activations are x times a sigmoid.
+        for (x, mut up) in gate.iter_mut().zip(up.iter().copied()) {
+            // Every activation is x times a sigmoid.
             let opening = match activation {
                 Activation::Silu => *x,
                 Activation::GeluTanh => *x * (1.595_769 + 0.071_354_82 * *x * *x),
+                Activation::Clamped(thousandths) => {
+                    let limit = thousandths as f32 / 1000.0;
+                    (*x, up) = (x.clamp(f32::NEG_INFINITY, limit), up.clamp(-limit, limit) + 1.0);
+                    1.702 * *x
+                }
             };
             *x = *x / (1.0 + (-opening).exp()) * up;
         }
@@ -138,11 +143,11 @@ impl Kernel for Query<'_> {
                 weights[head * length + index] = dots(isa, [&cached[..]], [query])[0][0];
             }
         }
-        for weights in weights.chunks_mut(length) {
+        for (head, weights) in weights.chunks_mut(length).enumerate() {
             let largest = weights.iter().copied().fold(f32::NEG_INFINITY, f32::max);
             // The floor keeps subnormal weights, which are slow, out of the sums.
             weights.iter_mut().for_each(|weight| *weight = (*weight - largest).max(-60.0).exp());
-            let total: f32 = weights.iter().sum();
+            let total = weights.iter().sum::<f32>() + self.sinks.get(head).map_or(0.0, |sink| (sink - largest).exp());
             weights.iter_mut().for_each(|weight| *weight /= total);
         }
         for (index, position) in self.visible.enumerate() {

@@ -9,11 +9,13 @@ mod delta;
 pub(crate) mod machine;
 mod packed;
 mod reference;
+mod routing;
 mod rows;
 mod sample;
 mod simd;
 mod step;
 
+use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 pub(crate) use arithmetic::Arithmetic;
@@ -25,9 +27,9 @@ use step::Step;
 
 use crate::profile::{Cost, Profile};
 use crate::{
-    Activation, Addend, Attention, AttentionForm, Backend, Batch, CacheGroup, Delta, Device, Exchange, Input,
-    KernelTime, KvShape, LayerInput, Limits, Mask, MatrixForm, Memory, Output, Part, Picked, Result, Stacking, Token,
-    Update, Weights, Work,
+    Activation, Addend, Attend, Attention, AttentionForm, Backend, Batch, CacheGroup, Delta, Device, Exchange, Experts,
+    Input, KernelTime, KvShape, LayerInput, Limits, Mask, MatrixForm, Memory, Mixed, Output, Part, Picked, Result,
+    Stacking, Token, Update, Weights, Work,
 };
 
 /// The CPU backend. A token's result does not depend on its batch, nor on the number of threads.
@@ -91,17 +93,26 @@ impl<A: Arithmetic> Host<A> {
     }
 
     fn product(&mut self, matrix: &Matrix<A::Weights>, input: &Rows) -> Rows {
+        self.product_of_parts(matrix, &matrix.parts, input)
+    }
+
+    fn product_of_parts(
+        &mut self,
+        matrix: &Matrix<A::Weights>,
+        parts: &[LoadedPart<A::Weights>],
+        input: &Rows,
+    ) -> Rows {
         assert_eq!(input.width, matrix.columns, "a linear layer's input is as wide as its matrix");
         let started = Instant::now();
         let mut outputs = Vec::new();
-        for part in &matrix.parts {
+        for part in parts {
             let mut output = self.arithmetic.multiply(&part.weights, part.rows, input);
             if let Some(bias) = &part.bias {
                 output.values.iter_mut().zip(bias.iter().cycle()).for_each(|(value, bias)| *value += bias);
             }
             outputs.push(output);
         }
-        let rows = matrix.parts.iter().map(|part| part.rows).sum();
+        let rows = parts.iter().map(|part| part.rows).sum();
         let result = match (matrix.gate, &mut outputs[..]) {
             (Some(activation), [gate, up]) => {
                 A::gate(activation, &mut gate.values, &up.values);
@@ -115,7 +126,15 @@ impl<A: Arithmetic> Host<A> {
                 result
             }
         };
-        self.note(started, || Cost::linear("linear", rows, matrix.columns, input.count(), Self::matrix_bytes(matrix)));
+        self.note(started, || {
+            Cost::linear(
+                "linear",
+                rows,
+                matrix.columns,
+                input.count(),
+                parts.iter().map(|part| A::bytes(&part.weights)).sum(),
+            )
+        });
         result
     }
 
@@ -148,9 +167,12 @@ impl<A: Arithmetic> Backend for Host<A> {
     }
 
     fn load_matrix_as(&mut self, parts: &[Part], form: MatrixForm) -> Result<Self::Matrix> {
-        let columns = form.stacking().check(parts);
+        let columns = form.check(parts);
         let load = |part: &Part| LoadedPart {
-            weights: A::load(part.weights.in_blocks(form).map(Weights::Quantized).as_ref().unwrap_or(&part.weights)),
+            weights: A::load(
+                part.weights.in_form(form).map(Weights::Quantized).as_ref().unwrap_or(&part.weights),
+                form.fp4,
+            ),
             rows: part.weights.rows(),
             bias: part.bias.clone(),
         };
@@ -242,6 +264,8 @@ impl<A: Arithmetic> Backend for Host<A> {
         let mut x = match addend {
             Addend::Sums(x) => x.clone(),
             Addend::Product(input, matrix) => self.product(matrix, input),
+            Addend::Stream(other) => other.x.clone(),
+            Addend::Nothing => Rows { width: stream.x.width, values: vec![0.0; stream.x.values.len()] },
         };
         if update.starts {
             stream.x.reset(x.count());
@@ -280,20 +304,20 @@ impl<A: Arithmetic> Backend for Host<A> {
         kv: &mut Cache,
         out: &mut Rows,
     ) -> Result<()> {
-        self.attend(step, qkv, layer, AttentionForm::default(), kv, out)
+        self.attend(step, qkv, Attend::new(layer, AttentionForm::default(), None), kv, out)
     }
 
     fn attend(
         &mut self,
         step: &Step,
         qkv: &mut Rows,
-        Attention { layer: index, rope, qk_norm, window }: Attention<Self>,
-        form: AttentionForm,
+        Attend { layer, form, sinks }: Attend<Self>,
         kv: &mut Cache,
         out: &mut Rows,
     ) -> Result<()> {
-        let started = Instant::now();
-        attention::Layer { index, rope, qk_norm, window, form }.attend(&mut self.arithmetic, step, qkv, kv, out);
+        let (started, Attention { layer: index, rope, qk_norm, window }) = (Instant::now(), layer);
+        let sinks = sinks.map_or(&[][..], |sinks| &sinks.values);
+        attention::Layer { index, rope, qk_norm, window, form, sinks }.attend(&mut self.arithmetic, step, qkv, kv, out);
         let spans = step.work.batch.sequences.iter().map(|sequence| sequence.start..sequence.end());
         self.note(started, || Cost::attention("attention", spans, window, kv.heads(), kv.dtype()));
         Ok(())
@@ -313,6 +337,30 @@ impl<A: Arithmetic> Backend for Host<A> {
         layer.run(&mut self.arithmetic, step, states, out);
         self.note(started, || Cost::delta("delta", step.work.states.len(), out.count(), heads));
         Ok(())
+    }
+
+    fn experts(&mut self, step: &Step, layer: Experts<Self>, stream: &mut Stream, to: Mixed<Self>) -> Result<()> {
+        let (Experts { routing, logits, scales, gate_up, down }, width) = (layer, stream.x.width);
+        let mut mixed = Rows { width, values: vec![0.0; stream.x.values.len()] };
+        let visits = routing::route(routing, logits, scales.map(|scales| &scales.values[..]));
+        for (expert, tokens) in visits.iter().enumerate().filter(|(_, tokens)| !tokens.is_empty()) {
+            step.experts_read.fetch_add((expert < routing.experts).into(), Ordering::Relaxed);
+            let values = tokens.iter().flat_map(|&(token, _)| stream.normed.row(token)).copied().collect();
+            let inner = self.product_of_parts(gate_up, &gate_up.parts[2 * expert..][..2], &Rows { width, values });
+            let results = self.product_of_parts(down, &down.parts[expert..][..1], &inner);
+            for (&(token, weight), result) in tokens.iter().zip(results.iter()) {
+                mixed.values[token * width..].iter_mut().zip(result).for_each(|(sum, value)| *sum += weight * value);
+            }
+        }
+        match to {
+            Mixed::Sums(sums) => *sums = mixed,
+            Mixed::Update(update) => self.update_stream(Addend::Sums(&mixed), update, stream)?,
+        }
+        Ok(())
+    }
+
+    fn experts_read(&self, step: &Step) -> u64 {
+        step.experts_collected
     }
 
     fn gate_by_layer_input(&mut self, gate: &mut Rows, input: LayerInput<Self>) -> Result<()> {
@@ -369,12 +417,14 @@ impl<A: Arithmetic> Backend for Host<A> {
             }
         }
         step.picked = results.iter().map(|picked| picked.token.unwrap_or(0)).collect();
-        step.results.push_back(results);
+        step.results.push_back((results, *step.experts_read.get_mut()));
         Ok(())
     }
 
     fn collect(&mut self, step: &mut Step) -> Result<Vec<Picked>> {
-        Ok(step.results.pop_front().expect("a step is in flight"))
+        let (picked, experts_read) = step.results.pop_front().expect("a step is in flight");
+        step.experts_collected = experts_read;
+        Ok(picked)
     }
 
     fn profile(

@@ -4,7 +4,7 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use super::simd::{Isa, Kernel, Weight, dots};
-use crate::numerics::{widen_bf16, widen_fp8};
+use crate::numerics::{widen_bf16, widen_fp4, widen_fp8};
 use crate::quantize::Settled;
 use crate::{Code, Dense, Dtype, Quantized, Values, Weights};
 
@@ -30,6 +30,7 @@ enum Stored {
     /// In an int4 block, byte `i` holds columns `i` and `i + 16`, so that each half widens with one mask.
     Codes {
         code: Code,
+        fp4: bool,
         bytes: Vec<u8>,
         run: usize,
         scales: Vec<f32>,
@@ -38,10 +39,10 @@ enum Stored {
 }
 
 impl Packed {
-    pub fn new(weights: &Weights) -> Self {
+    pub fn new(weights: &Weights, fp4: bool) -> Self {
         match weights.settle() {
             Settled::Dense(dense) => Self::from_dense(dense),
-            Settled::Quantized(quantized) => Self::from_codes(&quantized),
+            Settled::Quantized(quantized) => Self::from_codes(&quantized, fp4),
         }
     }
 
@@ -63,7 +64,7 @@ impl Packed {
         Self { stride, order: None, values }
     }
 
-    fn from_codes(quantized: &Quantized) -> Self {
+    fn from_codes(quantized: &Quantized, fp4: bool) -> Self {
         let grouping = quantized.grouping();
         let stride = grouping.runs.len() * grouping.size;
         let (mut bytes, mut scales, mut zeros) = (Vec::new(), Vec::new(), Vec::new());
@@ -82,7 +83,7 @@ impl Packed {
             }
         }
         bytes.shrink_to_fit();
-        let values = Stored::Codes { code: quantized.code, bytes, run: grouping.size, scales, zeros };
+        let values = Stored::Codes { code: quantized.code, fp4, bytes, run: grouping.size, scales, zeros };
         Self { stride, order: grouping.order, values }
     }
 
@@ -103,11 +104,16 @@ impl Packed {
             Stored::Bf16(values) => out.iter_mut().zip(&values[span]).for_each(|(to, &from)| *to = widen_bf16(from)),
             Stored::F16(values) => values[span].convert_to_f32_slice(out),
             Stored::F32(values) => out.copy_from_slice(&values[span]),
-            Stored::Codes { code, bytes, run, scales, zeros } => {
+            Stored::Codes { code, fp4, bytes, run, scales, zeros } => {
                 for (index, out) in out.as_chunks_mut::<BLOCK_COLUMNS>().0.iter_mut().enumerate() {
                     let at = span.start + index * BLOCK_COLUMNS;
                     let (scale, zero) = (scales[at >> run.ilog2()], i32::from(zeros[at >> run.ilog2()]));
                     match code {
+                        Code::Int4 if *fp4 => {
+                            for (i, byte) in bytes[at / 2..][..16].iter().enumerate() {
+                                (out[i], out[i + 16]) = (widen_fp4(byte & 15) * scale, widen_fp4(byte >> 4) * scale);
+                            }
+                        }
                         Code::Int4 => {
                             let block: [u8; 16] = *bytes[at / 2..].first_chunk().expect("rows are whole blocks");
                             for i in 0..16 {

@@ -20,12 +20,14 @@ fn dot(a: &[f32], b: &[f32]) -> f64 {
 impl Arithmetic for Obvious {
     type Weights = Rows;
 
-    fn load(weights: &Weights) -> Rows {
+    fn load(weights: &Weights, fp4: bool) -> Rows {
         let (settled, mut out) = (weights.settle(), Rows::new(weights.columns()));
         for row in 0..weights.rows() {
             match &settled {
                 Settled::Dense(dense) => out.values.extend(&dense.whole_row(row)[dense.columns.clone()]),
-                Settled::Quantized(codes) => out.values.extend((0..out.width).map(|column| codes.value(row, column))),
+                Settled::Quantized(codes) => {
+                    out.values.extend((0..out.width).map(|column| codes.value(row, column, fp4)))
+                }
             }
         }
         out
@@ -46,12 +48,17 @@ impl Arithmetic for Obvious {
 
     fn gate(activation: Activation, gate: &mut [f32], up: &[f32]) {
         for (gate, &up) in gate.iter_mut().zip(up) {
-            let x = f64::from(*gate);
+            let (x, mut up) = (f64::from(*gate), f64::from(up));
             let activated = match activation {
                 Activation::Silu => x / (1.0 + (-x).exp()),
                 Activation::GeluTanh => 0.5 * x * (1.0 + ((2.0 / PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh()),
+                Activation::Clamped(thousandths) => {
+                    let limit = f64::from(thousandths) / 1000.0;
+                    up = 1.0 + up.max(-limit).min(limit);
+                    x.min(limit) / (1.0 + (-1.702 * x.min(limit)).exp())
+                }
             };
-            *gate = (activated * f64::from(up)) as f32;
+            *gate = (activated * up) as f32;
         }
     }
 
@@ -96,15 +103,16 @@ impl Arithmetic for Obvious {
     }
 
     fn attend(&mut self, queries: &mut (dyn Iterator<Item = Query> + Send)) {
-        for Query { cache, place, kv_head, visible, heads, out } in queries {
+        for Query { cache, place, kv_head, visible, heads, sinks, out } in queries {
             let size = cache.heads().size;
             let mut cached = vec![0.0; size];
-            for (query, out) in heads.chunks(size).zip(out.chunks_mut(size)) {
+            for (head, (query, out)) in heads.chunks(size).zip(out.chunks_mut(size)).enumerate() {
                 let mut scores = Vec::new();
                 for position in visible.clone() {
                     cache.key(place, position, kv_head, &mut cached);
                     scores.push(dot(query, &cached) / (size as f64).sqrt());
                 }
+                scores.extend(sinks.get(head).map(|&sink| f64::from(sink)));
                 let largest = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
                 let total: f64 = scores.iter().map(|score| (score - largest).exp()).sum();
                 let mut sums = vec![0.0; size];

@@ -1,6 +1,7 @@
 //! A step as the host keeps it.
 
 use std::collections::VecDeque;
+use std::sync::atomic::AtomicU64;
 
 use super::cache::Place;
 use crate::{CacheGroup, Picked, Sequence, Work};
@@ -12,7 +13,10 @@ pub struct Step {
     pub(super) windows: Vec<CacheGroup>,
     /// The tokens of the last step's picks.
     pub(super) picked: Vec<u32>,
-    pub(super) results: VecDeque<Vec<Picked>>,
+    /// Each with the experts that had been read by then.
+    pub(super) results: VecDeque<(Vec<Picked>, u64)>,
+    pub(super) experts_read: AtomicU64,
+    pub(super) experts_collected: u64,
 }
 
 impl Step {

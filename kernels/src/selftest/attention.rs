@@ -7,8 +7,8 @@ use super::{Block, noise, norm_weights};
 use crate::inspect::Inspect;
 use crate::numerics::hash;
 use crate::{
-    Attention, AttentionForm, CacheGroup, Heads, KvDtype, KvShape, Limits, PAGE_TOKENS, Projected, Result, Sequence,
-    Token, Work,
+    Attend, Attention, AttentionForm, CacheGroup, Heads, KvDtype, KvShape, Limits, PAGE_TOKENS, Projected, Result,
+    Sequence, Token, Work,
 };
 
 const SEQUENCES: usize = 40;
@@ -24,6 +24,7 @@ pub struct Case {
     rotated: usize,
     /// In the second group, a step names only the pages that it sees.
     form: AttentionForm,
+    sinks: bool,
 }
 
 impl fmt::Display for Case {
@@ -33,6 +34,7 @@ impl fmt::Display for Case {
         let norm = if self.qk_norm { ", QK-norm" } else { "" };
         write!(formatter, "attention {query}/{kv}x{size} {dtype:?} over {prompt} tokens{window}{norm}")?;
         match self.form.projected {
+            _ if self.sinks => write!(formatter, ", sinks"),
             _ if self.form.gated => write!(formatter, ", gated"),
             Projected::KeysAndValues => Ok(()),
             Projected::KeysAsValues => write!(formatter, ", keys as values"),
@@ -50,6 +52,7 @@ pub fn cases() -> Vec<Case> {
         prompt,
         rotated: size,
         form: AttentionForm::default(),
+        sinks: false,
     };
     let windowed = AttentionForm { group: 1, ..AttentionForm::default() };
     let normed = |form, projected| AttentionForm { projected, norms_values: true, query_gain: 0.8, ..form };
@@ -61,6 +64,7 @@ pub fn cases() -> Vec<Case> {
         case((12, 1, 128), KvDtype::Bf16, Some(500), true, 800),
         case((7, 1, 128), KvDtype::Fp8, None, false, 700),
         case((4, 2, 64), KvDtype::Fp8, Some(200), true, 400),
+        Case { sinks: true, ..case((16, 2, 64), KvDtype::Bf16, None, false, 400) },
         // The heads of Phi-3-mini, Phi-4-mini, Qwen3.5, and Gemma 4's two kinds of layer.
         Case { form: windowed, ..case((4, 4, 96), KvDtype::Bf16, Some(300), false, 500) },
         case((2, 2, 96), KvDtype::Fp8, None, false, 400),
@@ -117,6 +121,8 @@ impl Case {
         let half = self.rotated / 2;
         let frequencies: Vec<f32> = (0..half).map(|i| 1e4_f32.powf(-(i as f32) / half as f32)).collect();
         let rope = backend.load_rope(&frequencies, 1.1)?;
+        let sinks: Vec<f32> = noise(3, heads.query, 2.0).into_iter().map(|sink| sink + 4.0).collect();
+        let sinks = backend.load_sums(&sinks)?;
         let norms = [
             backend.load_norm(&norm_weights(1, heads.size), 1e-6)?,
             backend.load_norm(&norm_weights(2, heads.size), 1e-6)?,
@@ -160,7 +166,13 @@ impl Case {
                 backend.write_buffer(&mut out, &vec![f32::NAN; labels.len() * width])?;
                 let qk_norm = self.qk_norm.then_some((&norms[0], &norms[1]));
                 let layer = Attention { layer: 1, rope: &rope, qk_norm, window: self.window };
-                backend.attend(&step, qkv, layer, *form, &mut kv, &mut out)?;
+                backend.attend(
+                    &step,
+                    qkv,
+                    Attend::new(layer, *form, self.sinks.then_some(&sinks)),
+                    &mut kv,
+                    &mut out,
+                )?;
             }
             let values = backend.read_buffer(&out)?;
             blocks.extend(labels.into_iter().zip(values.chunks(width)).map(|(label, row)| Block {

@@ -2,6 +2,7 @@
 
 mod attention;
 mod delta;
+mod experts;
 mod linear;
 mod sampling;
 
@@ -41,6 +42,7 @@ pub(crate) enum Case {
     Linear(linear::Case),
     Attention(attention::Case),
     Delta(delta::Case),
+    Experts(experts::Case),
     Sampling(sampling::Case),
 }
 
@@ -52,6 +54,7 @@ impl Case {
         linear
             .chain(attention)
             .chain(delta::cases(real_shapes).into_iter().map(Self::Delta))
+            .chain(experts::cases(real_shapes).into_iter().map(Self::Experts))
             .chain(sampling::cases().into_iter().map(Self::Sampling))
             .collect()
     }
@@ -61,6 +64,7 @@ impl Case {
             Self::Linear(case) => case.to_string(),
             Self::Attention(case) => case.to_string(),
             Self::Delta(case) => case.to_string(),
+            Self::Experts(case) => case.to_string(),
             Self::Sampling(case) => case.to_string(),
         }
     }
@@ -71,6 +75,7 @@ impl Case {
             Self::Linear(case) => case.run(backend, is_reference),
             Self::Attention(case) => case.run(backend),
             Self::Delta(case) => case.run(backend),
+            Self::Experts(case) => case.run(backend, is_reference),
             Self::Sampling(case) => case.run(backend),
         }
     }
@@ -83,7 +88,7 @@ impl Case {
     fn judge(&self, actual: &[Block], expected: &[Block], invariant: bool) -> Verdict {
         match self {
             Self::Linear(case) if invariant => case.check_invariance(actual)?,
-            Self::Attention(_) | Self::Delta(_) if invariant => attention::check_invariance(actual)?,
+            Self::Attention(_) | Self::Delta(_) | Self::Experts(_) if invariant => attention::check_invariance(actual)?,
             Self::Sampling(case) => return case.judge(actual, expected),
             _ => {}
         }
@@ -94,7 +99,7 @@ impl Case {
     pub(crate) fn suits(&self, path: Options) -> bool {
         match self {
             Self::Linear(case) => !path.deterministic || case.checks_invariance(),
-            Self::Attention(_) | Self::Delta(_) => true,
+            Self::Attention(_) | Self::Delta(_) | Self::Experts(_) => true,
             Self::Sampling(_) => !path.deterministic && !path.portable,
         }
     }

@@ -2,20 +2,21 @@
 
 use warpline_kernels::Input::Normed;
 use warpline_kernels::Output::Store;
-use warpline_kernels::{self as kernels, AttentionForm, Backend, Projected, Update};
+use warpline_kernels::{self as kernels, Attend, AttentionForm, Backend, Projected, Update};
 
 use super::pass::{Needs, Pass};
 use crate::layout::Place;
 use crate::loader::Loader;
 use crate::shard::Rectangle;
 use crate::source::Source;
-use crate::spec::{self, Keys};
+use crate::spec::{self, Keys, Norm};
 use crate::{Result, Shard};
 
 pub(crate) struct Attention<B: Backend> {
     qkv: B::Matrix,
     qk_norm: Option<(B::Norm, Option<B::Norm>)>,
     out: B::Matrix,
+    sinks: Option<B::Sums>,
     rope: usize,
     layer: usize,
     window: Option<usize>,
@@ -44,7 +45,13 @@ impl<B: Backend> Attention<B> {
         let layer =
             kernels::Attention { layer: self.layer, rope: &pass.ropes[self.rope], qk_norm, window: self.window };
         pass.b.linear(Normed(pass.stream), &self.qkv, Store(qkv))?;
-        pass.b.attend(pass.step, qkv, layer, self.form, &mut pass.caches[self.form.group], attended)?;
+        pass.b.attend(
+            pass.step,
+            qkv,
+            Attend::new(layer, self.form, self.sinks.as_ref()),
+            &mut pass.caches[self.form.group],
+            attended,
+        )?;
         pass.add_across_ranks(self.buffers[1], &self.out, update)
     }
 
@@ -63,14 +70,17 @@ impl<B: Backend> Attention<B> {
         let qk_norm = match &op.qk_norm {
             Some([query, key]) => {
                 let key = (form.projected != Projected::QueriesOnly).then(|| loader.norm(key)).transpose()?;
-                Some((loader.scaled_norm(query, scale)?, key))
+                Some((loader.norm(&Norm { scale, ..query.clone() })?, key))
             }
             None => None,
         };
+        let own = loader.shard.rank * heads.query..(loader.shard.rank + 1) * heads.query;
+        let sinks = op.sinks.as_ref().map(|name| loader.constants(name, op.heads.query, own)).transpose()?;
         let buffers = [needs.buffer("qkv", form.width(heads)), needs.buffer("attended", heads.query * heads.size)];
         Ok(Self {
             qkv,
             qk_norm,
+            sinks,
             out,
             rope: loader.rope(&op.rope)?,
             layer: place.layer,

@@ -68,7 +68,7 @@ impl<B: Backend> LayerInput<B> {
         Ok(Self {
             gate: loader.matrix(&parts[..1])?,
             out: loader.matrix(&parts[1..])?,
-            norm: loader.scaled_norm(&all.norm, all.norm_scale)?,
+            norm: loader.norm(&all.norm)?,
             table_scale: all.table_scale,
             slice: op.slice,
             sums: sums(needs, all),

@@ -11,6 +11,8 @@ pub(crate) struct Needs {
     sums: Vec<(&'static str, usize)>,
     /// The width of each recurrent layer's state.
     pub states: Vec<usize>,
+    /// Whether a block adds up others.
+    pub side: bool,
 }
 
 fn place(needs: &mut Vec<(&'static str, usize)>, need: (&'static str, usize)) -> usize {
@@ -54,6 +56,9 @@ pub(crate) struct Pass<'a, B: Backend> {
     pub states: &'a mut [B::Sums],
     pub ropes: &'a [B::Rope],
     pub stream: &'a mut B::Stream,
+    /// Where the terms of a sum of blocks are added up, and whether updates go there now.
+    pub side: Option<&'a mut B::Stream>,
+    pub in_sum: bool,
     /// This rank's share of an update of the stream.
     pub partial: &'a mut B::Sums,
     pub buffers: &'a mut [B::Buffer],
@@ -66,10 +71,22 @@ impl<B: Backend> Pass<'_, B> {
     pub fn add_across_ranks(&mut self, buffer: usize, matrix: &B::Matrix, update: Update<B>) -> Result<()> {
         let input = &self.buffers[buffer];
         if self.ranks == 1 {
-            return self.b.update_stream(Addend::Product(input, matrix), update, self.stream);
+            let stream = self.side.as_mut().filter(|_| self.in_sum).unwrap_or(&mut self.stream);
+            return self.b.update_stream(Addend::Product(input, matrix), update, stream);
         }
         self.b.linear(Plain(input), matrix, Sums(self.partial))?;
+        self.add_partial(update)
+    }
+
+    /// Updates the stream by the sum of the ranks' [`partial`](Self::partial)s.
+    pub fn add_partial(&mut self, update: Update<B>) -> Result<()> {
         self.b.all_reduce(self.partial)?;
-        self.b.update_stream(Addend::Sums(self.partial), update, self.stream)
+        let stream = self.side.as_mut().filter(|_| self.in_sum).unwrap_or(&mut self.stream);
+        self.b.update_stream(Addend::Sums(self.partial), update, stream)
+    }
+
+    /// Has the stream, as it is, read through another norm.
+    pub fn read_through(&mut self, norm: &B::Norm) -> Result<()> {
+        self.b.update_stream(Addend::Nothing, Update::adding(None, 1.0, Some(norm)), self.stream)
     }
 }

@@ -44,7 +44,8 @@ impl Model {
 
     fn with_random_weights(file: &JsonFile) -> Result<Self> {
         let mut settings = Settings::parse(&file.fields())?;
-        if let Some(format) = settings.format.take() {
+        // MXFP4 is the one published format that no --quant makes.
+        if let Some(format) = settings.format.take_if(|format| !format.is_fp4()) {
             tracing::warn!("random weights are not in the config's {} format; use --quant", format.name());
         }
         Ok(Self { settings, source: Source::Random })
@@ -76,16 +77,16 @@ impl Model {
         &self.settings.sampling_defaults
     }
 
-    /// The scheme in which the checkpoint was published (`awq`, `gptq`, `compressed-tensors` or `fp8`), if any.
+    /// The scheme in which the checkpoint was published (`awq`, `gptq`, `compressed-tensors`, `fp8` or `mxfp4`), if any.
     pub fn quant_method(&self) -> Option<&'static str> {
-        self.settings.format.as_ref().map(Format::name)
+        self.settings.format.as_ref().filter(|_| !self.is_random()).map(Format::name)
     }
 
     /// The heads that each of `ranks` ranks has in its first cache group, or why the model cannot be split that way.
     pub fn split(&self, ranks: usize) -> Result<Heads> {
         let spec = &self.settings.spec;
         let heads: Vec<_> = spec.attentions().map(|op| op.heads).chain(spec.deltas().map(|op| op.heads)).collect();
-        let narrowest = spec.mlps().map(|op| op.gate.rows.len()).min().unwrap_or(usize::MAX);
+        let narrowest = spec.inner_widths().min().unwrap_or(usize::MAX);
         shard::check_split(ranks, &heads, narrowest, spec.vocabulary)?;
         Ok(layout::first_heads(spec, Shard { rank: 0, ranks }))
     }

@@ -6,12 +6,13 @@ use warpline_kernels::{Activation, AttentionForm, Heads};
 use super::rope::{self, FULL, MAX_POSITIONS, SLIDING};
 use crate::Result;
 use crate::json::Fields;
-use crate::spec::{Attention, Block, Keys, Linear, Mlp, Norm, Op, Rope, Spec};
+use crate::spec::{Attention, Block, Experts, Keys, Linear, Mlp, Norm, Op, Rope, Spec};
 
 // Far beyond any real model, and small enough that no product of dimensions overflows.
 pub(super) const MAX_WIDTH: usize = 1 << 22;
 pub(super) const MAX_HEADS: usize = 1 << 12;
 const MAX_HEAD_SIZE: usize = 1 << 10;
+const MAX_EXPERTS: usize = 1 << 10;
 const MAX_LAYERS: usize = 1 << 10;
 
 pub(super) struct Dimensions<'a> {
@@ -105,7 +106,7 @@ impl<'a> Dimensions<'a> {
     }
 
     pub fn norm(&self, name: String, width: usize) -> Norm {
-        Norm { name, width, epsilon: self.epsilon, offset: self.norm_offset }
+        Norm { name: name + ".weight", width, epsilon: self.epsilon, offset: self.norm_offset, scale: 1.0 }
     }
 
     /// A norm of the stream.
@@ -135,18 +136,48 @@ impl<'a> Dimensions<'a> {
             },
             out: Linear::new(in_layer(layer, "self_attn.o_proj"), self.hidden, heads.query * heads.size, self.out_bias),
             qk_norm: None,
+            sinks: None,
             rope,
             window,
             form: AttentionForm::default(),
         }
     }
 
+    /// The number that the first of these keys to be there gives.
+    pub fn count(&self, keys: &[&str], most: usize) -> Result<usize> {
+        let key = keys.iter().find(|key| self.config.get(key).is_some()).unwrap_or(&keys[0]);
+        self.config.require(key, |config, key| config.integer(key, 1..=most))
+    }
+
+    /// Under `mlp`, with weights that add up to one. The keys give their number, how many a token takes, and their width.
+    pub fn experts(&self, layer: usize, count: &[&str], chosen: &str, width: &str) -> Result<Experts> {
+        let count = self.count(count, MAX_EXPERTS)?;
+        Ok(Experts {
+            router: Linear::new(in_layer(layer, "mlp.gate"), count, self.hidden, false),
+            chosen: self.count(&[chosen], count)?,
+            normalized: true,
+            scales: None,
+            norm: None,
+            width: self.count(&[width], MAX_WIDTH)?,
+            activation: self.activation,
+            bias: false,
+            name: in_layer(layer, "mlp.experts"),
+            parts: ["gate_proj", "up_proj", "down_proj"],
+            alternating: false,
+            shared: None,
+        })
+    }
+
     pub fn mlp(&self, layer: usize, width: usize) -> Mlp {
-        let linear = |name, outputs, inputs| Linear::new(in_layer(layer, name), outputs, inputs, self.mlp_bias);
+        self.mlp_under(&in_layer(layer, "mlp"), width)
+    }
+
+    pub fn mlp_under(&self, prefix: &str, width: usize) -> Mlp {
+        let linear = |name, outputs, inputs| Linear::new(format!("{prefix}.{name}"), outputs, inputs, self.mlp_bias);
         Mlp {
-            gate: linear("mlp.gate_proj", width, self.hidden),
-            up: linear("mlp.up_proj", width, self.hidden),
-            down: linear("mlp.down_proj", self.hidden, width),
+            gate: linear("gate_proj", width, self.hidden),
+            up: linear("up_proj", width, self.hidden),
+            down: linear("down_proj", self.hidden, width),
             activation: self.activation,
         }
     }

@@ -1,5 +1,5 @@
 //! Gemma 4: Gemma 3's layer with unscaled scores, normed values, and wider heads in the full layers. The E models add
-//! per-layer inputs, and their last layers reuse earlier keys and values.
+//! per-layer inputs, and their last layers reuse earlier keys and values. The 26B has experts beside each MLP.
 
 use std::f32::consts::FRAC_1_SQRT_2;
 
@@ -33,9 +33,6 @@ fn defaults(positions: usize, window: usize, input_width: usize) -> Value {
 
 fn spec(config: &Fields) -> Result<Spec> {
     let model = gemma3::dimensions(config)?;
-    if model.flag("enable_moe_block")? {
-        return Err(config.refuse("enable_moe_block", "mixtures of experts are not supported"));
-    }
     if !matches!(config.text("use_bidirectional_attention")?, None | Some("vision")) {
         return Err(config.refuse("use_bidirectional_attention", "only causal attention is supported"));
     }
@@ -66,6 +63,9 @@ fn spec(config: &Fields) -> Result<Spec> {
             attention.keys = Keys::AsValues(key.clone());
         }
         let mut blocks = gemma3::blocks(&model, layer, attention, model.mlp(layer, width));
+        if model.flag("enable_moe_block")? {
+            blocks[1].op = beside_experts(&model, layer, blocks[1].op.clone())?;
+        }
         blocks.extend((input_width > 0).then(|| layer_input(&model, layer, input_width)));
         blocks.last_mut().expect("a layer has blocks").scale = Some(in_layer(layer, "layer_scalar"));
         Ok(blocks)
@@ -94,6 +94,20 @@ fn layer_heads(model: &Dimensions, layer: usize, window: Option<usize>) -> Resul
     }
 }
 
+fn beside_experts(model: &Dimensions, layer: usize, mlp: Op) -> Result<Op> {
+    let mut experts = model.experts(layer, &["num_experts"], "top_k_experts", "moe_intermediate_size")?;
+    (experts.name, experts.router.name) = (in_layer(layer, "experts"), in_layer(layer, "router.proj"));
+    experts.scales = Some(in_layer(layer, "router.per_expert_scale"));
+    experts.norm = model.layer_norm(layer, "pre_feedforward_layernorm_2");
+    let (name, scale) = (in_layer(layer, "router.scale"), (model.hidden as f32).sqrt().recip());
+    let router_norm = Norm { name, scale, ..model.norm(String::new(), model.hidden) };
+    let term = |pre, op, post| Block { pre, op, post: model.layer_norm(layer, post), scale: None };
+    Ok(Op::Sum(vec![
+        term(None, mlp, "post_feedforward_layernorm_1"),
+        term(Some(router_norm), Op::Experts(Box::new(experts)), "post_feedforward_layernorm_2"),
+    ]))
+}
+
 fn layer_inputs(model: &Dimensions, width: usize) -> LayerInputs {
     let norm = model.norm("model.per_layer_projection_norm".to_owned(), width);
     LayerInputs {
@@ -106,8 +120,7 @@ fn layer_inputs(model: &Dimensions, width: usize) -> LayerInputs {
             false,
         ),
         // The projection is divided by the root of the hidden size, of which a norm leaves only this.
-        norm: Norm { epsilon: norm.epsilon * model.hidden as f32, ..norm },
-        norm_scale: FRAC_1_SQRT_2,
+        norm: Norm { epsilon: norm.epsilon * model.hidden as f32, scale: FRAC_1_SQRT_2, ..norm },
     }
 }
 

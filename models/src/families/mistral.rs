@@ -1,13 +1,14 @@
-//! Mistral: a Llama whose layers may slide. Ministral 3 and Devstral 2 also scale queries by their position.
+//! Mistral: a Llama whose layers may slide. Ministral 3 and Devstral 2 also scale queries by their position, and
+//! Mixtral has experts.
 
 use serde_json::json;
 
 use super::Family;
-use super::dimensions::Dimensions;
+use super::dimensions::{Dimensions, in_layer};
 use super::rope::{self, MAX_POSITIONS};
 use crate::Result;
 use crate::json::Fields;
-use crate::spec::Spec;
+use crate::spec::{Op, Spec};
 
 pub(super) const MISTRAL: Family = Family {
     model_types: &["mistral", "ministral"],
@@ -30,6 +31,29 @@ pub(super) const MINISTRAL3: Family = Family {
     },
     spec: |config| spec(config, query_growth(config)?),
 };
+
+pub(super) const MIXTRAL: Family = Family {
+    model_types: &["mixtral"],
+    defaults: || {
+        json!({
+            "num_key_value_heads": 8, "max_position_embeddings": 131_072, "rms_norm_eps": 1e-5, "rope_theta": 1e6,
+            "num_local_experts": 8, "num_experts_per_tok": 2, "eos_token_id": 2,
+        })
+    },
+    spec: mixtral,
+};
+
+fn mixtral(config: &Fields) -> Result<Spec> {
+    let model = Dimensions::read(config)?;
+    model.spec(|layer| {
+        let mut experts =
+            model.experts(layer, &["num_experts", "num_local_experts"], "num_experts_per_tok", "intermediate_size")?;
+        experts.router.name = in_layer(layer, "block_sparse_moe.gate");
+        (experts.name, experts.parts) = (in_layer(layer, "block_sparse_moe.experts"), ["w1", "w3", "w2"]);
+        let attention = model.attention(layer, model.sliding_window()?)?;
+        Ok(model.layer_of(layer, Op::Attention(Box::new(attention)), Op::Experts(Box::new(experts))))
+    })
+}
 
 fn spec(config: &Fields, query_growth: Option<(f32, usize)>) -> Result<Spec> {
     let mut model = Dimensions::read(config)?;

@@ -3,6 +3,7 @@
 mod dimensions;
 mod gemma3;
 mod gemma4;
+mod gpt_oss;
 mod llama;
 mod mistral;
 mod phi3;
@@ -30,9 +31,13 @@ const FAMILIES: &[Family] = &[
     llama::LLAMA,
     mistral::MISTRAL,
     mistral::MINISTRAL3,
+    mistral::MIXTRAL,
     qwen::QWEN2,
     qwen::QWEN3,
+    qwen::QWEN3_MOE,
     qwen3_5::QWEN3_5,
+    qwen3_5::QWEN3_5_MOE,
+    gpt_oss::GPT_OSS,
     gemma3::GEMMA3,
     gemma4::GEMMA4,
     gemma4::GEMMA4_UNIFIED,
@@ -53,6 +58,7 @@ const WRAPPERS: &[Wrapper] = &[
     Wrapper { model_type: "gemma4_unified", text_type: "gemma4_unified_text", tied_head: true },
     Wrapper { model_type: "mistral3", text_type: "mistral", tied_head: true },
     Wrapper { model_type: "qwen3_5", text_type: "qwen3_5_text", tied_head: false },
+    Wrapper { model_type: "qwen3_5_moe", text_type: "qwen3_5_moe_text", tied_head: false },
 ];
 
 /// A config's text model.

@@ -1,13 +1,13 @@
-//! Qwen3.5, 3.6 and 3.8: three layers of Gated DeltaNet to each of gated attention.
+//! Qwen3.5, 3.6 and 3.8: three layers of Gated DeltaNet to each of gated attention, with MLPs or with experts.
 
 use serde_json::{Value, json};
 use warpline_kernels::{DELTA_TAPS, Heads};
 
-use super::dimensions::{self, Dimensions, MAX_HEADS, in_layer};
+use super::dimensions::{self, Dimensions, MAX_HEADS, MAX_WIDTH, in_layer};
 use super::{Family, rope};
 use crate::Result;
 use crate::json::Fields;
-use crate::spec::{Attention, Delta, Linear, Norm, Op, Spec};
+use crate::spec::{Attention, Delta, Experts, Linear, Norm, Op, Spec};
 
 pub(super) const QWEN3_5: Family = Family {
     model_types: &["qwen3_5_text"],
@@ -19,10 +19,32 @@ pub(super) const QWEN3_5: Family = Family {
             "linear_key_head_dim": 128, "linear_value_head_dim": 128,
         })
     },
-    spec,
+    spec: |config| spec(config, |model, layer| Ok(Op::Mlp(model.mlp(layer, model.intermediate)))),
 };
 
-fn spec(config: &Fields) -> Result<Spec> {
+pub(super) const QWEN3_5_MOE: Family = Family {
+    model_types: &["qwen3_5_moe_text"],
+    defaults: || {
+        let own = json!({
+            "hidden_size": 2048, "num_hidden_layers": 40, "num_key_value_heads": 2, "num_experts": 256,
+            "num_experts_per_tok": 8, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512,
+        });
+        [(QWEN3_5.defaults)(), own].iter().filter_map(Value::as_object).flat_map(Clone::clone).collect()
+    },
+    spec: |config| spec(config, |model, layer| Ok(Op::Experts(Box::new(experts(model, layer)?)))),
+};
+
+fn experts(model: &Dimensions, layer: usize) -> Result<Experts> {
+    let shared = model.mlp_under(
+        &in_layer(layer, "mlp.shared_expert"),
+        model.count(&["shared_expert_intermediate_size"], MAX_WIDTH)?,
+    );
+    let gate = Linear::new(in_layer(layer, "mlp.shared_expert_gate"), 1, model.hidden, false);
+    let routed = model.experts(layer, &["num_experts"], "num_experts_per_tok", "moe_intermediate_size")?;
+    Ok(Experts { shared: Some((shared, gate)), ..routed })
+}
+
+fn spec(config: &Fields, mlp: fn(&Dimensions, usize) -> Result<Op>) -> Result<Spec> {
     let mut model = Dimensions::read(config)?.with_attention_bias()?;
     model.norm_offset = 1.0;
     if config.flag("attn_output_gate")? == Some(false) {
@@ -37,7 +59,7 @@ fn spec(config: &Fields) -> Result<Spec> {
             true => Op::Attention(Box::new(attention(&model, layer)?)),
             false => Op::Delta(Box::new(delta(&model, layer, heads))),
         };
-        Ok(model.layer_of(layer, mixer, Op::Mlp(model.mlp(layer, model.intermediate))))
+        Ok(model.layer_of(layer, mixer, mlp(&model, layer)?))
     })
 }
 

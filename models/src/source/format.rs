@@ -31,6 +31,8 @@ pub(super) enum Method {
         zero_points: Option<bool>,
     },
     Fp8,
+    /// Of stacked experts alone.
+    Mxfp4,
 }
 
 /// How GPTQ's zero points are stored. The first version of the format has each less one, and its writers differ in
@@ -52,13 +54,16 @@ impl Format {
         let Some(fields) = config.object("quantization_config")?.or(config.object("compression_config")?) else {
             return Ok(None);
         };
-        let format = match fields.text("quant_method")?.map(str::to_ascii_lowercase).as_deref() {
-            Some("awq") => awq(&fields),
-            Some("gptq") => gptq(&fields),
-            Some("compressed-tensors" | "compressed_tensors") => compressed_tensors(&fields),
-            Some("fp8" | "fbgemm_fp8") => fp8(&fields),
-            _ => Err(fields.refuse("quant_method", "the supported methods are awq, gptq, compressed-tensors and fp8")),
-        };
+        let format =
+            match fields.text("quant_method")?.map(str::to_ascii_lowercase).as_deref() {
+                Some("awq") => awq(&fields),
+                Some("gptq") => gptq(&fields),
+                Some("compressed-tensors" | "compressed_tensors") => compressed_tensors(&fields),
+                Some("mxfp4") => Ok(Format { method: Method::Mxfp4, tiles: Vec::new() }),
+                Some("fp8" | "fbgemm_fp8") => fp8(&fields),
+                _ => Err(fields
+                    .refuse("quant_method", "the supported methods are awq, gptq, compressed-tensors, fp8 and mxfp4")),
+            };
         format.map(Some)
     }
 
@@ -68,11 +73,18 @@ impl Format {
             Method::Gptq { .. } => "gptq",
             Method::CompressedTensors { .. } => "compressed-tensors",
             Method::Fp8 => "fp8",
+            Method::Mxfp4 => "mxfp4",
         }
     }
 
-    pub fn bits_per_weight(&self) -> f64 {
+    pub fn is_fp4(&self) -> bool {
+        self.method == Method::Mxfp4
+    }
+
+    pub fn bits_per_weight(&self, of_expert: bool) -> f64 {
         match self.method {
+            Method::Mxfp4 if of_expert => 4.25,
+            Method::Mxfp4 => 16.0,
             Method::Fp8 | Method::CompressedTensors { int4: false, .. } => 8.0,
             _ => int4_bits_per_weight(self.tiles.first().map_or(ALL, |tile| tile[1])),
         }

@@ -3,16 +3,20 @@
 mod format;
 mod random;
 pub(crate) mod safetensors;
+mod stacks;
 mod towers;
 mod unpack;
 
 use std::path::{Path, PathBuf};
+use std::sync::{LazyLock, OnceLock};
 
 use sha2::Sha256;
 use warpline_kernels::{Dense, Quant, Values, Weights};
 
 pub(crate) use self::format::Format;
 use self::safetensors::Tensors;
+pub(crate) use self::stacks::FP4_GROUP;
+use self::stacks::Stack;
 use crate::Result;
 use crate::shard::Rectangle;
 
@@ -40,17 +44,41 @@ impl Source {
         }
     }
 
-    /// A part of a matrix: as it was published in `format`, or else to be quantized by `quant`.
-    pub fn weights(&self, part: &Rectangle, format: Option<&Format>, quant: Option<Quant>) -> Result<Weights<'_>> {
-        let values = match (self.tensors(), format) {
-            (None, _) => random::matrix(part),
-            (Some(tensors), Some(format)) if format.packs(tensors, part) => {
+    /// A part of a matrix: as it was published in `format`, or else to be quantized by `quant`. `spare` keeps weights
+    /// that had to be rearranged.
+    pub fn weights<'a>(
+        &'a self,
+        part: &Rectangle,
+        format: Option<&Format>,
+        quant: Option<Quant>,
+        spare: &'a OnceLock<Vec<u8>>,
+    ) -> Result<Weights<'a>> {
+        let values = match self.tensors().map(|tensors| (tensors, Stack::of(tensors, part), format)) {
+            None => random::matrix(part),
+            Some((_, Some(stack), Some(format))) if format.is_fp4() => return stack.fp4().map(Weights::Quantized),
+            Some((_, Some(stack), _)) => stack.plain(spare)?,
+            Some((tensors, None, Some(format))) if format.packs(tensors, part) => {
                 return format.unpack(tensors, part).map(Weights::Quantized);
             }
-            (Some(tensors), _) => stored_rows(tensors, part)?,
+            Some((tensors, None, _)) => stored_rows(tensors, part)?,
         };
         let (rows, columns) = (part.rows.len(), part.columns.clone());
         Ok(Weights::Dense(Dense { values, rows, width: part.shape[1], columns, quant }))
+    }
+
+    /// Whether the checkpoint has a part in `format`, and not plain.
+    pub fn is_packed(&self, part: &Rectangle, format: &Format) -> bool {
+        self.tensors().is_some_and(|tensors| {
+            Stack::of(tensors, part).map_or_else(|| format.packs(tensors, part), |_| format.is_fp4())
+        })
+    }
+
+    /// The bias of a part's rows.
+    pub fn bias(&self, part: &Rectangle) -> Result<Vec<f32>> {
+        match self.tensors().and_then(|tensors| Stack::of(tensors, part)) {
+            Some(stack) => stack.bias(),
+            None => Ok(self.vector(&format!("{}.bias", part.name), &part.shape[..1], 0.0)?[part.rows.clone()].to_vec()),
+        }
     }
 
     /// A small tensor, by its whole name. A random one has its values around `centre`.
@@ -85,6 +113,12 @@ impl Source {
     pub fn sample_into(&self, digest: &mut Sha256) {
         self.tensors().inspect(|tensors| tensors.sample_into(digest));
     }
+}
+
+/// The threads that may unpack weights. Asking reads files, and is done once.
+pub(crate) fn cores() -> usize {
+    static CORES: LazyLock<usize> = LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
+    *CORES
 }
 
 /// The part's rows, where they lie in the mapped file.

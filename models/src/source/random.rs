@@ -11,7 +11,7 @@ pub(super) fn matrix(part: &Rectangle) -> Values<'static> {
         // Logits spread over a few nats, as a trained model's do.
         Some("embed_tokens" | "lm_head") => 2.0,
         // Attention averages over tokens. At full strength it makes them all alike in a deep model.
-        Some("o_proj") => 0.25,
+        Some("o_proj" | "out_proj") => 0.25,
         _ => 1.0,
     };
     let deviation = gain / (part.shape[1] as f32).sqrt();

@@ -209,7 +209,12 @@ impl<'a> Tensor<'a> {
 
     /// The values of a small tensor.
     pub fn floats(&self) -> Result<Vec<f32>> {
-        let values = self.float_type()?.decode(self.bytes());
+        self.floats_in(0..self.shape().iter().product())
+    }
+
+    pub fn floats_in(&self, range: Range<usize>) -> Result<Vec<f32>> {
+        let dtype = self.float_type()?;
+        let values = dtype.decode(&self.bytes()[range.start * dtype.size()..range.end * dtype.size()]);
         match values.iter().find(|value| !value.is_finite()) {
             Some(value) => Err(self.refuse(format!("holds {value}; the checkpoint is damaged"))),
             None => Ok(values),

@@ -30,7 +30,7 @@ impl Format {
         let is_plain = layer.find("weight").is_some_and(|weight| weight.float_type().is_ok());
         let has_scales = ["scales", "weight_scale", "weight_scale_inv"].iter().any(|name| layer.find(name).is_some());
         // An output head is seldom quantized, so a missing one is reported under its plain name.
-        has_scales || !(is_plain || part.name == "lm_head")
+        !self.is_fp4() && (has_scales || !(is_plain || part.name == "lm_head"))
     }
 
     /// A rank's part of a quantized layer.
@@ -42,7 +42,7 @@ impl Format {
             Method::CompressedTensors { int4: true, zero_points } if layer.find("weight").is_none() => {
                 layer.compressed_int4(zero_points.unwrap_or_else(|| layer.find("weight_zero_point").is_some()))
             }
-            Method::CompressedTensors { .. } | Method::Fp8 => layer.fp8(),
+            Method::CompressedTensors { .. } | Method::Fp8 | Method::Mxfp4 => layer.fp8(),
         }
     }
 }
@@ -242,7 +242,7 @@ const BAND_ROWS: usize = 32;
 const TILE_COLUMNS: usize = 16;
 
 /// `value(row, column)` over a rectangle, row-major.
-fn gather<T: Clone + Default + Send>(
+pub(super) fn gather<T: Clone + Default + Send>(
     rows: &Range<usize>,
     columns: &Range<usize>,
     value: impl Fn(usize, usize) -> T + Sync,
@@ -265,15 +265,15 @@ fn in_parallel<T: Clone + Default + Send>(
     width: usize,
     fill: impl Fn(usize, &mut [T]) + Sync,
 ) -> Vec<T> {
-    const VALUES_WORTH_A_THREAD: usize = 1 << 16;
+    const VALUES_WORTH_A_THREAD: usize = 1 << 21;
     let mut matrix = vec![T::default(); rows.len() * width];
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let threads = cores.min(matrix.len().div_ceil(VALUES_WORTH_A_THREAD));
+    let threads = super::cores().min(matrix.len().div_ceil(VALUES_WORTH_A_THREAD));
     let thread_rows = rows.len().div_ceil(threads).next_multiple_of(BAND_ROWS);
     std::thread::scope(|scope| {
         for (first_row, share) in rows.clone().step_by(thread_rows).zip(matrix.chunks_mut(thread_rows * width)) {
             let bands = (first_row..).step_by(BAND_ROWS).zip(share.chunks_mut(BAND_ROWS * width));
-            scope.spawn(|| bands.for_each(|(first_row, band)| fill(first_row, band)));
+            let work = || bands.for_each(|(first_row, band)| fill(first_row, band));
+            if threads == 1 { work() } else { drop(scope.spawn(work)) }
         }
     });
     matrix

@@ -67,7 +67,7 @@ fn longrope_takes_its_short_list_within_the_original_length() {
 
 #[test]
 fn every_quantization_applies_to_every_family_alike_on_any_ranks() {
-    for name in ["gemma3", "gemma4", "gemma4-e", "phi3", "qwen3_5"] {
+    for name in ["gemma3", "gemma4", "gemma4-e", "phi3", "qwen3_5", "gpt-oss-bf16", "qwen3_5-moe"] {
         let folder = Folder::of(name);
         let plain = folder.logprobs(1, Quantize::default());
         for (scheme, group_size) in [(Scheme::Int8, None), (Scheme::Fp8, None), (Scheme::Int4, Some(32))] {
@@ -129,7 +129,7 @@ fn other_mathematics_is_refused_by_name() {
         ("gemma3-text", json!({"use_bidirectional_attention": true}), "use_bidirectional_attention"),
         ("gemma3-text", json!({"hidden_activation": "relu"}), "relu"),
         ("gemma3-text", json!({"architectures": ["Gemma3TextModel"]}), "Gemma3TextModel"),
-        ("gemma4", text(json!({"enable_moe_block": true})), "`text_config.enable_moe_block` is true"),
+        ("gemma4", text(json!({"enable_moe_block": true})), "`text_config.num_experts`"),
         ("gemma4", text(json!({"use_bidirectional_attention": "all"})), "\"all\""),
         ("gemma4", text(json!({"num_kv_shared_layers": 1})), "num_kv_shared_layers"),
         (
@@ -143,7 +143,9 @@ fn other_mathematics_is_refused_by_name() {
         ("qwen3_5-text", json!({"linear_conv_kernel_dim": 3}), "`linear_conv_kernel_dim` is 3"),
         ("qwen3_5-text", json!({"linear_value_head_dim": 64}), "`linear_value_head_dim` is 64"),
         ("qwen3_5-text", json!({"layer_types": null, "full_attention_interval": 9}), "full attention"),
-        ("qwen3_5-text", json!({"model_type": "qwen3_5_moe_text"}), "qwen3_5_moe_text"),
+        ("qwen3_5-text", json!({"model_type": "qwen3_next"}), "qwen3_next"),
+        ("gpt-oss", json!({"swiglu_alpha": 1}), "`swiglu_alpha` is 1"),
+        ("mixtral", json!({"num_experts_per_tok": 7}), "`num_experts_per_tok` is 7"),
         ("smollm3", json!({"no_rope_layers": [1]}), "no_rope_layers"),
     ] {
         Folder::of(name).config(change).assert_refused(&["config.json", words]);
@@ -168,4 +170,21 @@ fn layers_are_grouped_by_what_they_keep() {
     assert_eq!(groups("gemma4-e"), [(None, 1, 2), (Some(24), 2, 3)]);
     // In a context that the window takes in, layers with the same heads need no other group.
     assert_eq!(groups("gemma3-text"), [(None, 6, 6)]);
+}
+
+#[test]
+fn a_shared_expert_scores_alike_in_the_stack_and_apart() {
+    // Zeros make it as wide as the others.
+    let widened = Folder::of("qwen3_5-moe")
+        .config(json!({"text_config": {"shared_expert_intermediate_size": 64}}))
+        .tensors(|all| {
+            for (name, tensor) in all.iter_mut().filter(|(name, _)| name.contains(".shared_expert.")) {
+                let axis = usize::from(name.contains("down_proj"));
+                let run = tensor.bytes.len() / if axis == 0 { 1 } else { tensor.shape[0] };
+                tensor.bytes = tensor.bytes.chunks(run).flat_map(|run| [run, &vec![0; run.len()]].concat()).collect();
+                tensor.shape[axis] *= 2;
+            }
+        });
+    let [apart, stacked] = [Folder::of("qwen3_5-moe"), widened].map(|folder| folder.logprobs(1, Quantize::default()));
+    assert!(mean_difference(&apart, &stacked) < 1e-3);
 }

@@ -19,7 +19,7 @@ use warpline_models::{Checkpoint, Model, NoProgress, Program, Quantize, Result, 
 pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 pub const PLAIN: [&str; 6] = ["llama", "llama3", "llama-bias", "mistral", "qwen2", "qwen3"];
 /// The families that a `Checkpoint` cannot describe. Each has a `without.json`.
-pub const VARIED: [&str; 14] = [
+pub const VARIED: [&str; 25] = [
     "gemma3-text",
     "gemma3",
     "gemma4",
@@ -34,6 +34,17 @@ pub const VARIED: [&str; 14] = [
     "qwen3_5",
     "qwen3_5-text",
     "qwen3_5-fp8",
+    "qwen3-moe",
+    "qwen3-moe-awq",
+    "qwen3-moe-gptq",
+    "qwen3-moe-w4a16",
+    "qwen3-moe-fp8",
+    "mixtral",
+    "qwen3_5-moe",
+    "qwen3_5-moe-fp8",
+    "gpt-oss",
+    "gpt-oss-bf16",
+    "gemma4-moe",
 ];
 pub const QUANTIZED: [&str; 8] =
     ["awq", "gptq", "gptq-v2", "w4a16", "w4a16-asym", "fp8-tensor", "fp8-channel", "fp8-block"];

@@ -1,0 +1,40 @@
+// Where a step's tokens go among the experts. Each token has slots: its chosen experts, best first, then any shared
+// one.
+#pragma once
+#include "common.cuh"
+
+// ---- A few tokens. The products' rows are [slot][token].
+
+constexpr int VISIT_TOKENS = 4;
+
+// Tokens that go to one expert together. There is a visit for each token and slot, and those that are spare have none.
+struct alignas(16) Visit {
+  int expert, count;
+  u8 tokens[VISIT_TOKENS], rows[VISIT_TOKENS];
+  float weights[VISIT_TOKENS];
+};
+
+// ---- Many tokens. The products' rows are sorted by expert.
+
+// [token][slot]. The tokens that pad a batch have a negative expert and row.
+struct Choice {
+  int expert, row;
+  float weight;
+};
+
+// Rows of one expert that a tile takes.
+struct alignas(16) ExpertTile {
+  int expert, first_row, end_row;
+  int tiles;  // in the whole list; the first entry is always there
+};
+
+struct RouteArguments {
+  const int* token_rows;
+  const float* logits;
+  const float* scales;  // of each expert's weight, or null
+  Visit* visits;
+  Choice* choices;
+  ExpertTile* tiles;
+  u32* experts_read;  // counts up
+  int logit_stride, tokens;
+};

@@ -1,0 +1,166 @@
+//! The launches of a mixture of experts. No routing visits the host, so every grid is sized for the most that it could be.
+//!
+//! A few tokens take `route` and two GEMVs, which find their inputs through the visits. Many are sorted by expert and
+//! copied side by side, so that the two tiled products read them as they would any other.
+
+use super::Cuda;
+use super::arguments::{Choice, Destination, ExpertTile, MoveArguments, RouteArguments, Visit};
+use super::buffers::{Results, Stream, View};
+use super::compiler::Kernel;
+use super::driver::Address;
+use super::launcher::Launch;
+use super::linear::{Gate, Inputs, Routed, Written};
+use super::step::Step;
+use super::tiles::TOKEN_GRAIN;
+use crate::profile::Cost;
+use crate::{Error, Experts, Input, Mixed, Result, Routing};
+
+/// What `route` and `sort_routes` take.
+const MOST_SLOTS: usize = 16;
+const MOST_EXPERTS: usize = 1023;
+
+fn kernel(name: &'static str, routing: Routing) -> Kernel {
+    Kernel::new(name).given([
+        ("EXPERTS", routing.experts),
+        ("CHOSEN", routing.chosen),
+        ("SHARED", routing.shared.into()),
+    ])
+}
+
+impl Cuda {
+    pub(super) fn run_experts(
+        &mut self,
+        step: &Step,
+        layer: Experts<Self>,
+        stream: &mut Stream,
+        mut to: Mixed<Self>,
+    ) -> Result<()> {
+        let (Experts { routing, logits, scales, gate_up, down }, tokens) = (&layer, step.shape.tokens);
+        if routing.slots() > MOST_SLOTS || routing.experts > MOST_EXPERTS {
+            return Err(Error::Unsupported(format!(
+                "the GPU kernels take up to {MOST_SLOTS} of {MOST_EXPERTS} experts for a token\n  --device cpu takes any"
+            )));
+        }
+        let all = routing.experts + usize::from(routing.shared);
+        assert_eq!([logits.width, gate_up.experts, down.experts], [all; 3], "each expert has a logit and its matrices");
+        assert_eq!(
+            [logits.count, stream.x.count, down.inputs, down.outputs],
+            [tokens, tokens, gate_up.outputs, stream.x.width],
+            "experts fit the stream"
+        );
+        assert!(scales.is_none_or(|scales| scales.width == routing.experts), "each expert has a scale");
+
+        let rows = tokens * routing.slots();
+        let (visit_bytes, tile_bytes) =
+            (rows * size_of::<Visit>(), (all + rows / TOKEN_GRAIN) * size_of::<ExpertTile>());
+        let routes = self
+            .scratch
+            .routes
+            .reserve(&self.launcher.queue, visit_bytes + tile_bytes + rows * size_of::<Choice>())?
+            .address;
+        let arguments = RouteArguments {
+            token_rows: step.address(step.groups[0].rows_at),
+            logits: logits.memory.address,
+            scales: scales.map_or(0, |scales| scales.memory.address),
+            visits: routes,
+            tiles: routes + visit_bytes as u64,
+            choices: routes + (visit_bytes + tile_bytes) as u64,
+            experts_read: step.sampler.experts_read.address,
+            logit_stride: logits.stride() as i32,
+            tokens: tokens as i32,
+        };
+        let few = self.target.uses_gemv(tokens);
+        let route = kernel("route", *routing).given([("NORMALIZED", routing.normalized.into()), ("FEW", few.into())]);
+        // SAFETY: the assertions above, and the routes were just sized.
+        unsafe {
+            self.launcher.launch(Launch::new(route, [tokens.div_ceil(16), 1, 1], 512), arguments, || {
+                Cost::moving("route", logits.view().bytes())
+            })
+        }?;
+
+        let (inputs, stride) = (Inputs::of(Input::Normed(stream), gate_up), stream.x.stride());
+        let parts = if few { routing.slots() } else { 1 };
+        let results = match &mut to {
+            Mixed::Sums(sums) if !few => sums.rewrite(tokens),
+            _ => self.scratch.splits.rows(&self.launcher.queue, parts, tokens, stride)?,
+        };
+        assert_eq!(results.stride, stride, "a mixture is as wide as the stream");
+        if few {
+            self.visit_experts(&layer, inputs, arguments.visits, results)?;
+        } else {
+            self.tile_experts(&layer, inputs, arguments, results)?;
+        }
+        match to {
+            Mixed::Update(update) => self.add_parts(Results::F32(results), parts, update, stream),
+            Mixed::Sums(sums) if few => {
+                self.sum_splits(results, parts, Gate::None, Results::F32(sums.rewrite(tokens)), stride)
+            }
+            Mixed::Sums(_) => Ok(()),
+        }
+    }
+
+    /// Leaves a weighted matrix for each slot, the first of which is `results`.
+    fn visit_experts(
+        &mut self,
+        layer: &Experts<Self>,
+        inputs: Inputs,
+        visits: Address,
+        results: View<f32>,
+    ) -> Result<()> {
+        let (tokens, [gate_up, down]) =
+            (results.count, [layer.gate_up, layer.down].map(|matrix| matrix.first_expert()));
+        let rows = tokens * layer.routing.slots();
+        let routed = Routed { list: visits, most: rows, experts: layer.routing.expected(tokens), rows };
+        let inner = self.scratch.reordered.rows(&self.launcher.queue, 1, rows, gate_up.shape.rows / 2)?;
+        let products = [
+            (inputs, gate_up, Written::Gated, Results::Bf16(inner)),
+            (Inputs::plain(inner), down, Written::F32, Results::F32(results)),
+        ];
+        products.into_iter().try_for_each(|(inputs, band, written, results)| {
+            let ((values, stride), plan) =
+                (results.address_and_stride(), self.target.routed_gemv(band.shape, tokens, routed.experts));
+            self.launch_gemv(inputs, band, written, Destination { values, stride, ..Default::default() }, plan, routed)
+        })
+    }
+
+    fn tile_experts(
+        &mut self,
+        layer: &Experts<Self>,
+        inputs: Inputs,
+        routes: RouteArguments,
+        results: View<f32>,
+    ) -> Result<()> {
+        let (routing, tokens, queue) = (layer.routing, results.count, &self.launcher.queue);
+        let [gate_up, down] = [layer.gate_up, layer.down].map(|matrix| matrix.first_expert());
+        let rows = tokens * routing.slots();
+        let sorted = self.scratch.pieces.rows(queue, 1, rows, results.stride)?;
+        let inner = self.scratch.reordered.rows(queue, 1, rows, gate_up.shape.rows / 2)?;
+        let chosen_rows = tokens.next_multiple_of(TOKEN_GRAIN) * routing.chosen.max(1);
+        let [first, second] =
+            [gate_up, down].map(|band| self.target.routed_tile(band.shape, chosen_rows, routing.experts.max(1)));
+        let most = rows.min(layer.down.experts + rows / first.tokens);
+        let routed = Routed { list: routes.tiles, most, experts: routing.expected(tokens), rows };
+
+        let sort = Launch::new(kernel("sort_routes", routing).given([("TOKENS", first.tokens)]), [1, 1, 1], 1024);
+        // SAFETY: the routes have room for a tile of each expert and one for every `TOKEN_GRAIN` rows.
+        unsafe { self.launcher.launch(sort, routes, || Cost::moving("sort_routes", rows * size_of::<Choice>())) }?;
+        let move_rows = |cuda: &mut Self, name, by_token: Address, combines: bool| {
+            let kernel = Kernel::new("move_rows").given([("SLOTS", routing.slots()), ("COMBINES", combines.into())]);
+            let arguments = MoveArguments {
+                choices: routes.choices,
+                by_token,
+                by_expert: sorted.address,
+                stride: results.stride as i32,
+            };
+            // SAFETY: inputs, results and the sorted rows share one padded width, and every choice has a sorted row.
+            unsafe {
+                cuda.launcher
+                    .launch(Launch::new(kernel, [tokens, 1, 1], 256), arguments, || Cost::moving(name, sorted.bytes()))
+            }
+        };
+        move_rows(self, "gather_rows", inputs.values.address, false)?;
+        self.launch_gemm(sorted, gate_up, first, Results::Bf16(inner), routed)?;
+        self.launch_gemm(inner, down, second, Results::Bf16(sorted), routed)?;
+        move_rows(self, "combine_rows", results.address, true)
+    }
+}
