@@ -7,7 +7,7 @@ use std::time::Instant;
 use tokio::sync::mpsc::UnboundedSender;
 use warpline_kernels::{Pick, Picked, Sampling};
 use warpline_models::Tokenizer;
-use warpline_scheduler::{Prompt, Verdict};
+use warpline_scheduler::{Prompt, Terms, Verdict};
 
 use crate::event::{Message, Unread};
 use crate::grammar::{Constraint, Lexers};
@@ -30,7 +30,8 @@ pub(crate) struct Caller {
 
 /// What the replies of one submission have in common.
 pub(crate) struct Rules {
-    pub salt: u128,
+    salt: u128,
+    priority: i64,
     pub unread: Arc<Unread>,
     max_unread_bytes: usize,
     submitted: Instant,
@@ -59,6 +60,7 @@ impl Rules {
         let scoring = |top| Arc::new(Sampling { logprobs: Some(top), ..Sampling::default() });
         Self {
             salt: submission.salt,
+            priority: submission.priority,
             unread: Arc::default(),
             max_unread_bytes: submission.max_unread_bytes,
             submitted: Instant::now(),
@@ -75,6 +77,12 @@ impl Rules {
             skip_special_tokens: request.skip_special_tokens,
             drafts,
         }
+    }
+
+    pub fn terms(&self, siblings_before: usize) -> Terms {
+        let mut terms = Terms::default();
+        (terms.salt, terms.priority, terms.siblings_before) = (self.salt, self.priority, siblings_before);
+        terms
     }
 }
 

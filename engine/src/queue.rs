@@ -61,7 +61,7 @@ impl Queue {
         }
         let mut state = lock(&self.0);
         let taken = state.taken();
-        // Replies start in order, so none passes one that waits.
+        // While one waits, no other is sure to start.
         let waiting = state.live - taken.replies;
         let starting = if waiting == 0 { fitting(pages, taken, room.running) } else { 0 };
         if waiting + pages.len() - starting > room.waiting {

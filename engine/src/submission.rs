@@ -7,7 +7,7 @@ use crate::{Reasoning, Request};
 /// A [`Request`] and how it is served, for [`Engine::submit_with`](crate::Engine::submit_with).
 ///
 /// Its replies share one copy of their stop strings, biases and grammar, and each takes what it needs of its own only
-/// when it leaves the queue.
+/// when it leaves the queue. There they take turns with the replies of other submissions.
 ///
 /// ```
 /// # use warpline_engine::{Request, Submission};
@@ -21,6 +21,7 @@ pub struct Submission {
     pub(crate) prompts: Vec<Vec<u32>>,
     pub(crate) replies: usize,
     pub(crate) salt: u128,
+    pub(crate) priority: i64,
     pub(crate) max_unread_bytes: usize,
     pub(crate) reasoning: Option<Reasoning>,
     pub(crate) markers: Vec<u32>,
@@ -35,6 +36,7 @@ impl Submission {
             prompts,
             replies: 1,
             salt: 0,
+            priority: 0,
             max_unread_bytes: usize::MAX,
             reasoning: None,
             markers: Vec::new(),
@@ -55,6 +57,11 @@ impl Submission {
     pub fn cache_salt(self, salt: &[u8]) -> Self {
         let half = *Sha256::digest(salt).first_chunk().expect("a digest has 32 bytes");
         Self { salt: u128::from_le_bytes(half), ..self }
+    }
+
+    /// Lower goes first, and is preempted last. The default is 0.
+    pub fn priority(self, priority: i64) -> Self {
+        Self { priority, ..self }
     }
 
     /// Keeps stop strings to the answer that follows the reasoning, and the reasoning to its budget.

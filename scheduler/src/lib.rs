@@ -12,6 +12,7 @@ mod plan;
 mod scheduler;
 mod sequence;
 mod states;
+mod waiting;
 
 pub use cache::Window;
 pub use pages::{PAGE_TOKENS, PageId};
@@ -19,3 +20,4 @@ pub use plan::{Entry, Inputs, Pick, StepPlan, Verdict};
 pub use scheduler::{Limits, Scheduler};
 pub use sequence::{Prompt, SequenceId};
 pub use states::StateUse;
+pub use waiting::Terms;

@@ -1,11 +1,12 @@
 //! Who runs in each step.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 
 use crate::cache::{Cache, Holding};
 use crate::sequence::{Sequence, Table};
 use crate::states::States;
-use crate::{Entry, Inputs, PAGE_TOKENS, PageId, Pick, Prompt, SequenceId, StateUse, StepPlan, Verdict, Window};
+use crate::waiting::{Rank, Waiting};
+use crate::{Entry, Inputs, PAGE_TOKENS, PageId, Pick, Prompt, SequenceId, StateUse, StepPlan, Terms, Verdict, Window};
 
 /// What the device can hold.
 #[derive(Clone, Copy, Debug)]
@@ -24,10 +25,15 @@ pub struct Limits {
 
 /// Decides who runs, and owns the pages. Each sequence carries a `T` for the caller.
 ///
-/// Sequences start in order of arrival, once there are pages for the whole prompt. Every running sequence gets a
-/// token in every step, and older ones get what is left of the budget first. When pages run out the youngest is
-/// preempted: it waits at the head of the queue, then recomputes what the prefix cache has lost. So the oldest
-/// sequence always advances, and nobody starves. A step's cost does not depend on how many wait.
+/// Sequences are ranked by priority, then by arrival, except that requests with many sequences take turns with the
+/// others (see [`Terms`]). They start in that order, once there are pages for the whole prompt. Every running sequence
+/// gets a token in every step, and what is left of the budget goes by rank. When pages run out the last in rank is
+/// preempted: it keeps its rank, waits, then recomputes what the prefix cache has lost. So the first in rank always
+/// advances, and only a better priority can starve anybody. A step's cost does not depend on how many wait.
+///
+/// A prompt that needs more than a whole step lends up to half of what it would get to prompts that have at most half
+/// as much left to read, shortest first. Prompts of one length therefore never pass each other, and a prompt that is
+/// passed in the queue is passed only until those being read are done.
 ///
 /// In a [`Window`] a sequence claims only a window's worth of pages. A chunk borrows more for its step, as far as
 /// they are available, and pages are given back only behind tokens that a completed step has accepted.
@@ -38,9 +44,11 @@ pub struct Limits {
 pub struct Scheduler<T> {
     limits: Limits,
     sequences: Table<T>,
-    /// Oldest first, and all older than any that wait.
-    running: Vec<SequenceId>,
-    waiting: BTreeSet<SequenceId>,
+    /// In order.
+    running: Vec<Rank>,
+    waiting: Waiting,
+    /// The latest turn in which a sequence has started.
+    turn: u64,
     cache: Cache,
     in_flight: VecDeque<Flight>,
     preemptions: u64,
@@ -75,7 +83,8 @@ impl<T> Scheduler<T> {
             limits: Limits { sequences, ..limits },
             sequences: Table::new(),
             running: Vec::new(),
-            waiting: BTreeSet::new(),
+            waiting: Waiting::default(),
+            turn: 0,
             cache: Cache::new(limits.pages, windows, state_slots),
             in_flight: VecDeque::new(),
             preemptions: 0,
@@ -84,26 +93,29 @@ impl<T> Scheduler<T> {
 
     /// Queues a sequence. It must [have work](Prompt::has_work), and fit the cache alone at its longest.
     pub fn add(&mut self, prompt: Prompt, job: T) -> SequenceId {
-        self.add_salted(prompt, 0, job)
+        self.add_on(Terms::default(), prompt, job)
     }
 
-    /// Queues a sequence that shares pages only with those of the same `salt`. That of [`add`](Self::add) is zero.
-    pub fn add_salted(&mut self, prompt: Prompt, salt: u128, job: T) -> SequenceId {
+    /// Queues a sequence on other terms than the default.
+    pub fn add_on(&mut self, terms: Terms, prompt: Prompt, job: T) -> SequenceId {
         assert!(!prompt.tokens.is_empty() && prompt.has_work(), "a sequence has a pick to make");
-        let sequence = Sequence::new(prompt, salt, job);
+        let (priority, turn) = (terms.priority, self.turn + 1 + terms.siblings_before as u64);
+        let id = self.sequences.insert(|id| Sequence::new(prompt, terms.salt, Rank { priority, turn, id }, job));
+        let sequence = &self.sequences[id];
         assert!(self.cache.fits(sequence.max_positions), "a sequence fits the cache alone");
-        let id = self.sequences.insert(sequence);
-        self.waiting.insert(id);
+        // A long chat's next turn is short. One lookup for each request keeps a large one from holding up a step.
+        let looked_up = if terms.siblings_before == 0 { sequence.skippable() } else { &[] };
+        self.waiting.insert(sequence.rank, sequence.tokens.len() - self.cache.find(terms.salt, looked_up).tokens);
         id
     }
 
     /// Ends a sequence, if it has not ended. Its pages return when no step in flight uses them.
     pub fn cancel(&mut self, id: SequenceId) -> Option<T> {
         let sequence = self.sequences.remove(id)?;
-        if let Ok(index) = self.running.binary_search(&id) {
+        if let Ok(index) = self.running.binary_search(&sequence.rank) {
             self.running.remove(index);
         } else {
-            self.waiting.remove(&id);
+            self.waiting.remove(sequence.rank);
         }
         match self.in_flight.back_mut() {
             Some(flight) if sequence.steps_in_flight > 0 => flight.orphans.push(sequence.held),
@@ -119,7 +131,7 @@ impl<T> Scheduler<T> {
 
     /// Shows each sequence that has reached its latest token and is not paused, with its job and its tokens so far.
     pub fn each_decoding(&mut self, mut visit: impl FnMut(SequenceId, &mut T, &[u32])) {
-        for &id in &self.running {
+        for &Rank { id, .. } in &self.running {
             let sequence = &mut self.sequences[id];
             if sequence.is_decoding() && !sequence.paused {
                 visit(id, &mut sequence.job, &sequence.tokens);
@@ -150,26 +162,32 @@ impl<T> Scheduler<T> {
         let mut plan = StepPlan { entries: Vec::with_capacity(self.running.len()), ..StepPlan::default() };
         self.cache.states.iter_mut().for_each(States::begin_step);
         while is_short && self.is_short() {
-            self.preempt_youngest();
+            self.preempt_last();
         }
-        for &id in &self.running {
-            let sequence = &mut self.sequences[id];
+        for rank in &self.running {
+            let sequence = &mut self.sequences[rank.id];
             let ready = sequence.ready();
             self.cache.claim(&mut sequence.held, &ready);
+            sequence.is_due = true;
         }
 
         // One token and one pick are held back for each running sequence until its turn.
         let held = self.running.len();
         let mut budget = Budget { tokens: self.limits.step_tokens - held, picks: self.limits.step_picks - held };
-        for index in 0..held {
-            budget = Budget { tokens: budget.tokens + 1, picks: budget.picks + 1 };
-            self.plan_entry(self.running[index], &mut budget, &mut plan);
-        }
-        while !is_short
-            && budget.tokens.min(budget.picks) > 0
-            && let Some(id) = self.admit_oldest(&mut plan)
-        {
-            self.plan_entry(id, &mut budget, &mut plan);
+        // Once the head of the queue has found no room, only the short prompts behind it may still get in.
+        let (mut head, mut has_lent) = (self.waiting.first().filter(|_| !is_short), false);
+        for index in 0.. {
+            if let Some(rank) = head.take_if(|head| self.running.get(index).is_none_or(|running| *head < *running))
+                && self.admit(rank, usize::MAX, &mut budget, &mut plan)
+            {
+                head = self.waiting.first();
+            }
+            let Some(&rank) = self.running.get(index) else { break };
+            if !has_lent && self.is_long(rank.id) {
+                self.lend(index, !is_short, &mut budget, &mut plan);
+                (head, has_lent) = (head.and(self.waiting.first()), true);
+            }
+            self.plan_entry(rank.id, &mut budget, &mut plan);
         }
 
         if plan.entries.is_empty() {
@@ -263,7 +281,7 @@ impl<T> Scheduler<T> {
 
     /// Whether there is neither a sequence nor a step in flight.
     pub fn is_idle(&self) -> bool {
-        self.running.is_empty() && self.waiting.is_empty() && self.in_flight.is_empty()
+        self.running.is_empty() && self.waiting.first().is_none() && self.in_flight.is_empty()
     }
 
     /// Empties the prefix cache of an idle scheduler, whose pages something else has written.
@@ -274,51 +292,86 @@ impl<T> Scheduler<T> {
 
     /// Panics unless every page is accounted for. Takes time in proportion to the cache.
     pub fn audit(&self) {
-        let running = self.running.iter().map(|&id| &self.sequences[id].held);
+        let running = self.running.iter().map(|rank| &self.sequences[rank.id].held);
         let orphans = self.in_flight.iter().flat_map(|flight| &flight.orphans);
         self.cache.audit(running.chain(orphans));
-        assert!(self.running.iter().chain(self.waiting.first()).is_sorted(), "sequences run in order of arrival");
+        assert!(self.running.is_sorted(), "sequences run in order of rank");
     }
 
     /// Whether a group lacks the pages that the running sequences need to go on.
     fn is_short(&self) -> bool {
         self.cache.groups.iter().enumerate().any(|(index, group)| {
-            let running = self.running.iter().map(|&id| &self.sequences[id]);
+            let running = self.running.iter().map(|rank| &self.sequences[rank.id]);
             let short: usize =
                 running.map(|sequence| group.short(&sequence.held.groups[index], &sequence.ready())).sum();
             short > group.pages.available()
         })
     }
 
-    /// Sends the youngest running sequence back to the queue.
-    fn preempt_youngest(&mut self) {
-        let id = self.running.pop().expect("a sequence alone fits the cache");
-        let sequence = &mut self.sequences[id];
+    /// Whether a sequence has more to read or to score than a step holds.
+    fn is_long(&self, id: SequenceId) -> bool {
+        let sequence = &self.sequences[id];
+        let ready = sequence.ready();
+        let picks = ready.end.saturating_sub(sequence.next_pick);
+        (ready.len() > self.limits.step_tokens || picks > self.limits.step_picks)
+            && !sequence.by_token
+            && !sequence.paused
+    }
+
+    /// Spends up to half of the budget on sequences much shorter than the running one at `index`.
+    fn lend(&mut self, index: usize, may_admit: bool, budget: &mut Budget, plan: &mut StepPlan) {
+        let long = self.running[index];
+        let most_tokens = self.sequences[long.id].ready().len() / 2;
+        let kept = Budget { tokens: budget.tokens.div_ceil(2), picks: budget.picks.div_ceil(2) };
+        *budget = Budget { tokens: budget.tokens / 2, picks: budget.picks / 2 };
+        for later in index + 1..self.running.len() {
+            let Rank { priority, id, .. } = self.running[later];
+            if priority == long.priority && self.sequences[id].ready().len() <= most_tokens {
+                self.plan_entry(id, budget, plan);
+            }
+        }
+        while may_admit
+            && let Some(short) = self.waiting.shortest(most_tokens).filter(|short| short.priority <= long.priority)
+            && self.admit(short, most_tokens, budget, plan)
+        {
+            self.plan_entry(short.id, budget, plan);
+        }
+        *budget = Budget { tokens: budget.tokens + kept.tokens, picks: budget.picks + kept.picks };
+    }
+
+    /// Sends the running sequence that is last in rank back to the queue.
+    fn preempt_last(&mut self) {
+        let rank = self.running.pop().expect("a sequence alone fits the cache");
+        let sequence = &mut self.sequences[rank.id];
         self.cache.release(&std::mem::take(&mut sequence.held));
         sequence.computed = 0;
         sequence.pages_awaited.clear();
         sequence.draft.clear();
-        self.waiting.insert(id);
+        self.waiting.insert(rank, sequence.tokens.len());
         self.preemptions += 1;
     }
 
-    /// Gives the head of the queue the pages that it claims, if there is room.
-    fn admit_oldest(&mut self, plan: &mut StepPlan) -> Option<SequenceId> {
-        let id = *self.waiting.first()?;
-        let (sequence, groups) = (&mut self.sequences[id], &self.cache.groups);
+    /// Gives a waiting sequence the pages that it claims and holds back its token, if there is room and it has at most
+    /// `most_tokens` to read.
+    fn admit(&mut self, rank: Rank, most_tokens: usize, budget: &mut Budget, plan: &mut StepPlan) -> bool {
+        let (sequence, groups) = (&mut self.sequences[rank.id], &self.cache.groups);
         let lacks =
             |awaited: &[usize]| groups.iter().zip(awaited).any(|(group, &pages)| group.pages.available() < pages);
         // A long prompt that cannot get in is not looked up again at every step.
         let has_slots = |snapshot| self.cache.states.as_ref().is_none_or(|states| states.admit(snapshot));
-        if self.running.len() == self.limits.sequences || !has_slots(None) || lacks(&sequence.pages_awaited) {
-            return None;
+        let is_full = self.running.len() == self.limits.sequences || budget.tokens.min(budget.picks) == 0;
+        if is_full || !has_slots(None) || lacks(&sequence.pages_awaited) {
+            return false;
         }
-        let skippable = if sequence.by_token { 0 } else { sequence.next_pick };
-        let hit = self.cache.find(sequence.salt, &sequence.tokens[..skippable]);
+        let hit = self.cache.find(sequence.salt, sequence.skippable());
         let ready = hit.tokens..sequence.ready().end;
+        if ready.len() > most_tokens {
+            self.waiting.insert(rank, ready.len());
+            return false;
+        }
         sequence.pages_awaited = groups.iter().zip(&hit.held).map(|(group, held)| group.cost(held, &ready)).collect();
         if !has_slots(hit.snapshot) || lacks(&sequence.pages_awaited) {
-            return None;
+            return false;
         }
 
         sequence.computed = hit.tokens;
@@ -326,16 +379,23 @@ impl<T> Scheduler<T> {
         sequence.held = self.cache.hold(hit, sequence.prompt_tokens);
         self.cache.claim(&mut sequence.held, &ready);
         if !std::mem::replace(&mut sequence.started, true) {
-            plan.started.push((id, sequence.computed));
+            plan.started.push((rank.id, sequence.computed));
         }
-        self.waiting.pop_first();
-        self.running.push(id);
-        Some(id)
+        sequence.is_due = true;
+        *budget = Budget { tokens: budget.tokens - 1, picks: budget.picks - 1 };
+        self.waiting.remove(rank);
+        self.running.insert(self.running.partition_point(|&other| other < rank), rank);
+        self.turn = self.turn.max(rank.turn);
+        true
     }
 
-    /// Gives a sequence as much of the budget as it can use.
+    /// Gives a sequence as much of the budget as it can use, once in a step.
     fn plan_entry(&mut self, id: SequenceId, budget: &mut Budget, plan: &mut StepPlan) {
         let sequence = &mut self.sequences[id];
+        if !std::mem::take(&mut sequence.is_due) {
+            return;
+        }
+        *budget = Budget { tokens: budget.tokens + 1, picks: budget.picks + 1 };
         let ready = sequence.ready();
         if ready.is_empty() || sequence.paused {
             return;

@@ -4,6 +4,7 @@ use std::ops::{Index, IndexMut, Range};
 
 use crate::cache::{Cache, Holding};
 use crate::pages::Prefix;
+use crate::waiting::Rank;
 use crate::{Entry, Pick, Verdict};
 
 /// Names a sequence. Ids are ordered by arrival and never used twice.
@@ -36,6 +37,7 @@ impl Prompt {
 pub(crate) struct Sequence<T> {
     pub job: T,
     pub salt: u128,
+    pub rank: Rank,
     /// The prompt, and what completed steps chose.
     pub tokens: Vec<u32>,
     pub prompt_tokens: usize,
@@ -50,6 +52,8 @@ pub(crate) struct Sequence<T> {
     /// The number of its last pick in the latest step that it was in.
     pub last_pick: usize,
     pub steps_in_flight: u8,
+    /// Whether the step being planned still holds back a token and a pick for it.
+    pub is_due: bool,
     pub by_token: bool,
     pub started: bool,
     pub paused: bool,
@@ -62,16 +66,18 @@ pub(crate) struct Sequence<T> {
 }
 
 impl<T> Sequence<T> {
-    pub fn new(prompt: Prompt, salt: u128, job: T) -> Self {
+    pub fn new(prompt: Prompt, salt: u128, rank: Rank, job: T) -> Self {
         Self {
             job,
             salt,
+            rank,
             draft: Vec::new(),
             max_positions: prompt.tokens.len() + prompt.max_tokens - 1,
             computed: 0,
             next_pick: if prompt.scored { 0 } else { prompt.tokens.len() - 1 },
             last_pick: 0,
             steps_in_flight: 0,
+            is_due: false,
             by_token: prompt.by_token,
             started: false,
             paused: false,
@@ -86,6 +92,11 @@ impl<T> Sequence<T> {
     /// The positions that can run now, drafts aside. The last may be that of a token still being picked.
     pub fn ready(&self) -> Range<usize> {
         self.computed..self.tokens.len().max(self.computed + 1).min(self.max_positions)
+    }
+
+    /// The tokens that the prefix cache may supply.
+    pub fn skippable(&self) -> &[u32] {
+        &self.tokens[..if self.by_token { 0 } else { self.next_pick }]
     }
 
     /// Whether nothing is left to run but its latest token.
@@ -136,14 +147,14 @@ impl<T> Table<T> {
         Self { slots: Vec::new(), vacant: Vec::new(), arrivals: 0 }
     }
 
-    pub fn insert(&mut self, sequence: Sequence<T>) -> SequenceId {
+    pub fn insert(&mut self, sequence: impl FnOnce(SequenceId) -> Sequence<T>) -> SequenceId {
         let slot = self.vacant.pop().unwrap_or_else(|| {
             self.slots.push(None);
             self.slots.len() - 1
         });
         self.arrivals += 1;
         let id = SequenceId { arrival: self.arrivals, slot };
-        self.slots[slot] = Some((id, sequence));
+        self.slots[slot] = Some((id, sequence(id)));
         id
     }
 

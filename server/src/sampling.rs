@@ -26,6 +26,7 @@ pub(crate) struct Settings {
     /// It has no prompt, and no grammar yet.
     pub request: Request,
     pub cache_salt: Option<String>,
+    pub priority: i64,
 }
 
 impl Settings {
@@ -60,6 +61,8 @@ pub(crate) fn parse(request: &Field, vocabulary: usize, own: Request) -> Result<
     // An empty salt is most likely an unset variable, and must not pass for a private cache.
     let salt = |value: &Value| value.as_str().filter(|salt| (1..=MAX_SALT_BYTES).contains(&salt.len())).map(From::from);
     let cache_salt = request.get("cache_salt").read(format_args!("a string of 1 to {MAX_SALT_BYTES} bytes"), salt)?;
+    let priority =
+        request.get("priority").read("a 64-bit integer", |value| as_integer(value)?.try_into().ok())?.unwrap_or(0);
     let request = Request {
         sampling,
         min_tokens: request.get("min_tokens").count(0..=usize::MAX)?.unwrap_or(0),
@@ -69,7 +72,7 @@ pub(crate) fn parse(request: &Field, vocabulary: usize, own: Request) -> Result<
         skip_special_tokens: request.get("skip_special_tokens").boolean()?.unwrap_or(true),
         ..own
     };
-    Ok(Settings { request, cache_salt })
+    Ok(Settings { request, cache_salt, priority })
 }
 
 /// The number of replies to each prompt.

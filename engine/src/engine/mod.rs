@@ -112,6 +112,7 @@ impl Engine {
         let (mut lengths, mut jobs, mut generations) = (lengths.into_iter(), Vec::new(), Vec::new());
         for submission in submissions {
             let rules = Arc::new(Rules::new(&submission, info, self.0.speculate));
+            let first = jobs.len();
             for (prompt, max_tokens) in submission.prompts.into_iter().zip(&mut lengths) {
                 for (reply, (tokens, ticket)) in repeat_n(prompt, submission.replies).zip(&mut tickets).enumerate() {
                     let (sender, messages) = tokio::sync::mpsc::unbounded_channel();
@@ -125,7 +126,9 @@ impl Engine {
                         text: Default::default(),
                         ended: false,
                     });
-                    jobs.push(Job::new(&rules, tokens, max_tokens, reply, Caller { ticket, messages: sender }));
+                    let (prompt, job) =
+                        Job::new(&rules, tokens, max_tokens, reply, Caller { ticket, messages: sender });
+                    jobs.push((rules.terms(jobs.len() - first), prompt, job));
                 }
             }
         }

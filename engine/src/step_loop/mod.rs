@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use warpline_kernels::{KernelTime, PAGE_TOKENS, Pool, Sequence, StateRun, Token, Work};
 use warpline_models::Tokenizer;
-use warpline_scheduler::{Limits, Prompt, Scheduler, SequenceId, StepPlan};
+use warpline_scheduler::{Limits, Prompt, Scheduler, SequenceId, StepPlan, Terms};
 
 use self::masks::Aside;
 use crate::executor::Executor;
@@ -31,7 +31,7 @@ const IDLE_CHECK: Duration = Duration::from_millis(100);
 
 /// What callers ask of the loop.
 pub(crate) enum Command {
-    Submit(Vec<(Prompt, Job)>),
+    Submit(Vec<(Terms, Prompt, Job)>),
     /// By the key of the job's caller.
     Cancel(u64),
     /// A sequence that was set aside has its next mask.
@@ -109,7 +109,9 @@ impl StepLoop {
             while let Some(command) = self.next_command(has_work)? {
                 has_work = true;
                 match command {
-                    Command::Submit(jobs) => jobs.into_iter().for_each(|(prompt, job)| self.add(prompt, job)),
+                    Command::Submit(jobs) => {
+                        jobs.into_iter().for_each(|(terms, prompt, job)| self.add(terms, prompt, job))
+                    }
                     Command::Cancel(key) => self.cancel(key),
                     Command::Resume(id, constraint) => self.resume(id, constraint),
                     Command::Profile(work, reply) => self.between_steps(&reply, |this| this.profile(&work))?,
@@ -258,9 +260,9 @@ impl StepLoop {
         self.shared.status.publish(self.stats, pages, started);
     }
 
-    fn add(&mut self, prompt: Prompt, mut job: Job) {
+    fn add(&mut self, terms: Terms, prompt: Prompt, mut job: Job) {
         if prompt.has_work() {
-            self.sequence_of_key.insert(job.caller.ticket.key, self.scheduler.add_salted(prompt, job.rules.salt, job));
+            self.sequence_of_key.insert(job.caller.ticket.key, self.scheduler.add_on(terms, prompt, job));
         } else {
             job.start(0);
             self.end(vec![job]);

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use warpline_scheduler::{Limits, Prompt, Window};
 
-use crate::simulation::Simulation;
+use crate::simulation::{Simulation, terms};
 
 const ROOMY: Limits = Limits { pages: 64, sequences: 8, step_tokens: 64, step_picks: 16, prefix_cache: true };
 
@@ -56,7 +56,7 @@ fn a_page_is_shared_only_under_the_same_salt() {
     let mut simulation = Simulation::new(ROOMY);
     for expected in [0, 32] {
         // Small salts must not be taken for the names of prefixes.
-        let indices = [0, 1, 2, u128::MAX].map(|salt| simulation.add_salted(prompt(0..40, 1), salt));
+        let indices = [0, 1, 2, u128::MAX].map(|salt| simulation.add_on(terms(0, 0, salt), prompt(0..40, 1)));
         simulation.finish();
         assert_eq!(indices.map(|index| simulation.requests[index].cached_tokens), [Some(expected); 4]);
     }

@@ -1,5 +1,6 @@
 //! The scheduler against a fake device.
 
 mod behavior;
+mod fairness;
 mod random;
 mod simulation;

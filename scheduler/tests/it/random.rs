@@ -1,10 +1,10 @@
-//! Seeded random arrivals, stops, cancellations, pauses and drafts on tight limits. The simulation holds the checks.
+//! Seeded random arrivals, priorities, stops, cancellations, pauses and drafts on tight limits. The simulation holds the checks.
 
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use warpline_scheduler::{Limits, PAGE_TOKENS, Prompt, Window};
 
-use crate::simulation::Simulation;
+use crate::simulation::{Simulation, terms};
 
 fn arrive(simulation: &mut Simulation, capacity: usize, rng: &mut StdRng) {
     // Most prompts start like an earlier prompt or its reply, and many end at or next to the end of a page.
@@ -20,7 +20,7 @@ fn arrive(simulation: &mut Simulation, capacity: usize, rng: &mut StdRng) {
     let max_tokens = rng.random_range(0..50).min(capacity - length);
     let prompt = Prompt { tokens, max_tokens, scored: rng.random_bool(0.2), by_token: rng.random_bool(0.1) };
     if prompt.has_work() {
-        let index = simulation.add(prompt);
+        let index = simulation.add_on(terms(rng.random_range(-2..3) / 2, rng.random_range(0..3), 0), prompt);
         if max_tokens > 0 && rng.random() {
             simulation.requests[index].stop_at = Some(length + rng.random_range(1..=max_tokens));
         }

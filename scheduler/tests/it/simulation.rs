@@ -2,7 +2,9 @@
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
-use warpline_scheduler::{Limits, PAGE_TOKENS, PageId, Prompt, Scheduler, SequenceId, StepPlan, Verdict, Window};
+use warpline_scheduler::{
+    Limits, PAGE_TOKENS, PageId, Prompt, Scheduler, SequenceId, StepPlan, Terms, Verdict, Window,
+};
 
 /// Stands for the keys and values of a position: a digest of all tokens up to it.
 fn digest(before: u64, token: u32) -> u64 {
@@ -13,7 +15,16 @@ fn next_token(digest: u64) -> u32 {
     (digest % 5) as u32
 }
 
+pub fn terms(priority: i64, siblings_before: usize, salt: u128) -> Terms {
+    let mut terms = Terms::default();
+    (terms.priority, terms.siblings_before, terms.salt) = (priority, siblings_before, salt);
+    terms
+}
+
 pub struct Request {
+    priority: i64,
+    /// More than its length if it was preempted and lost something.
+    pub tokens_run: usize,
     pub id: SequenceId,
     pub prompt: Prompt,
     /// The prompt and the longest reply, as the model gives them without a scheduler.
@@ -25,6 +36,8 @@ pub struct Request {
     pub next_position: usize,
     pub cached_tokens: Option<usize>,
     pub paused: bool,
+    /// It may then have got in without running.
+    was_paused: bool,
     pub ended: bool,
 }
 
@@ -71,10 +84,10 @@ impl Simulation {
 
     /// Returns the request's index.
     pub fn add(&mut self, prompt: Prompt) -> usize {
-        self.add_salted(prompt, 0)
+        self.add_on(Terms::default(), prompt)
     }
 
-    pub fn add_salted(&mut self, prompt: Prompt, salt: u128) -> usize {
+    pub fn add_on(&mut self, terms: Terms, prompt: Prompt) -> usize {
         let (mut truth, mut digests) = (prompt.tokens.clone(), Vec::new());
         for position in 0..prompt.tokens.len() + prompt.max_tokens {
             let before = digests.last().copied().unwrap_or(0);
@@ -84,8 +97,10 @@ impl Simulation {
             digests.push(digest(before, truth[position]));
         }
         let next_position = if prompt.scored { 1 } else { prompt.tokens.len() };
-        let id = self.scheduler.add_salted(prompt.clone(), salt, self.requests.len());
+        let id = self.scheduler.add_on(terms, prompt.clone(), self.requests.len());
         let request = Request {
+            priority: terms.priority,
+            tokens_run: 0,
             id,
             prompt,
             truth,
@@ -94,6 +109,7 @@ impl Simulation {
             next_position,
             cached_tokens: None,
             paused: false,
+            was_paused: false,
             ended: false,
         };
         self.requests.push(request);
@@ -110,6 +126,7 @@ impl Simulation {
         let request = &mut self.requests[index];
         if !request.ended {
             request.paused = paused;
+            request.was_paused |= paused;
             self.scheduler.set_paused(request.id, paused);
         }
     }
@@ -172,11 +189,23 @@ impl Simulation {
             let request = &mut self.requests[*self.scheduler.job_mut(id).unwrap()];
             assert_eq!(request.cached_tokens.replace(cached_tokens), None, "a request starts once");
         }
+        let unstarted = self
+            .requests
+            .iter()
+            .filter(|request| request.cached_tokens.is_none() && !request.ended && !request.was_paused);
+        let best_waiting = unstarted.map(|request| request.priority).min().unwrap_or(i64::MAX);
+        for &(id, _) in &plan.started {
+            let priority = self.requests[*self.scheduler.job_mut(id).unwrap()].priority;
+            assert!(priority <= best_waiting, "nobody starts while a better priority waits");
+        }
+        let ids: HashSet<_> = plan.entries.iter().map(|entry| entry.id).collect();
+        assert_eq!(ids.len(), plan.entries.len(), "a sequence has one entry");
 
         let mut step = Step { picks: Vec::new(), pages: Vec::new() };
         let (mut lone_writes, mut slots_read, mut slots_written) = (Vec::new(), HashSet::new(), HashSet::new());
         for entry in &plan.entries {
             let (inputs, &index) = self.scheduler.inputs(entry);
+            self.requests[index].tokens_run += entry.positions.len();
             let request = &self.requests[index];
             let picked = entry.picked.map(|pick| next_token(self.in_flight.back().unwrap().picks[pick]));
             let run: Vec<u32> = inputs.known.iter().chain(&picked).chain(inputs.drafts).copied().collect();

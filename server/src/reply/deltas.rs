@@ -122,14 +122,16 @@ struct Choice {
 
 impl Deltas {
     pub fn submit(app: Arc<App>, model: Arc<Model>, replies: Replies, arrived: Instant) -> Result<Self> {
-        let Replies { settings: Settings { request, cache_salt }, prompts, n, guidance, share, mut kept } = replies;
+        let Replies { settings: Settings { request, cache_salt, priority }, prompts, n, guidance, share, mut kept } =
+            replies;
         let Guidance { expect, reasoning, starts_text, .. } = guidance;
         let stops: Arc<[String]> = request.stop.clone().into();
         let prompt_tokens = prompts.iter().map(Vec::len).sum();
         let (skips_special, has_grammar) = (request.skip_special_tokens, request.grammar.is_some());
         let scored_tokens = request.prompt_logprobs.and(prompts.iter().map(Vec::len).max()).unwrap_or(0);
         let max_unread_bytes = MAX_UNREAD_BYTES + scored_tokens * PROMPT_SCORE_BYTES;
-        let mut submission = Submission::new(request).prompts(prompts).replies(n).max_unread_bytes(max_unread_bytes);
+        let mut submission =
+            Submission::new(request).priority(priority).prompts(prompts).replies(n).max_unread_bytes(max_unread_bytes);
         if let Some(salt) = cache_salt {
             submission = submission.cache_salt(salt.as_bytes());
         }

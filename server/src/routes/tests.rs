@@ -43,7 +43,7 @@ impl Route {
             "temperature": 0.5, "top_p": 0.9, "top_k": 5, "min_p": 0.1, "seed": -3, "n": 1, "stop": ["a"],
             "stop_token_ids": [99], "min_tokens": 1, "ignore_eos": true, "logit_bias": {"7": -100}, "stream": true,
             "presence_penalty": 1, "frequency_penalty": -1, "repetition_penalty": 1.1, "user": "a", "store": true,
-            "cache_salt": "a",
+            "cache_salt": "a", "priority": -1,
         });
         let own = match self {
             Self::Chat => json!({
