@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Activation, Addend, Attend, AttentionForm, Batch, CacheGroup, Delta, Error, Experts, LayerInput, Mask, MatrixForm,
-    Mixed, PAGE_TOKENS, Part, Picked, Result, Stacking, Update, Work,
+    Activation, Addend, AnyPart, Attend, AttentionForm, Batch, CacheGroup, Delta, Error, Experts, LayerInput, Mask,
+    MatrixForm, Mixed, PAGE_TOKENS, Part, Picked, Result, Stacking, Update, Work,
 };
 
 /// A device that runs a decoder.
@@ -142,10 +142,14 @@ pub trait Backend: Sized {
     fn read_ceiling_gb_s(&mut self) -> Result<f64>;
 
     /// [`load_matrix`](Self::load_matrix) in any form.
-    fn load_matrix_as(&mut self, parts: &[Part], form: MatrixForm) -> Result<Self::Matrix> {
+    fn load_matrix_as(&mut self, parts: &[AnyPart], form: MatrixForm) -> Result<Self::Matrix> {
+        let plain = parts.iter().map(|part| match part {
+            AnyPart::Weights(part) => Ok(part.copy()),
+            AnyPart::Blocks(..) => lacks("weights in blocks"),
+        });
         match form {
             MatrixForm { gate: None | Some(Activation::Silu), fp8_blocks: false, fp4: false, experts: 0 } => {
-                self.load_matrix(parts, form.stacking())
+                self.load_matrix(&plain.collect::<Result<Vec<_>>>()?, form.stacking())
             }
             _ => lacks("this form of matrix"),
         }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Attention, Backend, Batch, Heads, PAGE_TOKENS, Part, Stacking};
+use crate::{AnyPart, Attention, Backend, Batch, Heads, PAGE_TOKENS, Stacking};
 
 /// What a gated matrix applies to its gate.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -40,8 +40,8 @@ impl MatrixForm {
     }
 
     /// Asserts that the parts fit together, and returns their number of columns.
-    pub(crate) fn check(self, parts: &[Part]) -> usize {
-        let size = |part: &Part| (part.weights.rows(), part.weights.columns());
+    pub(crate) fn check(self, parts: &[AnyPart]) -> usize {
+        let size = |part: &AnyPart| (part.rows(), part.columns());
         let each = if self.experts == 0 { parts.len() } else { 1 + usize::from(self.gate.is_some()) };
         let are_alike = parts.len() == self.experts * each && parts.iter().all(|part| size(part) == size(&parts[0]));
         assert!(self.experts == 0 || are_alike, "experts are of one shape");

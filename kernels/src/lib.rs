@@ -6,6 +6,7 @@
 
 mod backend;
 mod batch;
+mod blocks;
 pub mod cuda;
 mod error;
 mod forms;
@@ -24,6 +25,7 @@ pub use backend::{
     Attention, Backend, Device, Exchange, Heads, Input, KernelTime, KvDtype, KvShape, Limits, Memory, Options, Output,
 };
 pub use batch::{Batch, MAX_TOP_LOGPROBS, Mask, PAGE_TOKENS, Pick, Picked, Sampling, Sequence, Token};
+pub use blocks::{BlockType, Blocks};
 pub use error::{Error, Result};
 pub use forms::{
     Activation, Addend, Attend, AttentionForm, CacheGroup, DELTA_TAPS, Delta, Experts, LayerInput, MatrixForm, Mixed,
@@ -31,4 +33,4 @@ pub use forms::{
 };
 pub use host::{Cpu, Host, Reference};
 pub use pool::Pool;
-pub use weights::{Code, Dense, Dtype, Part, Quant, Quantized, Stacking, Values, Weights};
+pub use weights::{AnyPart, Code, Dense, Dtype, Part, Quant, Quantized, Stacking, Values, Weights};

@@ -5,11 +5,57 @@ use std::ops::Range;
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
+use crate::Blocks;
+
 /// The rows that one tensor contributes to a matrix. Rows are outputs, columns are inputs.
 pub struct Part<'a> {
     pub weights: Weights<'a>,
     /// One value per row.
     pub bias: Option<Vec<f32>>,
+}
+
+/// A [`Part`] in any format.
+#[non_exhaustive]
+pub enum AnyPart<'a> {
+    Weights(Part<'a>),
+    /// With a bias for each row.
+    Blocks(Blocks<'a>, Option<Vec<f32>>),
+}
+
+impl AnyPart<'_> {
+    pub(crate) fn rows(&self) -> usize {
+        match self {
+            Self::Weights(part) => part.weights.rows(),
+            Self::Blocks(blocks, _) => blocks.rows,
+        }
+    }
+
+    pub(crate) fn columns(&self) -> usize {
+        match self {
+            Self::Weights(part) => part.weights.columns(),
+            Self::Blocks(blocks, _) => blocks.columns(),
+        }
+    }
+
+    pub(crate) fn bias(&self) -> Option<&[f32]> {
+        let (Self::Weights(Part { bias, .. }) | Self::Blocks(_, bias)) = self;
+        bias.as_deref()
+    }
+}
+
+impl<'a> Part<'a> {
+    /// Only the ways between `load_matrix` and `load_matrix_as` pay for a copy.
+    pub(crate) fn copy(&self) -> Self {
+        let weights = match &self.weights {
+            Weights::Dense(dense) => Weights::Dense(dense.clone()),
+            Weights::Quantized(codes) => Weights::Quantized(codes.clone()),
+        };
+        Self { weights, bias: self.bias.clone() }
+    }
+
+    pub(crate) fn to_any(&self) -> AnyPart<'a> {
+        AnyPart::Weights(self.copy())
+    }
 }
 
 /// How the parts of a matrix combine. They have equal numbers of columns, but need not share a format.
@@ -23,13 +69,13 @@ pub enum Stacking {
 
 impl Stacking {
     /// Asserts that the parts fit together, and returns their number of columns.
-    pub(crate) fn check(self, parts: &[Part]) -> usize {
-        let (rows, columns) = (parts[0].weights.rows(), parts[0].weights.columns());
-        for Part { weights, bias } in parts {
-            assert_eq!(weights.columns(), columns, "the parts of a matrix are equally wide");
-            assert!(bias.as_ref().is_none_or(|bias| bias.len() == weights.rows()), "a bias has a value per row");
+    pub(crate) fn check(self, parts: &[AnyPart]) -> usize {
+        let (rows, columns) = (parts[0].rows(), parts[0].columns());
+        for part in parts {
+            assert_eq!(part.columns(), columns, "the parts of a matrix are equally wide");
+            assert!(part.bias().is_none_or(|bias| bias.len() == part.rows()), "a bias has a value per row");
         }
-        assert!(self == Self::Rows || (parts.len() == 2 && parts[1].weights.rows() == rows), "gate and up are a pair");
+        assert!(self == Self::Rows || (parts.len() == 2 && parts[1].rows() == rows), "gate and up are a pair");
         columns
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use warpline_kernels::{Activation, Backend, MatrixForm, Part, Quant, Stacking};
+use warpline_kernels::{Activation, AnyPart, Backend, MatrixForm, Part, Quant, Stacking};
 
 use crate::config::Settings;
 use crate::shard::Rectangle;
@@ -96,7 +96,7 @@ impl<'a, B: Backend> Loader<'a, B> {
         let parts: Vec<_> = parts.iter().map(|part| (part, OnceLock::new())).collect();
         let read = |parts| read_parts(source, parts, format, quantize, form.fp4);
         // A stack's parts are many and small, so each thread takes whole ones.
-        let read: Vec<Result<Vec<Part>>> = match experts {
+        let read: Vec<Result<Vec<AnyPart>>> = match experts {
             0 => vec![read(&parts)],
             _ => std::thread::scope(|scope| {
                 let shares = parts.chunks(parts.len().div_ceil(source::cores()));
@@ -104,7 +104,7 @@ impl<'a, B: Backend> Loader<'a, B> {
                 threads.into_iter().map(|thread| thread.join().expect("reading weights does not panic")).collect()
             }),
         };
-        let read: Vec<Part> = read.into_iter().collect::<Result<Vec<_>>>()?.into_iter().flatten().collect();
+        let read: Vec<AnyPart> = read.into_iter().collect::<Result<Vec<_>>>()?.into_iter().flatten().collect();
         let matrix = self.b.load_matrix_as(&read, form)?;
         parts[0].0.stacked.iter().for_each(|stack| source.release(&stack.name));
         for (part, _) in &parts {
@@ -123,11 +123,11 @@ fn read_parts<'a>(
     format: Option<&Format>,
     quantize: Quantize,
     fp4: bool,
-) -> Result<Vec<Part<'a>>> {
+) -> Result<Vec<AnyPart<'a>>> {
     let read = |(part, spare): &'a (&Rectangle, _)| {
         let quant = if fp4 { Some(Quant::Int4 { group: FP4_GROUP }) } else { quantize.for_width(part.shape[1]) };
         let weights = source.weights(part, format, quant.filter(|_| !part.exact), spare)?;
-        Ok(Part { weights, bias: part.bias.then(|| source.bias(part)).transpose()? })
+        Ok(AnyPart::Weights(Part { weights, bias: part.bias.then(|| source.bias(part)).transpose()? }))
     };
     parts.iter().map(read).collect()
 }

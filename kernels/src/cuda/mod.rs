@@ -56,9 +56,9 @@ use tiles::{GEMV_MOST_TOKENS, Target};
 use upload::Staging;
 
 use crate::{
-    Addend, Attend, Attention, AttentionForm, Backend, Batch, CacheGroup, Delta, Device, Experts, Heads, Input,
-    KernelTime, KvShape, LayerInput, Limits, Mask, MatrixForm, Memory, Mixed, Options, Output, Part, Picked, Result,
-    Stacking, Update, Work,
+    Addend, AnyPart, Attend, Attention, AttentionForm, Backend, Batch, CacheGroup, Delta, Device, Experts, Heads,
+    Input, KernelTime, KvShape, LayerInput, Limits, Mask, MatrixForm, Memory, Mixed, Options, Output, Part, Picked,
+    Result, Stacking, Update, Work,
 };
 
 /// One GPU. It stays on the thread that opened it.
@@ -156,10 +156,10 @@ impl Backend for Cuda {
     }
 
     fn load_matrix(&mut self, parts: &[Part], stacking: Stacking) -> Result<Matrix> {
-        self.build_matrix(parts, MatrixForm::of(stacking))
+        self.build_matrix(&parts.iter().map(Part::to_any).collect::<Vec<_>>(), MatrixForm::of(stacking))
     }
 
-    fn load_matrix_as(&mut self, parts: &[Part], form: MatrixForm) -> Result<Matrix> {
+    fn load_matrix_as(&mut self, parts: &[AnyPart], form: MatrixForm) -> Result<Matrix> {
         self.build_matrix(parts, form)
     }
 

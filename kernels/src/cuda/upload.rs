@@ -13,7 +13,7 @@ use crate::numerics::round_to_bf16;
 use crate::parallel::cores;
 use crate::profile::Cost;
 use crate::quantize::{GROUP_SIZES, Grouping, NO_COLUMN, SCALE_BLOCK, Settled};
-use crate::{Code, Dense, Dtype, Error, MatrixForm, Part, Quant, Quantized, Result, Values, Weights};
+use crate::{AnyPart, Code, Dense, Dtype, Error, MatrixForm, Part, Quant, Quantized, Result, Values, Weights};
 
 /// Weights pass through two pinned slabs of this size: one is filled while the other is copied.
 const SLAB_BYTES: usize = 32 << 20;
@@ -152,10 +152,17 @@ impl Staging {
 }
 
 impl Cuda {
-    pub(super) fn build_matrix(&mut self, parts: &[Part], form: MatrixForm) -> Result<Matrix> {
+    pub(super) fn build_matrix(&mut self, parts: &[AnyPart], form: MatrixForm) -> Result<Matrix> {
         let _range = nvtx::range!("load");
         let (stacking, inputs, experts) = (form.stacking(), form.check(parts), form.experts);
-        let mut parts: Vec<Incoming> = parts.iter().map(|part| Incoming::new(part, form)).collect();
+        let parts = parts.iter().map(|part| match part {
+            AnyPart::Weights(part) => Ok(Incoming::new(part, form)),
+            AnyPart::Blocks(blocks, _) => Err(Error::Unsupported(format!(
+                "the GPU kernels do not take {:?} weights\n  --device cpu does",
+                blocks.kind
+            ))),
+        });
+        let mut parts = parts.collect::<Result<Vec<Incoming>>>()?;
         let outputs =
             if form.gate.is_some() || experts > 0 { parts[0].rows } else { parts.iter().map(|part| part.rows).sum() };
         let stack = parts.iter().all(|part| part.stacks_with(&parts[0]));

@@ -27,9 +27,9 @@ use step::Step;
 
 use crate::profile::{Cost, Profile};
 use crate::{
-    Activation, Addend, Attend, Attention, AttentionForm, Backend, Batch, CacheGroup, Delta, Device, Exchange, Experts,
-    Input, KernelTime, KvShape, LayerInput, Limits, Mask, MatrixForm, Memory, Mixed, Output, Part, Picked, Result,
-    Stacking, Token, Update, Weights, Work,
+    Activation, Addend, AnyPart, Attend, Attention, AttentionForm, Backend, Batch, CacheGroup, Delta, Dense, Device,
+    Dtype, Exchange, Experts, Input, KernelTime, KvShape, LayerInput, Limits, Mask, MatrixForm, Memory, Mixed, Output,
+    Part, Picked, Result, Stacking, Token, Update, Values, Weights, Work,
 };
 
 /// The CPU backend. A token's result does not depend on its batch, nor on the number of threads.
@@ -163,18 +163,24 @@ impl<A: Arithmetic> Backend for Host<A> {
     }
 
     fn load_matrix(&mut self, parts: &[Part], stacking: Stacking) -> Result<Self::Matrix> {
-        self.load_matrix_as(parts, MatrixForm::of(stacking))
+        self.load_matrix_as(&parts.iter().map(Part::to_any).collect::<Vec<_>>(), MatrixForm::of(stacking))
     }
 
-    fn load_matrix_as(&mut self, parts: &[Part], form: MatrixForm) -> Result<Self::Matrix> {
+    fn load_matrix_as(&mut self, parts: &[AnyPart], form: MatrixForm) -> Result<Self::Matrix> {
         let columns = form.check(parts);
-        let load = |part: &Part| LoadedPart {
-            weights: A::load(
-                part.weights.in_form(form).map(Weights::Quantized).as_ref().unwrap_or(&part.weights),
-                form.fp4,
-            ),
-            rows: part.weights.rows(),
-            bias: part.bias.clone(),
+        let load = |part: &AnyPart| {
+            let weights = match part {
+                AnyPart::Weights(Part { weights, .. }) => {
+                    A::load(weights.in_form(form).map(Weights::Quantized).as_ref().unwrap_or(weights), form.fp4)
+                }
+                AnyPart::Blocks(blocks, _) => {
+                    let widened = blocks.widen();
+                    let values = Values::Stored { dtype: Dtype::F32, bytes: bytemuck::cast_slice(&widened) };
+                    let dense = Dense { values, rows: blocks.rows, width: columns, columns: 0..columns, quant: None };
+                    A::load(&Weights::Dense(dense), false)
+                }
+            };
+            LoadedPart { weights, rows: part.rows(), bias: part.bias().map(<[f32]>::to_vec) }
         };
         Ok(Matrix { parts: parts.iter().map(load).collect(), gate: form.gate, columns })
     }

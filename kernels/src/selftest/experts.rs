@@ -6,8 +6,8 @@ use super::{Block, noise, norm_weights};
 use crate::inspect::Inspect;
 use crate::numerics::hash;
 use crate::{
-    Activation, Batch, Dense, Experts, Heads, Limits, MatrixForm, Mixed, Part, Quant, Result, Routing, Sequence, Token,
-    Update, Values, Weights,
+    Activation, AnyPart, Batch, Dense, Experts, Heads, Limits, MatrixForm, Mixed, Part, Quant, Result, Routing,
+    Sequence, Token, Update, Values, Weights,
 };
 
 /// Tokens are drawn from this many different rows, so that the reference stays quick at any batch.
@@ -84,7 +84,7 @@ impl Case {
         };
         let seeds = if gate.is_some() { 0..2 * experts } else { 1000..1000 + experts };
         backend.load_matrix_as(
-            &seeds.map(|seed| part(seed as u64)).collect::<Vec<_>>(),
+            &seeds.map(|seed| AnyPart::Weights(part(seed as u64))).collect::<Vec<_>>(),
             MatrixForm { gate, experts, ..self.form },
         )
     }

@@ -8,8 +8,8 @@ use super::{Block, noise, norm_weights};
 use crate::inspect::Inspect;
 use crate::numerics::{FP8_MAX, hash, narrow_to_fp8, random_weight, widen_fp8};
 use crate::{
-    Activation, Addend, Code, Dense, Dtype, Input, LayerInput, MatrixForm, Output, Part, Quant, Quantized, Result,
-    Stacking, Update, Values, Weights,
+    Activation, Addend, AnyPart, Code, Dense, Dtype, Input, LayerInput, MatrixForm, Output, Part, Quant, Quantized,
+    Result, Stacking, Update, Values, Weights,
 };
 
 /// Tokens are drawn from this many different rows, so that the reference stays quick at any batch.
@@ -221,7 +221,7 @@ impl Case {
                 bias: (self.role != Role::Logits && self.tokens != REAL_TOKENS).then(|| noise(seed, rows, 0.5)),
             }
         };
-        let parts: Vec<_> = heights.iter().enumerate().map(part).collect();
+        let parts: Vec<_> = heights.iter().enumerate().map(part).map(AnyPart::Weights).collect();
         let gate = if self.role == Role::GeGlu { Some(Activation::GeluTanh) } else { MatrixForm::of(stacking).gate };
         backend.load_matrix_as(&parts, MatrixForm::new(gate, matches!(self.kind, Kind::Blocks)))
     }
