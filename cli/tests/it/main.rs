@@ -5,6 +5,7 @@ mod chat;
 mod commands;
 mod gpu_libraries;
 mod http;
+mod hub;
 mod run;
 mod score;
 mod selftest;

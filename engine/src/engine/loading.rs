@@ -5,9 +5,9 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::JoinHandle;
 
 use warpline_kernels::PAGE_TOKENS;
-use warpline_models::{Model, Progress, Quantize, Tokenizer};
+use warpline_models::{Model, Progress, Quantize, Scheme, Tokenizer};
 
-use crate::ranks::Started;
+use crate::ranks::{self, Started};
 use crate::step_loop::{Command, Shared, StepLoop};
 use crate::{Config, Error, Info, Result, Speculate};
 
@@ -23,10 +23,13 @@ pub(super) fn spawn(
     start: impl Start,
     commands: (Sender<Command>, Receiver<Command>),
 ) -> Result<(JoinHandle<()>, Shared)> {
-    let model = Model::open(&config.model, progress)?;
+    let check = |model: &Model| {
+        ranks::check(&for_model(config, model), model).map_err(|error| format!("{error}\n  no weights were downloaded"))
+    };
+    let model = Model::open_checked(&config.model, progress, &check)?;
     let tokenizer = Arc::new(model.tokenizer(config.chat_template.as_deref())?);
     let (reports, news) = channel();
-    let own_config = config.clone();
+    let own_config = for_model(config, &model);
     let thread = std::thread::Builder::new().name("warpline-engine".into()).spawn(move || {
         let relay = Relay(reports);
         match start(&own_config, &model, &relay) {
@@ -36,6 +39,12 @@ pub(super) fn spawn(
     });
     let thread = thread.map_err(|error| Error::Failed(format!("cannot start the engine's thread: {error}")))?;
     Ok((thread, Relay::forward(news, progress)?))
+}
+
+/// Asking for FP8 of a checkpoint that was published in it asks for nothing.
+fn for_model(config: &Config, model: &Model) -> Config {
+    let is_done = (config.quant, config.group_size, model.quant_method()) == (Some(Scheme::Fp8), None, Some("fp8"));
+    Config { quant: config.quant.filter(|_| !is_done), ..config.clone() }
 }
 
 /// The engine's thread, from the moment that the devices are ready.

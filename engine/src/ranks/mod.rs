@@ -20,7 +20,7 @@ mod watchdog;
 mod wire;
 mod worker;
 
-use warpline_kernels::{Device, Limits};
+use warpline_kernels::{Backend, Device, Limits};
 use warpline_models::{Model, Progress, Shard};
 
 use crate::caches::Caches;
@@ -47,6 +47,16 @@ pub(crate) struct Started {
     /// The layers that have routed experts, and the bytes of one expert over all ranks.
     pub experts: (usize, usize),
     pub caches: Caches,
+}
+
+/// Refuses what [`start`] would refuse before it reads a weight. It opens rank 0's device for a moment.
+pub(crate) fn check(config: &Config, model: &Model) -> Result<()> {
+    let layout = Layout::new(config)?;
+    let (memory, is_gpu) = match choose(config, &layout)?.0 {
+        Opened::Cpu(cpu) => (cpu.memory()?, false),
+        Opened::Cuda(cuda) => (cuda.memory()?, true),
+    };
+    plan::Plan::new(config, Shard { rank: 0, ranks: layout.ranks }, layout.seat(0, is_gpu), memory, model).map(drop)
 }
 
 /// Opens the devices and loads the model. Local workers die with the calling thread.

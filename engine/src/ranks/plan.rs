@@ -9,6 +9,7 @@ use crate::{Config, Error, Result, Speculate};
 
 /// Random weights were trained to no length, so they may be timed at any.
 const LONGEST_RANDOM_CONTEXT: usize = 1 << 20;
+const MOST_ADVISED_RANKS: usize = 64;
 
 /// A shard whose weights fit its device, and the limits of its steps.
 #[derive(Clone, Copy)]
@@ -51,13 +52,19 @@ impl Plan {
         }
         let mut fixes = String::new();
         for (name, scheme) in [("int8", Scheme::Int8), ("int4", Scheme::Int4)] {
-            let smaller = model.weight_bytes(self.shard, Quantize { scheme: Some(scheme), group_size: None });
-            if smaller <= room_bytes {
+            let quantize = Quantize { scheme: Some(scheme), group_size: None };
+            let smaller = model.weight_bytes(self.shard, quantize);
+            if smaller <= room_bytes && model.check(quantize).is_ok() {
                 fixes += &format!("--quant {name} ({}), ", size(smaller));
             }
         }
         if self.seat.card.is_some() {
-            fixes += "more GPUs (--tp), a higher --gpu-memory-utilization, ";
+            let each = |ranks| (ranks, model.weight_bytes(Shard { rank: 0, ranks }, self.quantize));
+            let mut splits = (self.shard.ranks + 1..=MOST_ADVISED_RANKS).map(each);
+            if let Some((ranks, bytes)) = splits.find(|(_, bytes)| (1..=room_bytes).contains(bytes)) {
+                fixes += &format!("--tp {ranks} ({} on each GPU), ", size(bytes));
+            }
+            fixes += "a higher --gpu-memory-utilization, ";
         }
         Err(Error::Config(format!(
             "the model does not fit {}\n  {} weights need {}; {} is available\n  try {fixes}{}a smaller model",
@@ -104,6 +111,7 @@ mod tests {
         let message = refusal(None, 1, 1).unwrap();
         assert!(message.contains("on GPU 0\n  its weights need 131.4 GiB; 72.0 GiB is available"), "{message}");
         assert!(message.contains("--quant int4 (37."), "{message}");
+        assert!(message.contains("--tp 2 (65.7 GiB on each GPU)"), "{message}");
         assert_eq!(refusal(Some(Scheme::Int4), 1, 1), None);
         assert_eq!(refusal(None, 2, 1), None);
         assert!(refusal(None, 2, 2).unwrap().contains("each rank's weights need 65.7 GiB; 36.0 GiB"));

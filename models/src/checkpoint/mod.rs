@@ -14,6 +14,8 @@ use crate::loader::{EMBEDDING, HEAD, loaded_bytes};
 use crate::source::{Format, Source};
 use crate::{Error, Progress, Quantize, Result, Shard, Tokenizer, blocks, layout, shard};
 
+type Check<'a> = &'a (dyn Fn(&Model) -> std::result::Result<(), String> + Sync);
+
 /// A model whose config was checked and whose weight files are mapped, but not yet read.
 pub struct Model {
     pub(crate) settings: Settings,
@@ -23,6 +25,11 @@ pub struct Model {
 impl Model {
     /// Opens a folder, a hub id (`org/name[@revision]`, downloaded unless it is cached) or `random:SHAPE`.
     pub fn open(model: &str, progress: &dyn Progress) -> Result<Self> {
+        Self::open_checked(model, progress, &|_| Ok(()))
+    }
+
+    /// The same, but before any weights are downloaded `check` may refuse the model, of which it sees only the config.
+    pub fn open_checked(model: &str, progress: &dyn Progress, check: Check) -> Result<Self> {
         if let Some(shape) = model.strip_prefix("random:") {
             return Self::with_random_weights(&shapes::config(shape)?);
         }
@@ -32,7 +39,7 @@ impl Model {
         } else if path.exists() {
             return Err(Error::in_file(path, "this is a file; give the folder with config.json and the safetensors"));
         } else {
-            hub::Hub::from_environment().fetch(model, progress)?
+            hub::Hub::from_environment().fetch(model, progress, check)?
         };
         Ok(Self { settings: Settings::read(&folder)?, source: Source::open(folder)? })
     }

@@ -21,8 +21,13 @@ use crate::Result;
 use crate::shard::Rectangle;
 
 pub(crate) enum Source {
-    Safetensors { folder: PathBuf, tensors: Tensors },
+    Safetensors {
+        folder: PathBuf,
+        tensors: Tensors,
+    },
     Random,
+    /// Not downloaded yet, and never loaded.
+    Absent,
 }
 
 impl Source {
@@ -33,14 +38,14 @@ impl Source {
     pub fn folder(&self) -> Option<&Path> {
         match self {
             Self::Safetensors { folder, .. } => Some(folder),
-            Self::Random => None,
+            Self::Random | Self::Absent => None,
         }
     }
 
     fn tensors(&self) -> Option<&Tensors> {
         match self {
             Self::Safetensors { tensors, .. } => Some(tensors),
-            Self::Random => None,
+            Self::Random | Self::Absent => None,
         }
     }
 

@@ -152,6 +152,11 @@ impl Tokenizer {
         self.special_ids.contains(&id)
     }
 
+    /// The texts of `bos_token` and the like, by those names.
+    pub fn named_tokens(&self) -> &BTreeMap<String, String> {
+        &self.named_tokens
+    }
+
     /// The `eos_token` of `tokenizer_config.json`, which is where some fine-tunes alone name their end of turn.
     pub fn eos_token_id(&self) -> Option<u32> {
         self.token_id(self.named_tokens.get("eos_token")?)

@@ -22,6 +22,8 @@ use id::ModelId;
 use remote::Remote;
 use settings::Settings;
 
+use super::{Check, Model};
+use crate::source::Source;
 use crate::source::safetensors::{INDEX_FILE, SINGLE_FILE, weight_files};
 use crate::text::{CONFIG_FILE, TEMPLATE_FILE, TOKENIZER_FILE, TOKENS_FILE, TOOL_TEMPLATE_FILE};
 use crate::{Error, Progress, Result};
@@ -36,7 +38,7 @@ impl Hub {
     }
 
     /// The model's folder in the cache. The network is used only if something is missing from it.
-    pub fn fetch(&self, model: &str, progress: &dyn Progress) -> Result<PathBuf> {
+    pub fn fetch(&self, model: &str, progress: &dyn Progress, check: Check) -> Result<PathBuf> {
         let id = ModelId::parse(model).ok_or_else(|| {
             Error::Checkpoint(format!(
                 "there is no folder {model:?}, and that is not a hub id\n  \
@@ -46,7 +48,8 @@ impl Hub {
         let cache = Cache::new(&self.0.cache, &id);
         // The clients run async runtimes of their own, which a thread of the caller's runtime would not allow.
         let download = || {
-            let outcome = std::thread::scope(|scope| scope.spawn(|| self.download(&id, &cache, progress)).join());
+            let outcome =
+                std::thread::scope(|scope| scope.spawn(|| self.download(&id, &cache, progress, check)).join());
             outcome.unwrap_or_else(|panic| resume_unwind(panic))
         };
         match complete_snapshot(&cache, &id) {
@@ -63,7 +66,7 @@ impl Hub {
     }
 
     /// The weights come last, so a folder that has them has the rest, and an unsupported model costs no time.
-    fn download(&self, id: &ModelId, cache: &Cache, progress: &dyn Progress) -> Result<PathBuf> {
+    fn download(&self, id: &ModelId, cache: &Cache, progress: &dyn Progress, check: Check) -> Result<PathBuf> {
         let remote = Remote::new(&self.0, id)?;
         let get = |revision: &str, file: &str| {
             transfer::fetch(&remote, cache, revision, file, progress)
@@ -73,13 +76,14 @@ impl Hub {
         // Asking for the others by commit keeps them from a branch that moves meanwhile.
         let commit = get(id.revision, "config.json")?.ok_or_else(|| not_found(id))?;
         let folder = cache.snapshot(&commit);
-        crate::config::Settings::read(&folder)?;
+        let settings = crate::config::Settings::read(&folder)?;
         let lacks = |what: &str| Error::Checkpoint(format!("{} has no {what}", id.repository));
         get(&commit, TOKENIZER_FILE)?
             .ok_or_else(|| lacks("tokenizer.json; other forms of tokenizer are not supported"))?;
         for optional in [CONFIG_FILE, TOKENS_FILE, TEMPLATE_FILE, TOOL_TEMPLATE_FILE, "generation_config.json"] {
             get(&commit, optional)?;
         }
+        check(&Model { settings, source: Source::Absent }).map_err(Error::Options)?;
         if get(&commit, SINGLE_FILE)?.is_none() {
             let no_weights = "model.safetensors and no index of shards; only safetensors weights are supported";
             get(&commit, INDEX_FILE)?.ok_or_else(|| lacks(no_weights))?;

@@ -96,7 +96,7 @@ fn redirects_are_followed_and_the_token_stays_with_the_endpoint() {
             None => redirect(&url, request),
         });
         user.assert_fetches("org/tiny");
-        user.hub.fetch("Org/tiny", &NoProgress).unwrap();
+        user.hub.fetch("Org/tiny", &NoProgress, &|_| Ok(())).unwrap();
         let (ours, theirs) = (user.server.take_requests(), other.take_requests());
         assert!(ours.iter().all(|request| request.header("authorization") == Some("Bearer hf_secret")));
         assert!(!theirs.is_empty() && theirs.iter().all(|request| request.header("authorization").is_none()));

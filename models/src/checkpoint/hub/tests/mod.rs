@@ -37,14 +37,14 @@ impl User {
 
     #[track_caller]
     fn assert_refuses(&self, model: &str, words: &[&str]) -> String {
-        let message = self.hub.fetch(model, &NoProgress).unwrap_err().to_string();
+        let message = self.hub.fetch(model, &NoProgress, &|_| Ok(())).unwrap_err().to_string();
         assert!(words.iter().all(|word| message.contains(word)), "expected {words:?} in: {message}");
         message
     }
 
     #[track_caller]
     fn assert_fetches(&self, model: &str) -> PathBuf {
-        let folder = self.hub.fetch(model, &NoProgress).unwrap();
+        let folder = self.hub.fetch(model, &NoProgress, &|_| Ok(())).unwrap();
         for file in ["config.json", "tokenizer.json", "tokenizer_config.json", LAST_SHARD] {
             assert!(fs::read(folder.join(file)).unwrap() == source(file).unwrap(), "{file}");
         }
