@@ -5,6 +5,7 @@
   soak      1,000 streams of mixed lengths, some of which leave, on a cache small enough to preempt
   decode    decode speed with a JSON schema and with sampling, against plain greedy decoding
   overhead  throughput streamed over HTTP, against the engine's own
+  batch     throughput of `warpline run-batch`, against the engine's own
 
 Flags after `--` go to warpline. The exit status is 1 if a check fails.
 """
@@ -19,6 +20,7 @@ import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Iterator
@@ -235,8 +237,29 @@ async def overhead(args: argparse.Namespace) -> None:
         check(streamed >= 0.9 * own["value"], f"{speeds}: {streamed / own['value']:.1%}, at least 90%")
 
 
+async def batch(args: argparse.Namespace) -> None:
+    command = [args.binary, "bench", args.model, "--workload", "throughput", "--tokens", str(args.tokens), "--json"]
+    [own] = json.loads(subprocess.check_output([*command, *args.flags], timeout=args.limit))["results"]
+    speeds = []
+    with tempfile.TemporaryDirectory() as folder:
+        with open(f"{folder}/in", "w") as lines:
+            for number in range(own["batch"]):
+                prompt = random.choices(range(256), k=own["prompt_tokens"])
+                body = {"prompt": prompt, "max_tokens": args.tokens, "temperature": 0, "ignore_eos": True}
+                print(json.dumps({"custom_id": str(number), "url": "/v1/completions", "body": body}), file=lines)
+        for run in range(3):
+            files = ["-i", f"{folder}/in", "-o", f"{folder}/out{run}"]
+            command = [args.binary, "run-batch", args.model, *files, "--no-prefix-cache", "--max-num-seqs=256"]
+            log = subprocess.check_output([*command, *args.flags], stderr=subprocess.STDOUT, text=True)
+            [speed] = re.findall(rf"generated {own['batch'] * args.tokens} tokens in .* s, (\S+) a second", log)
+            speeds.append(float(speed))
+    ours = statistics.median(speeds)
+    both = f"{ours:.0f} tokens/s in a batch, {own['value']:.0f} in the engine"
+    check(ours >= 0.95 * own["value"], f"{both}: {ours / own['value']:.1%}, at least 95%")
+
+
 def main() -> None:
-    modes = {mode.__name__: mode for mode in (chat, soak, decode, overhead)}
+    modes = {mode.__name__: mode for mode in (chat, soak, decode, overhead, batch)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("mode", choices=modes)
     parser.add_argument("binary")
@@ -247,7 +270,7 @@ def main() -> None:
         ("--longest", 1024, "soak: the most tokens in a prompt, and in a reply"),
         ("--cache-tokens", 16384, "soak: the size of the KV cache"),
         ("--patience", 150, "soak: the seconds after which a request counts as stuck"),
-        ("--tokens", 256, "decode and overhead: the tokens in a reply"),
+        ("--tokens", 256, "decode, overhead and batch: the tokens in a reply"),
         ("--limit", 420, "the seconds after which the run is given up"),
     ]:
         parser.add_argument(flag, type=int, default=default, help=f"{meaning} [{default}]")

@@ -4,17 +4,21 @@
 //! result. Read [`run`] first: it is the shortest path from a prompt to a reply. Results go to stdout through
 //! [`terminal`], and everything else to stderr.
 
+mod arguments;
+mod batch;
 mod bench;
 mod chat;
 mod loading;
 mod log_queue;
 mod model_flags;
+mod model_options;
 mod reply;
 mod run;
 mod score;
 mod selftest;
 mod serve;
 mod terminal;
+mod text_file;
 mod worker;
 
 use std::env;
@@ -32,6 +36,8 @@ use crate::log_queue::LogQueue;
 const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
 /// Left to itself, NCCL listens on the network even when all ranks are on one machine.
 const NCCL_INTERFACE: &str = "NCCL_SOCKET_IFNAME";
+/// The exit status, as clap has it.
+const BAD_FLAG: u8 = 2;
 
 /// A decode-focused LLM inference engine.
 #[derive(Parser)]
@@ -53,6 +59,8 @@ enum Command {
     Chat(chat::Args),
     /// Print one reply
     Run(run::Args),
+    /// Answer a file of requests in OpenAI's batch format
+    RunBatch(batch::Args),
     /// Score JSON lines from stdin: perplexity, or each token's log-probability
     Score(score::Args),
     /// Measure the engine, single kernels, or a running server
@@ -75,14 +83,27 @@ enum LogFormat {
 }
 
 fn main() -> ExitCode {
-    let matches = Cli::command().get_matches();
+    let arguments = match arguments::in_own_words(Cli::command(), env::args_os().collect()) {
+        Ok(arguments) => arguments,
+        Err(error) => {
+            terminal::note(&format!("error: {}", describe(&error)));
+            return ExitCode::from(BAD_FLAG);
+        }
+    };
+    let matches = Cli::command().get_matches_from(arguments);
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     if is_on_one_machine(&matches) && env::var_os(NCCL_INTERFACE).is_none() {
         // SAFETY: no other thread has been started yet.
         unsafe { env::set_var(NCCL_INTERFACE, "lo") };
     }
     let log_queue = matches!(cli.command, Command::Serve(_)).then(LogQueue::start);
-    start_logging(cli.log_format, log_queue.clone());
+    // A batch's output says what became of each request.
+    let quieter = if matches!(cli.command, Command::RunBatch(_)) {
+        ",warpline_server::http=warn,warpline_server::reply=warn"
+    } else {
+        ""
+    };
+    start_logging(cli.log_format, &format!("warn,warpline=info{quieter}"), log_queue.clone());
     let outcome = dispatch(cli.command);
     log_queue.inspect(LogQueue::finish);
     match outcome {
@@ -107,6 +128,7 @@ fn dispatch(command: Command) -> anyhow::Result<()> {
         Command::Serve(args) => serve::run(args),
         Command::Chat(args) => chat::run(args),
         Command::Run(args) => run::run(args),
+        Command::RunBatch(args) => batch::run(args),
         Command::Score(args) => score::run(args),
         Command::Bench(args) => bench::run(args),
         Command::Selftest(args) => selftest::run(args),
@@ -119,9 +141,9 @@ fn dispatch(command: Command) -> anyhow::Result<()> {
     }
 }
 
-fn start_logging(format: LogFormat, queue: Option<LogQueue>) {
+fn start_logging(format: LogFormat, levels: &str, queue: Option<LogQueue>) {
     let stderr = queue.map_or(BoxMakeWriter::new(io::stderr), |queue| BoxMakeWriter::new(move || queue.clone()));
-    let filter = EnvFilter::try_from_env("WARPLINE_LOG").unwrap_or_else(|_| EnvFilter::new("warn,warpline=info"));
+    let filter = EnvFilter::try_from_env("WARPLINE_LOG").unwrap_or_else(|_| EnvFilter::new(levels));
     // Reporting a failed write would write to the same closed stderr, and panic.
     let logger = tracing_subscriber::fmt().with_env_filter(filter).with_writer(stderr).log_internal_errors(false);
     match format {

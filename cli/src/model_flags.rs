@@ -11,6 +11,10 @@ use warpline_engine::{Config, DeviceChoice, KvDtype, RankOptions, Scheme, Secret
 #[derive(clap::Args)]
 #[command(next_help_heading = "Model and device")]
 pub struct ModelFlags {
+    /// Read more flags from this YAML file, as `name: value`; the command line wins
+    // `arguments` has put its flags in its place before this is parsed.
+    #[arg(long = "config", value_name = "FILE")]
+    _config: Option<PathBuf>,
     /// Where to run; auto takes a GPU if one works, and cuda never falls back to the CPU
     #[arg(long, value_enum, default_value_t = DeviceFlag::Auto)]
     device: DeviceFlag,
@@ -24,7 +28,7 @@ pub struct ModelFlags {
     #[arg(long, value_name = "N", value_parser = positive)]
     threads: Option<usize>,
     /// Quantize the weights while they load; a quantized checkpoint needs no flag
-    #[arg(long, alias = "quantization", value_enum, default_value_t = QuantFlag::None)]
+    #[arg(long, value_enum, default_value_t = QuantFlag::None)]
     quant: QuantFlag,
     /// Weights that share a scale under --quant int4 [default: 128, else 64 or 32, whichever divides the width]
     #[arg(long, value_name = "N", value_parser = positive)]
@@ -54,10 +58,10 @@ pub struct ModelFlags {
     #[arg(long)]
     deterministic: bool,
     /// Do not reuse the KV of prompts seen before
-    #[arg(long, alias = "no-enable-prefix-caching")]
+    #[arg(long)]
     no_prefix_cache: bool,
     /// Launch each kernel of each step instead of replaying CUDA graphs
-    #[arg(long, alias = "enforce-eager")]
+    #[arg(long)]
     no_graphs: bool,
     /// Use only the kernels that every supported card has
     #[arg(long)]

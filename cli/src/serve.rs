@@ -2,12 +2,11 @@
 
 use std::time::Duration;
 
-use clap::builder::{NonEmptyStringValueParser, PossibleValue, PossibleValuesParser};
-use serde_json::{Map, Value};
 use warpline_engine::Config;
-use warpline_server::{ModelOptions, Options, Server};
+use warpline_server::{Options, Server};
 
 use crate::model_flags::ModelFlags;
+use crate::model_options::OptionFlags;
 
 const MAX_SECONDS: f64 = 86_400.0;
 
@@ -22,12 +21,9 @@ pub struct Args {
     /// The port to listen on; 0 picks a free one
     #[arg(long, default_value_t = 8000)]
     port: u16,
-    /// The bearer token that every route but /health and /metrics asks for
+    /// The bearer token that every route but /health, /ping and /metrics asks for; repeat it for more keys
     #[arg(long, value_name = "KEY", env = "WARPLINE_API_KEY", hide_env_values = true, value_parser = api_key)]
-    api_key: Option<String>,
-    /// What requests call the model [default: MODEL]
-    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
-    served_model_name: Option<String>,
+    api_key: Vec<String>,
     /// The most requests that may wait; one more gets 429
     #[arg(long, value_name = "N", default_value_t = 4096)]
     max_queue: usize,
@@ -43,57 +39,38 @@ pub struct Args {
     /// How long requests may go on after SIGTERM
     #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
     drain_timeout: Duration,
-    /// How the model writes calls [default: as its chat template does]
-    #[arg(long, value_name = "NAME", value_parser = PossibleValuesParser::new(ModelOptions::call_parsers()))]
-    tool_call_parser: Option<String>,
-    /// How the model marks its reasoning [default: as its chat template does]
-    #[arg(long, value_name = "NAME", value_parser = PossibleValuesParser::new(ModelOptions::reasoning_parsers()))]
-    reasoning_parser: Option<String>,
     /// Send a call that the model chose to make as it is written, and not only once it is whole
     #[arg(long)]
     stream_tool_calls: bool,
-    /// With auto, the checkpoint's sampling defaults fill what a request leaves out
-    #[arg(long, value_name = "MODE", default_value = "none", value_parser = generation_configs())]
-    generation_config: String,
-    /// Variables for the chat template, under a request's own
-    #[arg(long, value_name = "JSON", value_parser = json_object)]
-    default_chat_template_kwargs: Option<Map<String, Value>>,
+    #[command(flatten)]
+    options: OptionFlags,
     #[command(flatten)]
     flags: ModelFlags,
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     let config = Config { max_queue: Some(args.max_queue), ..args.flags.config(&args.model) };
-    let server = Server::listen(Options {
+    let (model_name, mut options) = args.options.for_model(&args.model);
+    options.stream_tool_calls = args.stream_tool_calls;
+    if args.api_key.is_empty() && std::env::var_os("VLLM_API_KEY").is_some() {
+        tracing::warn!("VLLM_API_KEY is not read, so this server asks for no key; set WARPLINE_API_KEY");
+    }
+    let settings = Options {
         host: args.host,
         port: args.port,
-        model_name: args.served_model_name.unwrap_or(args.model),
-        api_key: args.api_key,
+        model_name,
+        api_key: None,
         allowed_origins: args.allowed_origins,
         read_timeout: args.read_timeout,
         stream_keep_alive: args.stream_keep_alive,
         drain_timeout: args.drain_timeout,
-    })?;
+    };
+    let server = Server::listen_with(settings, args.api_key)?;
     let Some(engine) = server.load(move || crate::load(&config)) else {
         // SAFETY: `_exit` has no precondition. Unlike `exit`, it does not tear down libraries that the loader is in.
         unsafe { libc::_exit(0) }
     };
-    let mut options = ModelOptions::default();
-    (options.call_parser, options.reasoning_parser) = (args.tool_call_parser, args.reasoning_parser);
-    options.stream_tool_calls = args.stream_tool_calls;
-    options.use_generation_config = args.generation_config == "auto";
-    options.template_kwargs = args.default_chat_template_kwargs.unwrap_or_default();
     Ok(server.serve_with(engine?, options)?)
-}
-
-/// vLLM calls its own defaults `vllm`.
-fn generation_configs() -> PossibleValuesParser {
-    PossibleValuesParser::new([PossibleValue::new("auto"), PossibleValue::new("none").alias("vllm")])
-}
-
-fn json_object(text: &str) -> Result<Map<String, Value>, String> {
-    serde_json::from_str(text)
-        .map_err(|error| format!(r#"expected an object like {{"enable_thinking": false}}: {error}"#))
 }
 
 /// An empty key is most likely an unset variable, and must not leave the server open.

@@ -22,6 +22,12 @@ pub(crate) struct Caches {
 }
 
 impl Caches {
+    /// The share in use of the fullest group, given the pages in use of each group and then the slots.
+    pub fn usage(&self, in_use: impl Iterator<Item = usize>) -> f64 {
+        let sizes = [self.pages].into_iter().chain(self.windows.iter().map(|window| window.pages)).chain([self.slots]);
+        in_use.zip(sizes).map(|(used, size)| used as f64 / size as f64).fold(0.0, f64::max)
+    }
+
     /// What a step must move for these positions of one sequence. Its state is both read and written.
     pub fn bytes_read(&self, positions: Range<usize>) -> usize {
         let first_seen =

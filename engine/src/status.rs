@@ -104,6 +104,8 @@ pub(crate) struct Status {
     stats: Mutex<Stats>,
     pub queue: Queue,
     pub experts_read: AtomicU64,
+    /// The bits of an `f64`.
+    pub cache_usage: AtomicU64,
     pub failure: OnceLock<String>,
 }
 

@@ -1,10 +1,12 @@
 //! The state that all requests share.
 
 use std::ops::ControlFlow::{Break, Continue};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use axum::body::Body;
 use axum::http::StatusCode;
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
 use serde_json::{Map, Value};
 use tokio::sync::watch;
 use warpline_engine::{Engine, Request};
@@ -34,6 +36,8 @@ pub(crate) enum Phase {
 
 pub(crate) struct App {
     pub options: Options,
+    /// With none, the server is open.
+    pub keys: Vec<String>,
     pub metrics: Metrics,
     model: OnceLock<Arc<Model>>,
     phase: watch::Sender<Phase>,
@@ -59,12 +63,15 @@ pub(crate) struct Model {
     pub template: Template,
     /// The fields that a request has unless it gives them.
     defaults: Map<String, Value>,
+    seeds: Option<Mutex<StdRng>>,
 }
 
 impl App {
-    pub fn new(options: Options, cores: usize) -> Self {
+    pub fn new(options: Options, other_keys: Vec<String>) -> Self {
+        let cores = crate::cores();
         let (wide, narrow) = ((cores / 2).clamp(2, 16), (cores / 4).clamp(1, 4));
         Self {
+            keys: options.api_key.iter().cloned().chain(other_keys).collect(),
             options,
             metrics: Metrics::new(),
             model: OnceLock::new(),
@@ -78,6 +85,7 @@ impl App {
     }
 
     pub fn start(&self, model: Model) {
+        self.metrics.describe_model(&model);
         self.model.get_or_init(|| Arc::new(model));
     }
 
@@ -164,7 +172,18 @@ impl Model {
         }
         let defaults = Self::sampling_defaults(&engine, options.use_generation_config);
         let (name, created) = (name.to_owned(), crate::unix_seconds());
-        Self { engine, name, created, options, syntax, template, defaults }
+        let seeds = options.seed.map(|seed| StdRng::seed_from_u64(seed).into());
+        Self { engine, name, created, options, syntax, template, defaults, seeds }
+    }
+
+    /// The seed of the next request that has none, if the server has one.
+    pub fn next_seed(&self) -> Option<u64> {
+        Some(self.seeds.as_ref()?.lock().unwrap_or_else(PoisonError::into_inner).random())
+    }
+
+    /// The first is the one in replies.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        [&self.name].into_iter().chain(&self.options.other_names).map(String::as_str)
     }
 
     fn sampling_defaults(engine: &Engine, are_used: bool) -> Map<String, Value> {
@@ -186,10 +205,11 @@ impl Model {
     }
 
     pub fn check_name(&self, name: &str) -> Result<()> {
-        if name == self.name {
+        if self.names().any(|own| own == name) {
             return Ok(());
         }
-        let message = format!("the model `{name:.200}` does not exist; this server has `{}`", self.name);
+        let names = self.names().collect::<Vec<_>>().join("`, `");
+        let message = format!("the model `{name:.200}` does not exist; this server has `{names}`");
         Err(ApiError::new(StatusCode::NOT_FOUND, "model_not_found", message).at("model"))
     }
 }

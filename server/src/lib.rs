@@ -16,6 +16,7 @@ mod field;
 mod http;
 mod json;
 mod lanes;
+mod local;
 mod media;
 mod metrics;
 mod options;
@@ -40,6 +41,7 @@ use warpline_engine::Engine;
 
 use crate::app::{App, Model, Phase};
 pub use crate::http::listener::raise_open_file_limit;
+pub use crate::local::Local;
 pub use crate::options::ModelOptions;
 pub use crate::splitter::Splitter;
 
@@ -56,7 +58,7 @@ pub struct Options {
     pub port: u16,
     /// What requests call the model.
     pub model_name: String,
-    /// The bearer token that every route but `/health` and `/metrics` asks for.
+    /// The bearer token that every route but `/health`, `/ping` and `/metrics` asks for.
     pub api_key: Option<String>,
     /// The origins whose web pages may call the server; `*` is any.
     pub allowed_origins: Vec<String>,
@@ -109,12 +111,12 @@ pub struct Server {
 impl Server {
     /// Takes the port, so that a busy one is reported before any model is loaded.
     pub fn listen(options: Options) -> Result<Self, Error> {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let runtime = tokio::runtime::Builder::new_multi_thread()
-            .worker_threads((cores / 2).clamp(2, 8))
-            .thread_name("warpline-http")
-            .enable_all()
-            .build()?;
+        Self::listen_with(options, Vec::new())
+    }
+
+    /// [`listen`](Self::listen), with keys that are as good as [`Options::api_key`].
+    pub fn listen_with(options: Options, other_keys: Vec<String>) -> Result<Self, Error> {
+        let runtime = new_runtime()?;
         let _context = runtime.enter();
         let bind = || {
             let addresses = (options.host.trim_matches(['[', ']']), options.port).to_socket_addrs()?;
@@ -123,7 +125,7 @@ impl Server {
         let listener =
             bind().map_err(|cause| Error::Listen { host: options.host.clone(), port: options.port, cause })?;
         let address = listener.local_addr()?;
-        let app = Arc::new(App::new(options, cores));
+        let app = Arc::new(App::new(options, other_keys));
         runtime.spawn(obey_signals(app.clone())?);
         let (router, stop) = (routes::router(&app), app.reached(Phase::Draining));
         let connections = runtime.spawn(http::listener::serve(listener, router, app.options.read_timeout, stop));
@@ -176,6 +178,15 @@ impl Server {
         runtime.shutdown_timeout(LAST_WORDS);
         outcome
     }
+}
+
+fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+fn new_runtime() -> io::Result<Runtime> {
+    let mut builder = tokio::runtime::Builder::new_multi_thread();
+    builder.worker_threads((cores() / 2).clamp(2, 8)).thread_name("warpline-http").enable_all().build()
 }
 
 /// The first SIGTERM or SIGINT starts the draining, and the second ends it.

@@ -4,16 +4,20 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use metrics::{Histogram, Key, Label, Level, Metadata, Recorder};
-use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusRecorder};
-use warpline_engine::{Engine, Stats};
+use metrics::{Counter, Histogram, Key, Label, Level, Metadata, Recorder};
+use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusRecorder};
+use warpline_engine::{Engine, PAGE_TOKENS, Stats};
 
-use crate::app::App;
+use crate::app::{App, Model};
 
 const METADATA: Metadata = Metadata::new("warpline", Level::INFO, None);
 const UPKEEP: Duration = Duration::from_secs(1);
 const BUCKET_SECONDS: [f64; 18] =
     [0.0005, 0.001, 0.002, 0.004, 0.007, 0.01, 0.02, 0.04, 0.07, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 120.0];
+const DURATION: &str = "warpline_request_duration_seconds";
+const DURATION_BUCKET_SECONDS: [f64; 15] =
+    [0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 40.0, 80.0, 160.0, 400.0, 1200.0];
+const FINISHED: &str = "warpline_requests_finished_total";
 
 pub(crate) struct Metrics {
     recorder: PrometheusRecorder,
@@ -22,18 +26,23 @@ pub(crate) struct Metrics {
     pub queue_time: Histogram,
     pub time_to_first_token: Histogram,
     pub time_between_tokens: Histogram,
+    pub request_duration: Histogram,
 }
 
 impl Metrics {
     pub fn new() -> Self {
-        let recorder =
-            PrometheusBuilder::new().set_buckets(&BUCKET_SECONDS).expect("there are buckets").build_recorder();
+        let builder = PrometheusBuilder::new().set_buckets(&BUCKET_SECONDS).and_then(|builder| {
+            builder.set_buckets_for_metric(Matcher::Full(DURATION.into()), &DURATION_BUCKET_SECONDS)
+        });
+        let recorder = builder.expect("there are buckets").build_recorder();
         let histogram = |name: &'static str, help: &'static str| {
             recorder.describe_histogram(name.into(), None, help.into());
             recorder.register_histogram(&Key::from_static_name(name), &METADATA)
         };
         recorder.describe_counter("warpline_http_responses_total".into(), None, "Responses begun".into());
+        recorder.describe_counter(FINISHED.into(), None, "Replies that have ended".into());
         let metrics = Self {
+            request_duration: histogram(DURATION, "From arrival to a reply's last token"),
             queue_time: histogram("warpline_queue_time_seconds", "From submission to the first step"),
             time_to_first_token: histogram("warpline_time_to_first_token_seconds", "From arrival to the first token"),
             time_between_tokens: histogram("warpline_time_between_tokens_seconds", "From one token to the next"),
@@ -42,7 +51,29 @@ impl Metrics {
             recorder,
         };
         metrics.set_utilization(0.0);
+        // A rate needs a counter's zero.
+        for reason in ["stop", "length", "tool_calls", "abort", "error"] {
+            metrics.finished(reason).increment(0);
+        }
         metrics
+    }
+
+    pub fn finished(&self, reason: &'static str) -> Counter {
+        self.recorder.register_counter(&Key::from_parts(FINISHED, vec![Label::new("reason", reason)]), &METADATA)
+    }
+
+    /// The cache's labels are those that Kubernetes' inference gateway reads.
+    pub fn describe_model(&self, model: &Model) {
+        let pages = model.engine.info().kv_cache_tokens / PAGE_TOKENS;
+        let cache =
+            vec![Label::new("block_size", PAGE_TOKENS.to_string()), Label::new("num_gpu_blocks", pages.to_string())];
+        for (name, help, labels) in [
+            ("warpline_model_info", "The model that is served", vec![Label::new("model_name", model.name.clone())]),
+            ("warpline_cache_config_info", "The KV cache's tokens in a page, and its pages", cache),
+        ] {
+            self.recorder.describe_gauge(name.into(), None, help.into());
+            self.recorder.register_gauge(&Key::from_parts(name, labels), &METADATA).set(1.0);
+        }
     }
 
     /// Only the first call measures. That takes the engine a moment on a GPU, and a second on the CPU.
@@ -65,6 +96,7 @@ impl Metrics {
         self.was_scraped.store(true, Ordering::Relaxed);
         if let Some(engine) = engine {
             self.copy(&engine.stats(), engine.info().kv_cache_tokens);
+            self.gauge("warpline_kv_cache_usage_ratio", "Share of the KV cache that is in use", engine.cache_usage());
         }
         self.recorder.handle().render()
     }

@@ -18,6 +18,10 @@ pub struct ModelOptions {
     pub use_generation_config: bool,
     /// Variables for the chat template, under a request's own.
     pub template_kwargs: Map<String, Value>,
+    /// What else requests may call the model.
+    pub other_names: Vec<String>,
+    /// Requests that have no seed draw theirs from this one, in order of arrival.
+    pub seed: Option<u64>,
 }
 
 impl ModelOptions {

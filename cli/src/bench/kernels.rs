@@ -3,7 +3,7 @@
 use anyhow::Result;
 use warpline_benches::KernelReport;
 
-use crate::terminal;
+use super::origin::Origin;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -20,5 +20,5 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let report = KernelReport::measure(args.devices, args.filter.as_deref())?;
-    if args.json { terminal::print_json(&report) } else { terminal::print(&report.to_string()) }
+    Origin::now().print(&report, args.json)
 }

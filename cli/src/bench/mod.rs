@@ -1,6 +1,7 @@
 //! `warpline bench`.
 
 mod kernels;
+mod origin;
 mod serve;
 
 use std::fs::{self, OpenOptions};
@@ -12,6 +13,7 @@ use anyhow::{Context, Result, ensure};
 use warpline_benches::{Method, Report, Workload, html};
 use warpline_engine::{Config, Speculate};
 
+use self::origin::Origin;
 use crate::model_flags::{ModelFlags, positive};
 use crate::reply::SamplingFlags;
 use crate::terminal;
@@ -100,7 +102,8 @@ fn run_workloads(args: Args) -> Result<()> {
         terminal::note(text.trim_end());
         Ok(())
     };
-    show(&report.heading())?;
+    let origin = Origin::now();
+    show(&format!("{origin}\n{}", report.heading()))?;
     let workloads =
         if args.workload.is_empty() { Workload::defaults(engine.info().device.is_gpu) } else { args.workload };
     for workload in workloads {
@@ -108,11 +111,13 @@ fn run_workloads(args: Args) -> Result<()> {
     }
 
     if let Some(path) = &args.report {
-        fs::write(path, html::page(&report)).with_context(|| cannot_write(path))?;
+        let mut dated = report.clone();
+        dated.notes.push(origin.to_string());
+        fs::write(path, html::page(&dated)).with_context(|| cannot_write(path))?;
         tracing::info!("wrote {}", path.display());
     }
     if args.json {
-        terminal::print_json(&report.to_json(engine.info()))?;
+        terminal::print_json(&origin.beside(report.to_json(engine.info())))?;
     }
     ensure!(!report.results.is_empty(), "every workload was skipped, each for the reason above");
     Ok(())

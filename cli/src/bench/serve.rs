@@ -7,9 +7,9 @@ use clap::ValueEnum;
 use serde_json::{Map, Value, json};
 use warpline_benches::serve::{Load, Prompts};
 
+use super::origin::Origin;
 use crate::model_flags::positive;
 use crate::reply::{SamplingFlags, within};
-use crate::terminal;
 
 #[derive(clap::Args)]
 #[command(after_help = "With only --url, this sends the throughput workload of `warpline bench`.")]
@@ -94,11 +94,7 @@ pub fn run(args: Args) -> Result<()> {
     };
     warpline_server::raise_open_file_limit();
     let summary = load.run()?;
-    if args.json {
-        terminal::print_json(&summary)?;
-    } else {
-        terminal::print(&summary.to_string())?;
-    }
+    Origin::now().print(&summary, args.json)?;
     let commonest = summary.errors.iter().max_by_key(|(_, count)| **count).map_or("", |(error, _)| error);
     ensure!(
         summary.failed == 0,

@@ -18,6 +18,8 @@ pub enum Line<'a> {
     /// Without a text, the chat template's own system message applies again.
     System(Option<&'a str>),
     Reset,
+    Save(&'a str),
+    Load(&'a str),
     Help,
     Exit,
     Unknown(&'a str),
@@ -30,6 +32,8 @@ impl<'a> Line<'a> {
             _ if word.is_empty() => Self::Blank,
             Some("system") => Self::System(Some(rest.trim()).filter(|text| !text.is_empty())),
             Some("reset") => Self::Reset,
+            Some("save") => Self::Save(rest.trim()),
+            Some("load") => Self::Load(rest.trim()),
             Some("help" | "?") => Self::Help,
             Some("exit" | "quit") => Self::Exit,
             Some(name) if name.chars().all(char::is_alphabetic) => Self::Unknown(name),

@@ -4,6 +4,7 @@
 
 mod input;
 mod interrupt;
+mod saved;
 
 use std::thread;
 use std::time::Duration;
@@ -25,7 +26,7 @@ const REPLY_ROOM_TOKENS: usize = 1024;
 /// How long a reply waits for a token before it looks for Ctrl-C again.
 const POLL: Duration = Duration::from_millis(1);
 const HELP: &str = "/system TEXT sets the system message, /reset forgets the conversation, /exit or Ctrl-D leaves.
-Ctrl-C stops a reply.";
+/save FILE writes the conversation as JSON, and /load FILE goes on from one. Ctrl-C stops a reply.";
 
 #[derive(clap::Args)]
 #[command(after_help = HELP)]
@@ -74,6 +75,14 @@ pub fn run(args: Args) -> Result<()> {
                 conversation.system = text.map(str::to_owned);
                 terminal::note(&format!("[the system message is {}]", text.map_or("the model's own", |_| "set")));
             }
+            Line::Save(file) => match saved::write(file, conversation.system.as_deref(), &conversation.messages) {
+                Ok(()) => terminal::note(&format!("[saved to {file}]")),
+                Err(error) => terminal::note(&format!("[not saved: {error:#}]")),
+            },
+            Line::Load(file) => match conversation.load(file) {
+                Ok(()) => terminal::note(&format!("[messages loaded: {}]", conversation.messages.len())),
+                Err(error) => terminal::note(&format!("[not loaded: {error:#}]")),
+            },
             Line::Message(text) => conversation.answer(text)?,
         }
     }
@@ -85,11 +94,23 @@ struct Conversation {
     sampling: SamplingParams,
     max_tokens: Option<usize>,
     system: Option<String>,
-    /// The user's and the model's, in turn.
+    /// The user's and the model's.
     messages: Vec<Value>,
 }
 
 impl Conversation {
+    /// Takes the place of the messages and the system message, unless the chat could not go on from the file's.
+    fn load(&mut self, file: &str) -> Result<()> {
+        let (system, messages) = saved::read(file)?;
+        reply::chat_prompt(
+            &self.engine,
+            system.as_deref(),
+            &[&messages[..], &[reply::message("user", "Hello")]].concat(),
+        )?;
+        (self.system, self.messages) = (system, messages);
+        Ok(())
+    }
+
     /// Streams the reply to `text` and remembers both. Fails only if the chat cannot go on.
     fn answer(&mut self, text: &str) -> Result<()> {
         let (mut messages, prompt) = match self.fit(text) {
@@ -99,7 +120,7 @@ impl Conversation {
                 return Ok(());
             }
         };
-        let forgotten_turns = (self.messages.len() + 1 - messages.len()) / 2;
+        let forgotten_turns = (self.messages.len() + 1 - messages.len()).div_ceil(2);
         if forgotten_turns > 0 {
             terminal::note(&format!("[the context is full; oldest turns forgotten: {forgotten_turns}]"));
         }
@@ -138,7 +159,8 @@ impl Conversation {
         loop {
             let prompt = reply::chat_prompt(&self.engine, self.system.as_deref(), &messages)?;
             if messages.len() > 1 && prompt.len() + room > context {
-                messages.drain(..2);
+                let replies = messages[1..].iter().take_while(|message| message["role"] != "user").count();
+                messages.drain(..=replies);
             } else if prompt.len() < context {
                 return Ok((messages, prompt));
             } else {

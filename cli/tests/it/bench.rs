@@ -29,6 +29,10 @@ fn the_report_has_each_workload_or_why_not() {
     assert_eq!(field("skipped", "name"), ["ttft_2048", "decode_b9"]);
     assert!(report["skipped"][1]["reason"].as_str().unwrap().contains("--max-num-seqs 9"));
     assert_eq!(report["quant"], "none");
+    let (date, command) = (report["date"].as_str().unwrap(), report["command"].as_str().unwrap());
+    assert!(chrono::DateTime::parse_from_rfc3339(date).is_ok(), "{date}");
+    assert!(command.starts_with("warpline bench ") && command.contains(" --max-num-seqs 8 "), "{command}");
+    assert!(std::fs::read_to_string(&page).unwrap().contains(&format!("{date}: warpline bench ")));
 
     let decode = &report["results"][2];
     let number = |value: &Value| value.as_f64().unwrap();

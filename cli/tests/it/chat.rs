@@ -1,6 +1,10 @@
 //! `warpline chat`, from a pipe.
 
+use std::fs;
 use std::io::{Read, Write};
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
 
 use crate::http::scripted;
 use crate::support::{REAL_MODEL, succeed, tiny, warpline};
@@ -53,6 +57,39 @@ fn commands_change_the_prompt_and_are_not_sent() {
     };
     assert!(second > first && after_reset == first && with_system > first, "{stderr}");
     assert!(stderr.contains("there is no command /nope"), "{stderr}");
+}
+
+#[test]
+fn a_saved_conversation_goes_on_where_it_was() {
+    let (folder, model) = (TempDir::new().unwrap(), tiny("qwen2"));
+    let file = folder.path().join("my chat.json").display().to_string();
+    let (_, stderr) = chat(&model, &["--max-tokens", "4", "--system", "Brief."], &format!("Hi\n/save {file}\nHo\n"));
+    let (mut saved, expected): (Value, _) =
+        (serde_json::from_slice(&fs::read(&file).unwrap()).unwrap(), prompts(&stderr)[1].0);
+    assert_eq!(
+        [&saved[0], &saved[1]],
+        [&json!({"role": "system", "content": "Brief."}), &json!({"role": "user", "content": "Hi"})]
+    );
+    let go_on = || chat(&model, &["--max-tokens", "4"], &format!("Forget this.\n/load '{file}'\nHo\n")).1;
+    assert_eq!(prompts(&go_on())[1].0, expected);
+
+    saved[1]["content"] = json!([{"type": "text", "text": "Hi"}]);
+    fs::write(&file, format!("\u{feff}{}\r\n", json!({"model": "m", "messages": saved}))).unwrap();
+    assert_eq!(prompts(&go_on())[1].0, expected);
+
+    for (text, cause) in [
+        ("Hi", "is not one JSON value"),
+        ("{}", "must hold a list"),
+        (r#"[{"role": "user", "content": "a"}, {"role": "tool", "content": "b"}]"#, "message 2 of"),
+        (r#"[{"role": "user", "content": [{"type": "image_url"}]}]"#, "all text"),
+    ] {
+        fs::write(&file, text).unwrap();
+        let stderr = go_on();
+        assert!(stderr.contains("[not loaded: ") && stderr.contains(cause), "{stderr}");
+        assert!(prompts(&stderr)[1].0 > prompts(&stderr)[0].0, "the conversation is kept: {stderr}");
+    }
+    let (_, stderr) = chat(&model, &[], "/save\n/save /no/such/folder/a.json\n");
+    assert!(stderr.contains("name a file") && stderr.contains("cannot write /no/such"), "{stderr}");
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Tests of the real `warpline` binary.
 
+mod batch;
 mod bench;
 mod chat;
 mod commands;

@@ -157,6 +157,11 @@ impl Engine {
         self.0.shared.status.experts_read.load(std::sync::atomic::Ordering::Relaxed)
     }
 
+    /// The share of the KV cache that live requests hold, from 0 to 1. Of several cache groups, the fullest counts.
+    pub fn cache_usage(&self) -> f64 {
+        f64::from_bits(self.0.shared.status.cache_usage.load(std::sync::atomic::Ordering::Relaxed))
+    }
+
     /// What went wrong, if the engine has failed. It then serves nothing more.
     pub fn failure(&self) -> Option<String> {
         self.0.shared.status.failure.get().cloned()

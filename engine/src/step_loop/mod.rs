@@ -257,6 +257,8 @@ impl StepLoop {
         self.stats.kv_pages_in_use =
             self.scheduler.pages_in_use_by_group().skip(self.shared.info.caches.only_windows.into()).sum();
         let pages = self.scheduler.pages_in_use_by_group().next().unwrap_or(0);
+        let usage = self.shared.info.caches.usage(self.scheduler.pages_in_use_by_group());
+        self.shared.status.cache_usage.store(usage.to_bits(), Ordering::Relaxed);
         self.shared.status.publish(self.stats, pages, started);
     }
 

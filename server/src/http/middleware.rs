@@ -18,14 +18,16 @@ use crate::error::{ApiError, Result};
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 const MAX_REQUEST_ID_BYTES: usize = 128;
 
-/// Gives the request an id, and logs and counts its answer. Of the client's own words only a plain id is logged.
+/// Gives the request an id, and logs and counts its answer. Of the client's own words only a plain id is logged,
+/// and a path that was not found.
 pub(crate) async fn observe(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
     let arrived = Instant::now();
     let given = request.headers().get(REQUEST_ID).and_then(|id| id.to_str().ok()).filter(|id| is_plain_id(id));
     let id = given.map_or_else(|| crate::new_id("req_"), str::to_owned);
     let route = request.extensions().get::<MatchedPath>().map_or("unknown", MatchedPath::as_str).to_owned();
     let span = tracing::info_span!("request", %id, %route);
-    let is_anthropic = request.uri().path().starts_with("/v1/messages");
+    let uri = request.uri().clone();
+    let is_anthropic = uri.path().starts_with("/v1/messages");
 
     let mut response = next.run(request).instrument(span.clone()).await;
 
@@ -36,8 +38,9 @@ pub(crate) async fn observe(State(app): State<Arc<App>>, request: Request, next:
     response.headers_mut().insert(REQUEST_ID, HeaderValue::try_from(id).expect("a plain id is a header value"));
     let (status, ms) = (response.status().as_u16(), arrived.elapsed().as_millis() as u64);
     match response.extensions().get::<ApiError>() {
-        Some(error) if route != "/health" => {
-            tracing::info!(parent: &span, status, code = error.code, param = error.param, ms, "refused");
+        Some(error) if !is_health(&route) => {
+            let path = matches!(status, 404 | 405).then(|| format!("{:.200}", uri.path()));
+            tracing::info!(parent: &span, status, path, code = error.code, param = error.param, ms, "refused");
         }
         _ => tracing::debug!(parent: &span, status, ms, "answered"),
     }
@@ -45,20 +48,24 @@ pub(crate) async fn observe(State(app): State<Arc<App>>, request: Request, next:
     response
 }
 
+fn is_health(path: &str) -> bool {
+    matches!(path, "/health" | "/ping")
+}
+
 fn is_plain_id(id: &str) -> bool {
     (1..=MAX_REQUEST_ID_BYTES).contains(&id.len())
         && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte))
 }
 
-/// Asks for the key, if there is one, on every route but the two that monitoring uses.
+/// Asks for a key, if there is one, on every route but those that monitoring uses.
 pub(crate) async fn authorize(State(app): State<Arc<App>>, request: Request, next: Next) -> Result<Response> {
-    if let Some(key) = &app.options.api_key
-        && !matches!(request.uri().path(), "/health" | "/metrics")
-    {
+    let path = request.uri().path();
+    if !(app.keys.is_empty() || is_health(path) || path == "/metrics") {
         let bearer = request.headers().get(header::AUTHORIZATION).and_then(bearer_token);
         let given = [bearer, request.headers().get("x-api-key").map(HeaderValue::as_bytes)];
         // Digests have one length, so the time taken does not give away the key's.
-        if !given.into_iter().flatten().any(|given| Sha256::digest(given).ct_eq(&Sha256::digest(key)).into()) {
+        let is_key = |given| app.keys.iter().any(|key| Sha256::digest(given).ct_eq(&Sha256::digest(key)).into());
+        if !given.into_iter().flatten().any(is_key) {
             let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key`";
             return Err(ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message));
         }

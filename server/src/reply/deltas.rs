@@ -9,7 +9,7 @@ use axum::http::StatusCode;
 use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream, SelectAll};
 use futures_util::{FutureExt, StreamExt};
-use warpline_engine::{Event, FinishReason, Scores, Submission};
+use warpline_engine::{Event, FinishReason, MAX_TOP_LOGPROBS, Scores, Submission};
 
 use super::Format;
 use super::kept::Kept;
@@ -24,7 +24,7 @@ use crate::syntax::{Parser, Part, Start};
 /// Of events that the engine holds for a client that reads too slowly: about a million tokens without logprobs.
 const MAX_UNREAD_BYTES: usize = 64 << 20;
 /// The scores of a prompt come as one event, with at most this much for each token.
-const PROMPT_SCORE_BYTES: usize = 80;
+const PROMPT_SCORE_BYTES: usize = 40 + 8 * MAX_TOP_LOGPROBS;
 /// Of a call's JSON as values, less its name and arguments.
 const CALL_BYTES: usize = 1024;
 
@@ -35,6 +35,7 @@ pub(crate) struct Delta {
     /// Of the prompt's tokens after the first, in a choice's first delta, if they were asked for.
     pub prompt_scores: Vec<Scores>,
     pub parts: Vec<Part>,
+    pub token_ids: Vec<u32>,
     /// The new tokens, if their scores were asked for.
     pub scored: Vec<(u32, Scores)>,
     pub finish: Option<Finish>,
@@ -77,6 +78,7 @@ impl Delta {
 
     pub fn append(&mut self, later: Self) {
         self.prompt_scores.extend(later.prompt_scores);
+        self.token_ids.extend(later.token_ids);
         self.scored.extend(later.scored);
         (self.finish, self.stop_string) = (later.finish, later.stop_string);
         later.parts.into_iter().for_each(|part| part.append_to(&mut self.parts));
@@ -122,9 +124,10 @@ struct Choice {
 
 impl Deltas {
     pub fn submit(app: Arc<App>, model: Arc<Model>, replies: Replies, arrived: Instant) -> Result<Self> {
-        let Replies { settings: Settings { request, cache_salt, priority }, prompts, n, guidance, share, mut kept } =
+        let Replies { settings: Settings { mut request, cache_salt, priority }, prompts, n, guidance, share, mut kept } =
             replies;
         let Guidance { expect, reasoning, starts_text, .. } = guidance;
+        request.sampling.seed = request.sampling.seed.or_else(|| model.next_seed());
         let stops: Arc<[String]> = request.stop.clone().into();
         let prompt_tokens = prompts.iter().map(Vec::len).sum();
         let (skips_special, has_grammar) = (request.skip_special_tokens, request.grammar.is_some());
@@ -214,6 +217,7 @@ impl Deltas {
                 }
                 let was_thinking = choice.parser.is_thinking();
                 delta.parts = choice.parser.push(id, text);
+                delta.token_ids.push(id);
                 delta.scored.extend(scores.map(|scores| (id, scores)));
                 self.usage.completion_tokens += 1;
                 self.usage.reasoning_tokens += usize::from(was_thinking || choice.parser.is_thinking());
@@ -221,11 +225,14 @@ impl Deltas {
             Event::Finished { reason, text, .. } => {
                 delta.parts = choice.parser.finish(&text, reason == FinishReason::Length || stop_string.is_some());
                 delta.stop_string = stop_string;
-                delta.finish = Some(match reason {
-                    FinishReason::Length => Finish::Length,
-                    FinishReason::Stop if choice.parser.has_whole_calls() => Finish::ToolCalls,
-                    FinishReason::Stop => Finish::Stop,
-                });
+                let (finish, label) = match reason {
+                    FinishReason::Length => (Finish::Length, "length"),
+                    FinishReason::Stop if choice.parser.has_whole_calls() => (Finish::ToolCalls, "tool_calls"),
+                    FinishReason::Stop => (Finish::Stop, "stop"),
+                };
+                delta.finish = Some(finish);
+                metrics.finished(label).increment(1);
+                metrics.request_duration.record(self.arrived.elapsed());
                 self.unfinished -= 1;
             }
             Event::Failed(cause) => return Err(self.error(cause)),
@@ -281,6 +288,10 @@ impl Drop for Deltas {
         let Usage { prompt_tokens, cached_tokens, completion_tokens, .. } = self.usage;
         let outcome = self.failure.unwrap_or(if self.unfinished == 0 { "finished" } else { "client_left" });
         let (first_token_ms, ms) = (self.first_token_ms, self.arrived.elapsed().as_millis() as u64);
+        self.app
+            .metrics
+            .finished(if self.failure.is_some() { "error" } else { "abort" })
+            .increment(self.unfinished as u64);
         let _request = self.span.enter();
         tracing::info!(outcome, prompt_tokens, cached_tokens, completion_tokens, first_token_ms, ms, "replied");
     }

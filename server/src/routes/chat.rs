@@ -70,6 +70,8 @@ pub(super) fn prepare(request: ChatRequest, model: &Arc<Model>, turn: &Turn) -> 
         ));
     }
     let object = if delivery.stream { "chat.completion.chunk" } else { "chat.completion" };
+    let mut envelope = Envelope::new(model, "chatcmpl-", object, delivery);
+    envelope.prompt_token_ids = delivery.has_token_ids.then(|| prompt.clone());
     Ok(Job {
         model: model.clone(),
         settings,
@@ -77,10 +79,7 @@ pub(super) fn prepare(request: ChatRequest, model: &Arc<Model>, turn: &Turn) -> 
         n,
         guidance,
         stream: delivery.stream,
-        format: ChatFormat {
-            envelope: Envelope::new(model, "chatcmpl-", object, delivery),
-            sent: vec![Sent::default(); n],
-        },
+        format: ChatFormat { envelope, sent: vec![Sent::default(); n] },
     })
 }
 
@@ -103,6 +102,8 @@ struct Choice<'a> {
     said: Said,
     logprobs: Option<Logprobs<'a>>,
     finish_reason: Option<Finish>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_ids: Option<&'a [u32]>,
 }
 
 #[derive(Serialize)]
@@ -123,38 +124,51 @@ impl ChatFormat {
         Entries { tokenizer: self.envelope.model.engine.tokenizer(), scored }
     }
 
-    fn choice<'a>(
-        &'a self,
-        index: usize,
-        said: Said,
-        scored: &'a [(u32, Scores)],
-        finish_reason: Option<Finish>,
-    ) -> Choice<'a> {
+    /// `said` with the tokens and the finish of `delta`.
+    fn choice<'a>(&'a self, said: Said, delta: &'a Delta) -> Choice<'a> {
+        let Delta { choice: index, scored, token_ids, finish, .. } = delta;
         Choice {
-            index,
+            index: *index,
             said,
             logprobs: (!scored.is_empty()).then(|| Logprobs { content: self.entries(scored), refusal: () }),
-            finish_reason,
+            finish_reason: *finish,
+            token_ids: self.envelope.delivery.has_token_ids.then_some(token_ids),
         }
+    }
+
+    fn send(&mut self, change: Value, delta: &Delta, events: &mut Events) {
+        self.envelope.chunk(self.choice(Said::Delta(change), delta), delta.usage, events);
+        self.envelope.prompt_token_ids = None;
     }
 }
 
 impl Format for ChatFormat {
+    fn opening_bytes(&self) -> usize {
+        self.envelope.delivery.id_bytes(self.envelope.prompt_token_ids.as_ref().map_or(0, Vec::len))
+    }
+
     fn kept_bytes(&self, delta: &Delta) -> usize {
-        if self.envelope.is_stream { 0 } else { 2 * delta.text_bytes() + self.entries(&delta.scored).size_bytes() }
+        let delivery = self.envelope.delivery;
+        if delivery.stream {
+            return 0;
+        }
+        2 * delta.text_bytes() + self.entries(&delta.scored).size_bytes() + delivery.id_bytes(delta.token_ids.len())
     }
 
     fn whole(self, mut choices: Vec<Delta>, usage: Usage) -> Vec<u8> {
-        let choices = choices.iter_mut().map(|all| {
-            self.choice(all.choice, Said::Message(message(std::mem::take(&mut all.parts))), &all.scored, all.finish)
-        });
+        let choices =
+            choices.iter_mut().map(|all| self.choice(Said::Message(message(std::mem::take(&mut all.parts))), all));
         self.envelope.whole(choices, usage)
     }
 
-    fn stream(&mut self, Delta { choice: index, parts, mut scored, finish, .. }: Delta, events: &mut Events) {
+    fn stream(
+        &mut self,
+        Delta { choice: index, parts, scored, token_ids, finish, usage, .. }: Delta,
+        events: &mut Events,
+    ) {
         let sent = &mut self.sent[index];
         let mut changes: Vec<_> = parts.into_iter().map(|part| change(part, &mut sent.calls)).collect();
-        if changes.is_empty() && !scored.is_empty() {
+        if changes.is_empty() && (!scored.is_empty() || self.envelope.delivery.has_token_ids && !token_ids.is_empty()) {
             changes.push(json!({}));
         }
         // The role waits for the first token, since load testers take the first chunk's time as that token's.
@@ -166,13 +180,12 @@ impl Format for ChatFormat {
                 _ => role = Some(json!({"role": "assistant"})),
             }
         }
-        let mut send = |change, scored: &[_], finish| {
-            self.envelope.chunk(self.choice(index, Said::Delta(change), scored, finish), events);
-        };
-        role.into_iter().for_each(|role| send(role, &[], None));
-        changes.into_iter().for_each(|change| send(change, &std::mem::take(&mut scored), None));
+        let bare = || Delta { usage, ..Delta::new(index) };
+        let mut tokens = Delta { scored, token_ids, ..bare() };
+        role.into_iter().for_each(|role| self.send(role, &bare(), events));
+        changes.into_iter().for_each(|change| self.send(change, &std::mem::replace(&mut tokens, bare()), events));
         if finish.is_some() {
-            send(json!({}), &[], finish);
+            self.send(json!({}), &Delta { finish, ..bare() }, events);
         }
     }
 

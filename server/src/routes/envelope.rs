@@ -16,24 +16,37 @@ use crate::reply::{Events, Usage, to_json};
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Delivery {
     pub stream: bool,
+    pub has_token_ids: bool,
     include_usage: bool,
+    has_usage_throughout: bool,
 }
 
 impl Delivery {
     pub fn parse(request: &Field) -> Result<Self> {
         let options = request.get("stream_options");
         options.object()?;
-        Ok(Self { stream: request.get("stream").flag()?, include_usage: options.get("include_usage").flag()? })
+        Ok(Self {
+            stream: request.get("stream").flag()?,
+            has_token_ids: request.get("return_token_ids").flag()?,
+            include_usage: options.get("include_usage").flag()?,
+            has_usage_throughout: options.get("continuous_usage_stats").flag()?,
+        })
+    }
+
+    /// What so many token ids take in memory and as JSON, if they were asked for.
+    pub fn id_bytes(&self, tokens: usize) -> usize {
+        if self.has_token_ids { 12 * tokens } else { 0 }
     }
 }
 
 pub(super) struct Envelope {
     pub model: Arc<Model>,
-    pub is_stream: bool,
+    pub delivery: Delivery,
+    /// For the answer, or its first chunk.
+    pub prompt_token_ids: Option<Vec<u32>>,
     id: String,
     object: &'static str,
     created: u64,
-    include_usage: bool,
 }
 
 #[derive(Serialize)]
@@ -45,6 +58,8 @@ struct Answer<'a, C> {
     choices: C,
     #[serde(skip_serializing_if = "Option::is_none")]
     usage: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_token_ids: Option<&'a [u32]>,
 }
 
 /// A list whose items are made as they are written.
@@ -78,14 +93,7 @@ pub(super) fn with<A, B>(object: A, key: &'static str, value: impl IntoIterator<
 impl Envelope {
     pub fn new(model: &Arc<Model>, id_prefix: &str, object: &'static str, delivery: Delivery) -> Self {
         let (id, created) = (crate::new_id(id_prefix), crate::unix_seconds());
-        Self {
-            model: model.clone(),
-            is_stream: delivery.stream,
-            id,
-            object,
-            created,
-            include_usage: delivery.include_usage,
-        }
+        Self { model: model.clone(), delivery, prompt_token_ids: None, id, object, created }
     }
 
     /// Each choice becomes text before the next is built.
@@ -93,19 +101,21 @@ impl Envelope {
         to_json(&self.wrap(OneByOne::new(choices), Some(usage_json(usage))))
     }
 
-    pub fn chunk(&self, choice: impl Serialize, events: &mut Events) {
-        events.data(&self.wrap([choice], self.include_usage.then_some(Value::Null)));
+    pub fn chunk(&self, choice: impl Serialize, so_far: Usage, events: &mut Events) {
+        let usage = self.delivery.has_usage_throughout.then(|| usage_json(so_far));
+        events.data(&self.wrap([choice], usage.or(self.delivery.include_usage.then_some(Value::Null))));
     }
 
     pub fn close(&self, usage: Usage, events: &mut Events) {
-        if self.include_usage {
+        if self.delivery.include_usage {
             events.data(&self.wrap([(); 0], Some(usage_json(usage))));
         }
         events.done();
     }
 
     fn wrap<C>(&self, choices: C, usage: Option<Value>) -> Answer<'_, C> {
-        Answer { id: &self.id, object: self.object, created: self.created, model: &self.model.name, choices, usage }
+        let (model, prompt_token_ids) = (&self.model.name, self.prompt_token_ids.as_deref());
+        Answer { id: &self.id, object: self.object, created: self.created, model, choices, usage, prompt_token_ids }
     }
 }
 

@@ -43,7 +43,10 @@ pub(crate) fn router(app: &Arc<App>) -> Router {
         .route("/v1/models/{*id}", get(show_model))
         .route("/tokenize", post(tokenize::tokenize))
         .route("/detokenize", post(tokenize::detokenize))
+        .route("/tokenizer_info", get(tokenize::info))
+        .route("/version", get(Json(json!({"version": env!("CARGO_PKG_VERSION")}))))
         .route("/health", get(health))
+        .route("/ping", get(health).post(health))
         .route("/metrics", get(metrics))
         .fallback(async |method: Method, uri: Uri| no_route(StatusCode::NOT_FOUND, "unknown_route", &method, &uri))
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
@@ -58,7 +61,7 @@ pub(crate) fn router(app: &Arc<App>) -> Router {
 
 fn no_route(status: StatusCode, code: &'static str, method: &Method, uri: &Uri) -> ApiError {
     let known = "POST /v1/chat/completions, /v1/completions, /v1/responses, /v1/messages, /tokenize and /detokenize, \
-                 and GET /v1/models, /health and /metrics";
+                 and GET /v1/models, /tokenizer_info, /version, /health, /ping and /metrics";
     ApiError::new(status, code, format!("there is no route {method} {:.200}; this server has {known}", uri.path()))
 }
 
@@ -72,19 +75,20 @@ async fn metrics(State(app): State<Arc<App>>) -> impl IntoResponse {
 }
 
 async fn list_models(State(app): State<Arc<App>>) -> Result<Json<Value>> {
-    Ok(Json(json!({"object": "list", "data": [describe(&*app.model()?)]})))
+    let model = app.model()?;
+    Ok(Json(json!({"object": "list", "data": Value::from_iter(model.names().map(|name| describe(&model, name)))})))
 }
 
 async fn show_model(State(app): State<Arc<App>>, id: Result<Path<String>, PathRejection>) -> Result<Json<Value>> {
     let model = app.model()?;
     let Path(id) = id.map_err(|_| ApiError::invalid("model", "the model's id is not valid UTF-8"))?;
     model.check_name(&id)?;
-    Ok(Json(describe(&model)))
+    Ok(Json(describe(&model, &id)))
 }
 
-fn describe(model: &Model) -> Value {
+fn describe(model: &Model, name: &str) -> Value {
     json!({
-        "id": model.name,
+        "id": name,
         "object": "model",
         "created": model.created,
         "owned_by": "warpline",

@@ -1,4 +1,4 @@
-//! `/tokenize` and `/detokenize`.
+//! `/tokenize`, `/detokenize` and `/tokenizer_info`.
 
 use std::sync::Arc;
 
@@ -67,6 +67,22 @@ pub(super) async fn detokenize(State(app): State<Arc<App>>, body: Body) -> Resul
         Ok(to_json(&json!({"prompt": decode(model.engine.tokenizer(), &tokens, "tokens", &mut 0, turn)?})))
     };
     respond(&app, app.read(body, parse, write).await?)
+}
+
+pub(super) async fn info(State(app): State<Arc<App>>) -> Result<Response> {
+    let model = app.model()?;
+    let (tokenizer, info) = (model.engine.tokenizer(), model.engine.info());
+    let mut answer = json!({
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_max_length": info.max_model_len,
+        "chat_template": tokenizer.template_source(),
+        "bos_token": null,
+        "eos_token": info.eos_token_ids.first().and_then(|&id| tokenizer.decode(&[id], false).ok()),
+        "pad_token": null,
+        "unk_token": null,
+    });
+    tokenizer.named_tokens().iter().for_each(|(name, text)| answer[name] = text.as_str().into());
+    respond(&app, to_json(&answer))
 }
 
 fn respond(app: &App, json: Vec<u8>) -> Result<Response> {

@@ -12,3 +12,4 @@ mod operation;
 mod refusals;
 pub mod scripted;
 pub mod server;
+mod vllm;

@@ -62,12 +62,13 @@ fn logs_have_request_ids_and_no_prompts() {
     assert_eq!(id("trace-1", json!({})), "trace-1");
     let ours = id("private words", json!({"logit_bias": {"private": 1}}));
     id("trace-2", json!({"model": "private"}));
-    assert!(server.get("/private").headers().contains_key("x-request-id"));
+    assert!(server.get("/v1/embeddings?private").headers().contains_key("x-request-id"));
     server.terminate();
     server.wait();
 
     assert!(!server.log().contains("private") && !server.log().contains("a b c"));
     let lines = json_lines(&server.log());
+    assert!(lines.iter().any(|line| line["status"] == 404 && line["path"] == "/v1/embeddings"));
     let line = |id: &str| lines.iter().find(|line| line["span"]["id"] == id).unwrap();
     assert_eq!((&line("trace-1")["outcome"], &line("trace-1")["completion_tokens"]), (&json!("finished"), &json!(5)));
     assert_eq!((&line(&ours)["status"], &line(&ours)["param"]), (&json!(400), &json!("logit_bias")));
@@ -87,6 +88,9 @@ fn metrics_count_what_was_served() {
         ("prefix_cache_hit_tokens_total", 32.0),
         ("requests_waiting", 0.0),
         ("queue_time_seconds_count", 2.0),
+        ("request_duration_seconds_count", 2.0),
+        ("requests_finished_total{reason=\"length\"}", 2.0),
+        ("requests_finished_total{reason=\"stop\"}", 0.0),
         ("time_to_first_token_seconds_bucket{le=\"+Inf\"}", 2.0),
         ("time_between_tokens_seconds_count", 18.0),
         ("http_responses_total{route=\"/v1/completions\",status=\"200\"}", 2.0),
@@ -109,10 +113,13 @@ fn a_client_that_leaves_frees_its_pages() {
         let mut connection = TcpStream::connect(&server.address).unwrap();
         connection.write_all((request + extra).as_bytes()).unwrap();
         eventually("it holds pages", || server.metric("kv_pages_in_use") > 0.0);
+        assert!((f64::MIN_POSITIVE..1.0).contains(&server.metric("kv_cache_usage_ratio")));
         drop(connection);
         eventually("the pages are free", || server.metric("kv_pages_in_use") == 0.0);
+        assert_eq!(server.metric("kv_cache_usage_ratio"), 0.0);
     }
     eventually("all are logged", || server.log().matches("client_left").count() == 3);
+    assert_eq!(server.metric("requests_finished_total{reason=\"abort\"}"), 3.0);
 }
 
 #[test]

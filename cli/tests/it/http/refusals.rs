@@ -48,7 +48,7 @@ fn a_bad_field_gets_a_400_that_names_it() {
         ["tool_choice", "required"], ["functions", [{"name": "f"}]], ["stream_options", 1],
     ]);
     let completions =
-        json!([["prompt", ""], ["prompt", []], ["prompt", null], ["suffix", "x"], ["best_of", 2], ["logprobs", 6]]);
+        json!([["prompt", ""], ["prompt", []], ["prompt", null], ["suffix", "x"], ["best_of", 2], ["logprobs", 21]]);
     let responses =
         json!([["previous_response_id", "resp_1"], ["background", true], ["input", []], ["truncation", "auto"]]);
     for (path, own) in [(CHAT, chat), (COMPLETIONS, completions), (RESPONSES, responses)] {

@@ -5,7 +5,7 @@ mod output;
 use std::sync::Arc;
 
 use serde_json::Value;
-use warpline_engine::Request;
+use warpline_engine::{MAX_TOP_LOGPROBS, Request};
 
 use self::output::CompletionFormat;
 use super::envelope::{Delivery, Envelope};
@@ -20,7 +20,6 @@ use crate::reply::Job;
 use crate::sampling::{self, Settings};
 
 const DEFAULT_MAX_TOKENS: usize = 16;
-const MAX_LOGPROBS: usize = 5;
 const MAX_CHOICES: usize = 1024;
 /// Over all choices.
 const MAX_PROMPT_TOKENS: usize = 1 << 22;
@@ -47,7 +46,7 @@ impl CompletionRequest {
     pub fn parse(request: &Field, vocabulary: usize) -> Result<Self> {
         request.refuse(&[("suffix", "write the model's own fill-in tokens into `prompt`")])?;
         let (n, echo) = (sampling::parse_n(request)?, request.get("echo").flag()?);
-        let logprobs = request.get("logprobs").count(0..=MAX_LOGPROBS)?;
+        let logprobs = request.get("logprobs").count(0..=MAX_TOP_LOGPROBS)?;
         let own = Request {
             max_tokens: Some(request.get("max_tokens").count(0..=usize::MAX)?.unwrap_or(DEFAULT_MAX_TOKENS)),
             logprobs,
@@ -112,6 +111,7 @@ pub(super) fn prepare(request: CompletionRequest, model: &Arc<Model>, turn: &Tur
         if let Some(text) = text {
             answer.echo(text, tokens.clone())?;
         }
+        answer.add_prompt(&tokens);
         encoded.push(tokens);
     }
     Ok(Job {

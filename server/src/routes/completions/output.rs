@@ -26,12 +26,18 @@ impl CompletionFormat {
         let choices = Choices {
             model: envelope.model.clone(),
             echoes: Vec::new(),
+            prompts: Vec::new(),
             n,
             logprobs: request.logprobs,
             skips_special: request.skip_special_tokens,
             offsets: vec![None; prompts * n],
         };
         Self { envelope, choices, echo_bytes: (0, 0) }
+    }
+
+    /// Gives the choices of the next prompt its ids, if they were asked for.
+    pub(super) fn add_prompt(&mut self, tokens: &[u32]) {
+        self.choices.prompts.extend(self.envelope.delivery.has_token_ids.then(|| tokens.to_vec()));
     }
 
     /// Has the choices of the next prompt start with it.
@@ -44,7 +50,7 @@ impl CompletionFormat {
         let choice_bytes = escaped_bytes(text.as_bytes()) + scores.unwrap_or(0);
         let (held, written) = &mut self.echo_bytes;
         *held += text.len() + size_of_val(&tokens[..]);
-        *written = if self.envelope.is_stream { choice_bytes.max(*written) } else { *written + n * choice_bytes };
+        *written = if self.envelope.delivery.stream { choice_bytes.max(*written) } else { *written + n * choice_bytes };
         self.choices.echoes.push(Echo { text, tokens });
         check_size(self.opening_bytes())
     }
@@ -57,12 +63,14 @@ fn entry_bytes(token: &[u8]) -> usize {
 
 impl Format for CompletionFormat {
     fn opening_bytes(&self) -> usize {
-        self.echo_bytes.0 + self.echo_bytes.1
+        let ids = self.choices.prompts.iter().map(Vec::len).sum::<usize>() * self.choices.n;
+        self.echo_bytes.0 + self.echo_bytes.1 + self.envelope.delivery.id_bytes(ids)
     }
 
     fn kept_bytes(&self, delta: &Delta) -> usize {
         let scores = || logprobs::size_bytes(self.choices.model.engine.tokenizer(), &delta.scored, entry_bytes);
-        if self.envelope.is_stream { 0 } else { 2 * delta.text_bytes() + scores() }
+        let delivery = self.envelope.delivery;
+        if delivery.stream { 0 } else { 2 * delta.text_bytes() + scores() + delivery.id_bytes(delta.token_ids.len()) }
     }
 
     fn whole(mut self, choices: Vec<Delta>, usage: Usage) -> Vec<u8> {
@@ -70,7 +78,8 @@ impl Format for CompletionFormat {
     }
 
     fn stream(&mut self, delta: Delta, events: &mut Events) {
-        self.envelope.chunk(self.choices.write(delta), events);
+        let usage = delta.usage;
+        self.envelope.chunk(self.choices.write(delta), usage, events);
     }
 
     fn close_stream(&mut self, usage: Usage, events: &mut Events) {
@@ -82,6 +91,8 @@ struct Choices {
     model: Arc<Model>,
     /// One for each prompt, or none at all.
     echoes: Vec<Echo>,
+    /// Likewise, for `return_token_ids`.
+    prompts: Vec<Vec<u32>>,
     n: usize,
     /// The alternatives to each token, if tokens are scored.
     logprobs: Option<usize>,
@@ -101,12 +112,18 @@ struct Choice {
     text: String,
     logprobs: Option<Logprobs>,
     finish_reason: Option<Finish>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_token_ids: Option<Vec<u32>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_ids: Option<Vec<u32>>,
 }
 
 impl Choices {
     fn write(&mut self, delta: Delta) -> Choice {
         let tokenizer = self.model.engine.tokenizer();
         let (mut text, mut logprobs) = (String::new(), Logprobs { model: self.model.clone(), tokens: Vec::new() });
+        let prompt = self.prompts.get(delta.choice / self.n);
+        let prompt_token_ids = prompt.filter(|_| self.offsets[delta.choice].is_none()).cloned();
         let offset = self.offsets[delta.choice].get_or_insert_with(|| {
             if let Some(echo) = self.echoes.get(delta.choice / self.n) {
                 text.push_str(&echo.text);
@@ -125,7 +142,14 @@ impl Choices {
         text.extend(
             delta.parts.into_iter().filter_map(|part| if let Part::Content(text) = part { Some(text) } else { None }),
         );
-        Choice { index: delta.choice, text, logprobs: self.logprobs.map(|_| logprobs), finish_reason: delta.finish }
+        Choice {
+            index: delta.choice,
+            text,
+            logprobs: self.logprobs.map(|_| logprobs),
+            finish_reason: delta.finish,
+            prompt_token_ids,
+            token_ids: prompt.and(Some(delta.token_ids)),
+        }
     }
 }
 
