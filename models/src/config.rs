@@ -1,12 +1,23 @@
-//! `config.json` and `generation_config.json`: all that is known of a model before its weights are read.
+//! `config.json` and `generation_config.json`, or a GGUF file's keys: all that is known of a model before its weights are read.
 
 use std::path::Path;
 
 use crate::families::{self, Found};
 use crate::json::{Fields, JsonFile, whole};
-use crate::source::Format;
+use crate::source::{Format, gguf};
 use crate::spec::Spec;
+use crate::text::Vocabulary;
 use crate::{Error, Result};
+
+/// In `generation_config.json`, and in a GGUF file.
+const SAMPLING_KEYS: [(&str, &str); 6] = [
+    ("temperature", "temp"),
+    ("top_p", "top_p"),
+    ("top_k", "top_k"),
+    ("min_p", "min_p"),
+    ("repetition_penalty", "penalty_repeat"),
+    ("presence_penalty", "penalty_present"),
+];
 
 /// A model's checked settings.
 #[derive(Clone, Debug)]
@@ -25,13 +36,18 @@ impl Settings {
     /// Reads `config.json`, and `generation_config.json` if it is there.
     pub fn read(folder: &Path) -> Result<Self> {
         let path = folder.join("config.json");
-        let missing = || Error::in_file(&path, "no such file; a model folder holds it beside the weights");
+        let missing =
+            "no such file; a model folder holds it beside the weights, and a GGUF file is given by its own path";
+        let missing = || Error::in_file(&path, missing);
         let file = JsonFile::read(&path)?.ok_or_else(missing)?;
         let mut settings = Self::parse(&file.fields())?;
+        if settings.format.is_none() {
+            settings.format = Format::read_model_opt(folder)?;
+        }
 
         let Found { family, text, .. } = families::find(&file.fields())?;
         let generation = JsonFile::read(&folder.join("generation_config.json"))?;
-        for key in ["temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty"] {
+        for (key, _) in SAMPLING_KEYS {
             let value = generation.as_ref().and_then(|file| file.fields().get(key).cloned());
             settings.sampling_defaults.extend(value.map(|value| (key.to_owned(), value)));
         }
@@ -42,10 +58,27 @@ impl Settings {
         if ids.is_empty() {
             *ids = eos_token_ids(&text.with_defaults(&(family.defaults)()))?;
         }
-        ids.retain(|&id| (id as usize) < settings.spec.vocabulary);
-        ids.sort_unstable();
-        ids.dedup();
-        Ok(settings)
+        Ok(settings.with_valid_stops())
+    }
+
+    /// The same from a GGUF file's keys, and where that has its tensors.
+    pub fn of_gguf(file: &gguf::File) -> Result<(Self, gguf::Layout)> {
+        let (mut settings, layout) = families::gguf::read(file)?;
+        for (ours, theirs) in SAMPLING_KEYS {
+            // An f32's shortest digits are what was written into it.
+            let value = file.keys().get(&format!("general.sampling.{theirs}")).and_then(serde_json::Value::as_f64);
+            let value = value.and_then(|value| (value as f32).to_string().parse().ok());
+            settings.sampling_defaults.extend(value.map(|value| (ours.to_owned(), value)));
+        }
+        settings.eos_token_ids = Vocabulary::read(file)?.stop_ids()?;
+        Ok((settings.with_valid_stops(), layout))
+    }
+
+    fn with_valid_stops(mut self) -> Self {
+        self.eos_token_ids.retain(|&id| (id as usize) < self.spec.vocabulary);
+        self.eos_token_ids.sort_unstable();
+        self.eos_token_ids.dedup();
+        self
     }
 
     /// Everything but the stop tokens.

@@ -1,5 +1,6 @@
 //! Reading a checkpoint's small files, with errors that name the file, the key and the value.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::io::ErrorKind;
 use std::ops::RangeInclusive;
@@ -65,6 +66,8 @@ fn non_finite(value: &Value) -> Option<&'static str> {
 pub(crate) struct JsonFile {
     path: PathBuf,
     object: Map<String, Value>,
+    /// What the file calls the keys, if the object was translated from it.
+    origins: BTreeMap<String, String>,
 }
 
 impl JsonFile {
@@ -75,20 +78,28 @@ impl JsonFile {
 
     pub fn parse(path: &Path, text: &str) -> Result<Self> {
         match serde_json::from_str(&wrap_non_finite(text)) {
-            Ok(object) => Ok(Self { path: path.to_owned(), object }),
+            Ok(object) => Ok(Self::of(path, object, BTreeMap::new())),
             Err(error) => Err(Error::in_file(path, format!("this is not a valid JSON object: {error}"))),
         }
     }
 
+    pub fn of(path: &Path, object: Map<String, Value>, origins: BTreeMap<String, String>) -> Self {
+        Self { path: path.to_owned(), object, origins }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     pub fn fields(&self) -> Fields<'_> {
-        Fields { path: &self.path, prefix: String::new(), object: &self.object, defaults: None }
+        Fields { file: self, prefix: String::new(), object: &self.object, defaults: None }
     }
 }
 
 /// An object somewhere in a [`JsonFile`]. The getters treat null as absent.
 #[derive(Clone)]
 pub(crate) struct Fields<'a> {
-    path: &'a Path,
+    file: &'a JsonFile,
     prefix: String,
     object: &'a Map<String, Value>,
     defaults: Option<&'a Value>,
@@ -124,7 +135,8 @@ impl<'a> Fields<'a> {
         if let Some((cut, _)) = value.char_indices().nth(120) {
             value.replace_range(cut.., "...");
         }
-        Error::in_file(self.path, format!("`{}{}` is {value}; {why}", self.prefix, key.escape_debug()))
+        let key = format!("{}{}", self.prefix, key.escape_debug());
+        Error::in_file(&self.file.path, format!("`{}` is {value}; {why}", self.file.origins.get(&key).unwrap_or(&key)))
     }
 
     /// Unwraps what a getter returned for `key`.
@@ -161,7 +173,7 @@ impl<'a> Fields<'a> {
 
     pub fn object(&self, key: &str) -> Result<Option<Self>> {
         let nested = |object| Self {
-            path: self.path,
+            file: self.file,
             prefix: format!("{}{}.", self.prefix, key.escape_debug()),
             object,
             defaults: None,

@@ -2,22 +2,24 @@
 
 use std::sync::OnceLock;
 
-use warpline_kernels::{Activation, AnyPart, Backend, MatrixForm, Part, Quant, Stacking};
+use warpline_kernels::{Activation, AnyPart, Backend, MatrixForm, Quant};
 
 use crate::config::Settings;
 use crate::shard::Rectangle;
-use crate::source::{self, FP4_GROUP, Format, Source};
+use crate::source::{self, FP4_GROUP, Format, Source, Storage};
 use crate::spec::{Norm, Rope};
 use crate::{Progress, Quantize, Result, Shard};
 
 pub(crate) const EMBEDDING: &str = "model.embed_tokens";
 pub(crate) const HEAD: &str = "lm_head";
 
-/// About how many bytes a part of a layer takes once it is loaded.
-pub(crate) fn loaded_bytes(settings: &Settings, part: &Rectangle, quantize: Quantize) -> usize {
-    let bits = match &settings.format {
+/// About how many bytes a part takes once it is loaded.
+pub(crate) fn loaded_bytes(settings: &Settings, source: &Source, part: &Rectangle, quantize: Quantize) -> usize {
+    let bits = match (source.storage(part, settings.format.as_ref()), &settings.format) {
+        (Storage::Blocks(kind), _) => 8.0 * kind.bytes() as f64 / kind.weights() as f64,
+        (Storage::Fp8, _) => 8.0,
         _ if part.exact => 16.0,
-        Some(format) if quantize.scheme.is_none() => format.bits_per_weight(part.stacked.is_some()),
+        (Storage::Packed, Some(format)) if quantize.scheme.is_none() => format.bits_per_weight(),
         _ => quantize.bits_per_weight(part.shape[1]),
     };
     (part.weight_count() as f64 * bits / 8.0) as usize
@@ -45,11 +47,10 @@ impl<'a, B: Backend> Loader<'a, B> {
     pub fn table(&mut self, name: &str, width: usize) -> Result<B::Matrix> {
         let part = self.shard.table(name, self.settings.spec.vocabulary, width);
         let spare = OnceLock::new();
-        let weights =
-            self.source.weights(&part, self.settings.format.as_ref().filter(|_| name == HEAD), None, &spare)?;
-        let table = self.b.load_matrix(&[Part { weights, bias: None }], Stacking::Rows)?;
-        self.source.release(name);
-        self.progress.advance(2 * part.weight_count() as u64);
+        let read = self.source.part(&part, self.settings.format.as_ref().filter(|_| name == HEAD), None, &spare)?;
+        let table = self.b.load_matrix_as(&[read], MatrixForm::default())?;
+        self.source.release(&part);
+        self.progress.advance(loaded_bytes(self.settings, self.source, &part, Quantize::default()) as u64);
         Ok(table)
     }
 
@@ -68,8 +69,7 @@ impl<'a, B: Backend> Loader<'a, B> {
     }
 
     pub fn norm(&mut self, Norm { name, width, epsilon, offset, scale }: &Norm) -> Result<B::Norm> {
-        let stored = self.source.vector(name, &[*width], 1.0 - offset)?;
-        let weights: Vec<f32> = stored.iter().map(|weight| (offset + weight) * scale).collect();
+        let weights: Vec<f32> = self.source.norm(name, *width, *offset)?.iter().map(|weight| weight * scale).collect();
         Ok(self.b.load_norm(&weights, *epsilon)?)
     }
 
@@ -106,10 +106,9 @@ impl<'a, B: Backend> Loader<'a, B> {
         };
         let read: Vec<AnyPart> = read.into_iter().collect::<Result<Vec<_>>>()?.into_iter().flatten().collect();
         let matrix = self.b.load_matrix_as(&read, form)?;
-        parts[0].0.stacked.iter().for_each(|stack| source.release(&stack.name));
         for (part, _) in &parts {
-            source.release(&part.name);
-            self.progress.advance(loaded_bytes(self.settings, part, quantize) as u64);
+            source.release(part);
+            self.progress.advance(loaded_bytes(self.settings, source, part, quantize) as u64);
         }
         self.layer_bytes += if experts == 0 { B::matrix_bytes(&matrix) } else { 0 };
         Ok(matrix)
@@ -126,8 +125,7 @@ fn read_parts<'a>(
 ) -> Result<Vec<AnyPart<'a>>> {
     let read = |(part, spare): &'a (&Rectangle, _)| {
         let quant = if fp4 { Some(Quant::Int4 { group: FP4_GROUP }) } else { quantize.for_width(part.shape[1]) };
-        let weights = source.weights(part, format, quant.filter(|_| !part.exact), spare)?;
-        Ok(AnyPart::Weights(Part { weights, bias: part.bias.then(|| source.bias(part)).transpose()? }))
+        source.part(part, format, quant.filter(|_| !part.exact), spare)
     };
     parts.iter().map(read).collect()
 }

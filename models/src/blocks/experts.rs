@@ -82,12 +82,11 @@ impl<B: Backend> Experts<B> {
         let mut apart = None;
         if let Some((mlp, gate)) = &op.shared {
             let own = mlp::parts(mlp, shard);
-            let is_packed =
-                |part| loader.settings.format.as_ref().is_some_and(|format| loader.source.is_packed(part, format));
+            let storage = |part| loader.source.storage(part, loader.settings.format.as_ref());
             routing.shared = own
                 .iter()
                 .zip(&parts)
-                .all(|(own, routed)| own.shape == routed.shape && is_packed(own) == is_packed(routed));
+                .all(|(own, routed)| own.shape == routed.shape && storage(own) == storage(routed));
             if routing.shared {
                 router.push(router_part(gate));
                 parts.extend(own);

@@ -2,6 +2,8 @@
 
 mod hub;
 
+use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 
 use sha2::{Digest, Sha256};
@@ -11,6 +13,8 @@ use crate::config::Settings;
 use crate::families::shapes;
 use crate::json::JsonFile;
 use crate::loader::{EMBEDDING, HEAD, loaded_bytes};
+use crate::shard::Rectangle;
+use crate::source::gguf::{self, Gguf};
 use crate::source::{Format, Source};
 use crate::{Error, Progress, Quantize, Result, Shard, Tokenizer, blocks, layout, shard};
 
@@ -23,7 +27,8 @@ pub struct Model {
 }
 
 impl Model {
-    /// Opens a folder, a hub id (`org/name[@revision]`, downloaded unless it is cached) or `random:SHAPE`.
+    /// Opens a folder, a GGUF file, a hub id (`org/name[:TYPE][@revision]`, downloaded unless it is cached) or
+    /// `random:SHAPE`.
     pub fn open(model: &str, progress: &dyn Progress) -> Result<Self> {
         Self::open_checked(model, progress, &|_| Ok(()))
     }
@@ -34,14 +39,20 @@ impl Model {
             return Self::with_random_weights(&shapes::config(shape)?);
         }
         let path = Path::new(model);
-        let folder = if path.is_dir() {
-            path.to_owned()
-        } else if path.exists() {
-            return Err(Error::in_file(path, "this is a file; give the folder with config.json and the safetensors"));
-        } else {
-            hub::Hub::from_environment().fetch(model, progress, check)?
-        };
-        Ok(Self { settings: Settings::read(&folder)?, source: Source::open(folder)? })
+        let is_local = path.exists() || has_gguf_extension(path) && !model.contains(':');
+        let path =
+            if is_local { path.to_owned() } else { hub::Hub::from_environment().fetch(model, progress, check)? };
+        if path.is_dir() {
+            return Ok(Self { settings: Settings::read(&path)?, source: Source::open(path)? });
+        }
+        if !has_gguf_extension(&path) && !starts_as_gguf(&path) {
+            let advice = "this is a file, but not GGUF; give the folder with config.json and the safetensors";
+            return Err(Error::in_file(&path, advice));
+        }
+        let file = gguf::File::open(&path)?;
+        let (settings, layout) = Settings::of_gguf(&file)?;
+        let source = Source::Gguf(Box::new(Gguf::new(file, layout, blocks::parts(&settings.spec, Shard::WHOLE))?));
+        Ok(Self { settings, source })
     }
 
     /// Seeded random weights in the shape that the text of a `config.json` describes.
@@ -84,9 +95,14 @@ impl Model {
         &self.settings.sampling_defaults
     }
 
-    /// The scheme in which the checkpoint was published (`awq`, `gptq`, `compressed-tensors`, `fp8` or `mxfp4`), if any.
+    /// The scheme in which the checkpoint was published (`awq`, `gptq`, `compressed-tensors`, `fp8`, `mxfp4`, `nvfp4`,
+    /// or a GGUF file's type such as `q4_k_m`), if any.
     pub fn quant_method(&self) -> Option<&'static str> {
-        self.settings.format.as_ref().filter(|_| !self.is_random()).map(Format::name)
+        match &self.source {
+            Source::Safetensors { .. } | Source::Absent => self.settings.format.as_ref().map(Format::name),
+            Source::Gguf(gguf) => gguf.quant_method(),
+            Source::Random => None,
+        }
     }
 
     /// The heads that each of `ranks` ranks has in its first cache group, or why the model cannot be split that way.
@@ -119,10 +135,12 @@ impl Model {
             return 0;
         }
         let has_head = !spec.tied_head || self.source.may_be_untied(EMBEDDING, HEAD);
-        let tables = spec.hidden * (1 + usize::from(has_head))
-            + spec.layer_inputs.as_ref().map_or(0, |all| all.projection.rows.len());
-        let layers = blocks::parts(spec, shard).map(|part| loaded_bytes(&self.settings, &part, quantize));
-        layers.sum::<usize>() + 2 * shard.table(EMBEDDING, spec.vocabulary, tables).weight_count()
+        let inputs = spec.layer_inputs.as_ref().map(|all| (all.table.as_str(), all.projection.rows.len()));
+        let tables =
+            [(EMBEDDING, spec.hidden)].into_iter().chain(has_head.then_some((HEAD, spec.hidden))).chain(inputs);
+        let tables = tables.map(|(name, width)| Rectangle { exact: true, ..shard.table(name, spec.vocabulary, width) });
+        let parts = blocks::parts(spec, shard).chain(tables);
+        parts.map(|part| loaded_bytes(&self.settings, &self.source, &part, quantize)).sum()
     }
 
     /// Whether the weights are random, and so good only for measuring.
@@ -139,9 +157,20 @@ impl Model {
 
     /// The checkpoint's tokenizer, with its own chat template or the one in the given file.
     pub fn tokenizer(&self, chat_template: Option<&Path>) -> Result<Tokenizer> {
-        match self.source.folder() {
-            Some(folder) => Tokenizer::read(folder, chat_template),
-            None => Tokenizer::of_bytes(self.vocabulary(), chat_template),
+        match &self.source {
+            Source::Safetensors { folder, .. } => Tokenizer::read(folder, chat_template),
+            Source::Gguf(gguf) => Tokenizer::of_gguf(&gguf.file, chat_template),
+            Source::Random | Source::Absent => Tokenizer::of_bytes(self.vocabulary(), chat_template),
         }
     }
+}
+
+fn has_gguf_extension(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"))
+}
+
+/// Some tools keep GGUF files under names of their own.
+fn starts_as_gguf(path: &Path) -> bool {
+    let mut magic = [0; 4];
+    path.is_file() && File::open(path).and_then(|mut file| file.read_exact(&mut magic)).is_ok() && magic == *gguf::MAGIC
 }

@@ -13,7 +13,7 @@ pub(super) const MAX_WIDTH: usize = 1 << 22;
 pub(super) const MAX_HEADS: usize = 1 << 12;
 const MAX_HEAD_SIZE: usize = 1 << 10;
 const MAX_EXPERTS: usize = 1 << 10;
-const MAX_LAYERS: usize = 1 << 10;
+pub(super) const MAX_LAYERS: usize = 1 << 10;
 
 pub(super) struct Dimensions<'a> {
     pub config: &'a Fields<'a>,

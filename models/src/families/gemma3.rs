@@ -1,10 +1,11 @@
 //! Gemma 3: norms on both sides of each block, GELU, and five sliding layers to each full one.
 
-use serde_json::json;
+use serde_json::{Value, json};
 use warpline_kernels::Activation;
 
 use super::Family;
-use super::dimensions::{Dimensions, refuse_per_layer_config};
+use super::dimensions::{Dimensions, MAX_WIDTH, refuse_per_layer_config};
+use super::gguf::Architecture;
 use super::rope;
 use crate::Result;
 use crate::json::Fields;
@@ -81,3 +82,28 @@ pub(super) fn with_ends(config: &Fields, spec: Spec) -> Result<Spec> {
     let logit_cap = config.positive("final_logit_softcapping")?.map(|cap| cap as f32);
     Ok(Spec { embedding_scale: (spec.hidden as f32).sqrt(), logit_cap, ..spec })
 }
+
+pub(super) const GGUF: Architecture = Architecture {
+    name: "gemma3",
+    config: |config| {
+        const PATTERN: &str = "attention.sliding_window_pattern";
+        config.copy_nonzero("sliding_window", "attention.sliding_window");
+        if config.get(PATTERN).is_some_and(Value::is_array) {
+            config.layer_types(PATTERN, rope::SLIDING)?;
+        } else {
+            config.copy("sliding_window_pattern", PATTERN);
+        }
+        config.copy("rope_local_base_freq", "rope.freq_base_swa");
+        config.copy_nonzero("final_logit_softcapping", "final_logit_softcapping");
+        // No key has the scalar. Like llama.cpp, we know the 27B by its depth.
+        let of_27b = config.count("embedding_length", MAX_WIDTH)? / config.count("attention.head_count", MAX_WIDTH)?;
+        config.set("query_pre_attn_scalar", if config.layers == 62 { of_27b } else { config.head_size });
+        Ok("gemma3_text")
+    },
+    names: &[
+        ("post_attention_layernorm", "post_attention_norm"),
+        ("pre_feedforward_layernorm", "ffn_norm"),
+        ("post_feedforward_layernorm", "post_ffw_norm"),
+    ],
+    layout: |_, _| (),
+};

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use warpline_kernels::Heads;
 
 use super::dimensions::{self, Dimensions, MAX_WIDTH, in_layer};
+use super::gguf::{Architecture, Config};
 use super::{Family, gemma3, rope};
 use crate::Result;
 use crate::json::Fields;
@@ -131,4 +132,57 @@ fn layer_input(model: &Dimensions, layer: usize, width: usize) -> Block {
         out: Linear::new(in_layer(layer, "per_layer_projection"), model.hidden, width, false),
     };
     Block { pre: None, op: Op::LayerInput(op), post: model.layer_norm(layer, "post_per_layer_input_norm"), scale: None }
+}
+
+pub(super) const GGUF: Architecture = Architecture {
+    name: "gemma4",
+    config: gguf_config,
+    names: &[
+        ("model.embed_tokens_per_layer", "per_layer_token_embd"),
+        ("model.per_layer_model_projection", "per_layer_model_proj"),
+        ("model.per_layer_projection_norm", "per_layer_proj_norm"),
+        ("per_layer_input_gate", "inp_gate"),
+        ("per_layer_projection", "proj"),
+        ("post_per_layer_input_norm", "post_norm"),
+        ("layer_scalar", "layer_output_scale.weight"),
+        ("router.proj", "ffn_gate_inp"),
+        ("router.scale", "ffn_gate_inp.scale"),
+        ("router.per_expert_scale", "ffn_down_exps.scale"),
+        ("pre_feedforward_layernorm_2", "pre_ffw_norm_2"),
+        ("post_feedforward_layernorm_1", "post_ffw_norm_1"),
+        ("post_feedforward_layernorm_2", "post_ffw_norm_2"),
+    ],
+    layout: |_, layout| layout.names.insert(0, gemma3::GGUF.names),
+};
+
+fn gguf_config(config: &mut Config) -> Result<&'static str> {
+    config.require(&[
+        ("sliding_window", "attention.sliding_window"),
+        ("hidden_size_per_layer_input", "embedding_length_per_layer_input"),
+    ])?;
+    config.copy("num_kv_shared_layers", "attention.shared_kv_layers");
+    config.copy_nonzero("final_logit_softcapping", "final_logit_softcapping");
+    config.set("rope_parameters", json!({rope::SLIDING: {}}));
+    config.copy("rope_parameters.sliding_attention.rope_theta", "rope.freq_base_swa");
+    config.rope("rope_parameters.full_attention")?;
+    config.file.get("rope_freqs.weight")?;
+
+    let slides = config.layer_types("attention.sliding_window_pattern", rope::SLIDING)?;
+    let (kv_heads, widths) = (config.of_layers("attention.head_count_kv")?, config.of_layers("feed_forward_length")?);
+    for (layer, kv) in kv_heads.iter().enumerate() {
+        let size = if slides[layer] { "attention.key_length_swa" } else { "attention.key_length" };
+        config.require(&[(&format!("per_layer_config.{layer}.head_dim"), size)])?;
+        config.derive(&format!("per_layer_config.{layer}.num_key_value_heads"), "attention.head_count_kv", kv.clone());
+    }
+    config.set("num_key_value_heads", kv_heads[0].clone());
+    config.set("intermediate_size", widths[0].clone());
+    config.set("use_double_wide_mlp", widths.first() != widths.last());
+    let has = |layer, name| config.has_tensor(&format!("blk.{layer}.{name}.weight"));
+    let keys_as_values = (0..config.layers).any(|layer| has(layer, "attn_k") && !has(layer, "attn_v"));
+    config.set("attention_k_eq_v", keys_as_values);
+    if config.has_tensor("blk.0.ffn_gate_inp.weight") {
+        config.set("enable_moe_block", true);
+        config.experts(["num_experts", "top_k_experts", "moe_intermediate_size"])?;
+    }
+    Ok("gemma4_text")
 }

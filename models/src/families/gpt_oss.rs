@@ -5,6 +5,7 @@ use warpline_kernels::Activation;
 
 use super::Family;
 use super::dimensions::{Dimensions, in_layer, refuse_per_layer_config};
+use super::gguf::Architecture;
 use crate::Result;
 use crate::json::Fields;
 use crate::spec::{Attention, Experts, Linear, Op, Spec};
@@ -47,3 +48,21 @@ fn spec(config: &Fields) -> Result<Spec> {
         Ok(model.layer_of(layer, Op::Attention(Box::new(attention)), Op::Experts(Box::new(experts))))
     })
 }
+
+pub(super) const GGUF: Architecture = Architecture {
+    name: "gpt-oss",
+    config: |config| {
+        config.experts(["num_experts", "num_experts_per_tok", "intermediate_size"])?;
+        config.require(&[("sliding_window", "attention.sliding_window")])?;
+        // Older files lack the key.
+        config.set("rope_parameters.truncate", false);
+        config.copy("rope_parameters.truncate", "rope.scaling.yarn_truncate");
+        Ok("gpt_oss")
+    },
+    names: &[
+        ("self_attn.sinks", "attn_sinks.weight"),
+        ("post_attention_layernorm", "post_attention_norm"),
+        ("mlp.router", "ffn_gate_inp"),
+    ],
+    layout: |_, _| (),
+};

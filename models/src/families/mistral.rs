@@ -3,9 +3,10 @@
 
 use serde_json::json;
 
-use super::Family;
 use super::dimensions::{Dimensions, in_layer};
+use super::gguf::Architecture;
 use super::rope::{self, MAX_POSITIONS};
+use super::{Family, llama};
 use crate::Result;
 use crate::json::Fields;
 use crate::spec::{Op, Spec};
@@ -74,3 +75,15 @@ fn query_growth(config: &Fields) -> Result<Option<(f32, usize)>> {
     let tokens = own.require("original_max_position_embeddings", |own, key| own.integer(key, 1..=MAX_POSITIONS))?;
     Ok(Some((rate as f32, tokens)))
 }
+
+pub(super) const GGUF: Architecture = Architecture {
+    name: "mistral3",
+    config: |config| {
+        config.copy_nonzero("rope_parameters.llama_4_scaling_beta", "attention.temperature_scale");
+        config.copy("rope_parameters.mscale_all_dim", "rope.scaling.yarn_log_multiplier");
+        config.set("rope_parameters.mscale", 1);
+        Ok("ministral3")
+    },
+    names: &[],
+    layout: llama::neighbouring_pairs,
+};

@@ -1,8 +1,9 @@
-//! From a config to a [`Spec`]: a file for each family. Nothing here knows a tensor's values, or a backend.
+//! From a config or a GGUF file's keys to a [`Spec`]: a file for each family. Nothing here knows a weight, or a backend.
 
 mod dimensions;
 mod gemma3;
 mod gemma4;
+pub(crate) mod gguf;
 mod gpt_oss;
 mod llama;
 mod mistral;

@@ -4,6 +4,7 @@ use serde_json::json;
 
 use super::Family;
 use super::dimensions::{Dimensions, in_layer};
+use super::gguf::Architecture;
 use super::rope;
 use crate::Result;
 use crate::json::Fields;
@@ -35,3 +36,23 @@ fn spec(config: &Fields) -> Result<Spec> {
         Ok(model.layer_of(layer, Op::Attention(Box::new(attention)), Op::Mlp(mlp)))
     })
 }
+
+pub(super) const GGUF: Architecture = Architecture {
+    name: "phi3",
+    config: |config| {
+        config.copy_nonzero("sliding_window", "attention.sliding_window");
+        config.copy("original_max_position_embeddings", "rope.scaling.original_context_length");
+        if config.has_tensor("rope_factors_long.weight") {
+            for length in ["long", "short"] {
+                let factors = config.file.get(&format!("rope_factors_{length}.weight"))?.floats()?;
+                config.set(&format!("rope_parameters.{length}_factor"), factors);
+            }
+            config.set("rope_parameters.rope_type", "longrope");
+            // The file has the magnitude as a factor of its own.
+            config.set("rope_parameters.attention_factor", 1);
+        }
+        Ok("phi3")
+    },
+    names: &[("self_attn.qkv_proj", "attn_qkv"), ("mlp.gate_up_proj", "ffn_up")],
+    layout: |_, _| (),
+};

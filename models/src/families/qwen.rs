@@ -5,6 +5,7 @@ use serde_json::json;
 
 use super::Family;
 use super::dimensions::Dimensions;
+use super::gguf::Architecture;
 use super::rope::MAX_POSITIONS;
 use crate::Result;
 use crate::json::{Fields, whole};
@@ -76,3 +77,18 @@ fn windows(model: &Dimensions) -> Result<Vec<Option<usize>>> {
     let first_sliding = model.config.integer("max_window_layers", 0..=MAX_POSITIONS)?.unwrap_or(28);
     model.windows(window, |layer| layer >= first_sliding)
 }
+
+pub(super) const QWEN2_GGUF: Architecture =
+    Architecture { name: "qwen2", config: |_| Ok("qwen2"), names: &[], layout: |_, _| () };
+
+pub(super) const QWEN3_GGUF: Architecture = Architecture { name: "qwen3", config: |_| Ok("qwen3"), ..QWEN2_GGUF };
+
+pub(super) const QWEN3_MOE_GGUF: Architecture = Architecture {
+    name: "qwen3moe",
+    config: |config| {
+        config.experts(["num_experts", "num_experts_per_tok", "moe_intermediate_size"])?;
+        config.set("norm_topk_prob", true);
+        Ok("qwen3_moe")
+    },
+    ..QWEN2_GGUF
+};

@@ -4,9 +4,11 @@ use serde_json::{Value, json};
 use warpline_kernels::{DELTA_TAPS, Heads};
 
 use super::dimensions::{self, Dimensions, MAX_HEADS, MAX_WIDTH, in_layer};
+use super::gguf::{Architecture, Config};
 use super::{Family, rope};
 use crate::Result;
 use crate::json::Fields;
+use crate::source::gguf::{Layout, Transposed};
 use crate::spec::{Attention, Delta, Experts, Linear, Norm, Op, Spec};
 
 pub(super) const QWEN3_5: Family = Family {
@@ -117,5 +119,69 @@ fn delta(model: &Dimensions, layer: usize, heads: Heads) -> Delta {
         decays: ["A_log", "dt_bias"].map(name),
         norm: Norm { offset: 0.0, ..model.norm(name("norm"), heads.size) },
         out: Linear::new(name("out_proj"), model.hidden, values, false),
+    }
+}
+
+pub(super) const GGUF: Architecture = Architecture {
+    name: "qwen35",
+    config: |config| gguf_config(config).map(|()| "qwen3_5_text"),
+    names: &[
+        ("linear_attn.in_proj_qkv", "attn_qkv"),
+        ("linear_attn.in_proj_z", "attn_gate"),
+        ("linear_attn.in_proj_a", "ssm_alpha"),
+        ("linear_attn.in_proj_b", "ssm_beta"),
+        ("linear_attn.conv1d", "ssm_conv1d"),
+        ("linear_attn.A_log", "ssm_a"),
+        ("linear_attn.dt_bias", "ssm_dt.bias"),
+        ("linear_attn.norm", "ssm_norm"),
+        ("linear_attn.out_proj", "ssm_out"),
+        ("post_attention_layernorm", "post_attention_norm"),
+        ("mlp.shared_expert.gate_proj", "ffn_gate_shexp"),
+        ("mlp.shared_expert.up_proj", "ffn_up_shexp"),
+        ("mlp.shared_expert.down_proj", "ffn_down_shexp"),
+        ("mlp.shared_expert_gate", "ffn_gate_inp_shexp"),
+    ],
+    layout: gguf_layout,
+};
+
+pub(super) const MOE_GGUF: Architecture = Architecture {
+    name: "qwen35moe",
+    config: |config| {
+        config.experts(["num_experts", "num_experts_per_tok", "moe_intermediate_size"])?;
+        config.require(&[("shared_expert_intermediate_size", "expert_shared_feed_forward_length")])?;
+        gguf_config(config).map(|()| "qwen3_5_moe_text")
+    },
+    ..GGUF
+};
+
+fn gguf_config(config: &mut Config) -> Result<()> {
+    config.copy("full_attention_interval", "full_attention_interval");
+    if config.get("attention.recurrent_layers").is_some() {
+        config.layer_types("attention.recurrent_layers", "linear_attention")?;
+    }
+    config.require(&[
+        ("linear_conv_kernel_dim", "ssm.conv_kernel"),
+        ("linear_key_head_dim", "ssm.state_size"),
+        ("linear_value_head_dim", "ssm.state_size"),
+        ("linear_num_key_heads", "ssm.group_count"),
+        ("linear_num_value_heads", "ssm.time_step_rank"),
+    ])
+}
+
+/// Value heads are stored so that they take the key heads in turn. Here those that share one are neighbours.
+fn gguf_layout(spec: &Spec, layout: &mut Layout) {
+    for Delta { heads, qkv, z, gates: [a, b], taps, decays, out, .. } in spec.deltas() {
+        let order = |start, run| Transposed { start, outer: heads.kv, inner: heads.query / heads.kv, run };
+        let (first_value, size) = (qkv[2].rows.start, heads.size);
+        layout.rows.extend([
+            (qkv[2].name.clone(), order(first_value, size)),
+            (taps.clone(), order(first_value * DELTA_TAPS, size * DELTA_TAPS)),
+            (z.name.clone(), order(0, size)),
+        ]);
+        layout.rows.extend([&a.name, &b.name, &decays[0], &decays[1]].map(|name| (name.clone(), order(0, 1))));
+        layout.columns.insert(out.name.clone(), order(0, size));
+        layout.negated_exponentials.push(decays[0].clone());
+        layout.joined.push((vec![qkv[0].clone(), z.clone()], "attn_qkv_gate"));
+        layout.joined.push((vec![b.clone(), a.clone()], "ssm_beta_alpha"));
     }
 }

@@ -2,8 +2,9 @@
 
 use serde_json::json;
 
-use super::Family;
 use super::dimensions::Dimensions;
+use super::gguf::Architecture;
+use super::{Family, llama};
 use crate::Result;
 use crate::json::{Fields, whole};
 use crate::spec::Spec;
@@ -39,3 +40,17 @@ fn spec(config: &Fields) -> Result<Spec> {
         Ok(model.layer(layer, attention))
     })
 }
+
+pub(super) const GGUF: Architecture = Architecture {
+    name: "smollm3",
+    config: |config| {
+        const KEY: &str = "attention.rope_pattern";
+        if config.get(KEY).is_some() {
+            let has_rope: Vec<_> = config.of_layers(KEY)?.iter().map(|flag| u8::from(flag == true)).collect();
+            config.derive("no_rope_layers", KEY, has_rope);
+        }
+        Ok("smollm3")
+    },
+    names: &[],
+    layout: llama::neighbouring_pairs,
+};

@@ -1,10 +1,16 @@
 //! `quantization_config`: which published scheme a checkpoint is in.
 
-use serde_json::Value;
+use std::path::Path;
 
+use serde_json::Value;
+use warpline_kernels::BlockType;
+
+use super::Storage;
 use crate::Result;
-use crate::json::{Fields, whole};
+use crate::json::{Fields, JsonFile, whole};
 use crate::quantize::int4_bits_per_weight;
+
+pub(crate) const MODEL_OPT_FILE: &str = "hf_quant_config.json";
 
 /// A tile that reaches across the whole matrix in this direction.
 const ALL: usize = usize::MAX;
@@ -24,15 +30,20 @@ pub(super) enum Method {
         zeros: GptqZeros,
         desc_act: bool,
     },
-    /// Packed 4-bit layers, FP8 layers, or some of each.
+    /// Packed 4-bit layers, NVFP4 layers, FP8 layers, or some of each.
     CompressedTensors {
         int4: bool,
+        nvfp4: bool,
         /// Whether the 4-bit layers have zero points. `None` if only some do, and their tensors tell which.
         zero_points: Option<bool>,
     },
     Fp8,
     /// Of stacked experts alone.
     Mxfp4,
+    /// NVFP4 layers, FP8 layers, or some of each.
+    ModelOpt {
+        nvfp4: bool,
+    },
 }
 
 /// How GPTQ's zero points are stored. The first version of the format has each less one, and its writers differ in
@@ -54,25 +65,39 @@ impl Format {
         let Some(fields) = config.object("quantization_config")?.or(config.object("compression_config")?) else {
             return Ok(None);
         };
-        let format =
-            match fields.text("quant_method")?.map(str::to_ascii_lowercase).as_deref() {
-                Some("awq") => awq(&fields),
-                Some("gptq") => gptq(&fields),
-                Some("compressed-tensors" | "compressed_tensors") => compressed_tensors(&fields),
-                Some("mxfp4") => Ok(Format { method: Method::Mxfp4, tiles: Vec::new() }),
-                Some("fp8" | "fbgemm_fp8") => fp8(&fields),
-                _ => Err(fields
-                    .refuse("quant_method", "the supported methods are awq, gptq, compressed-tensors, fp8 and mxfp4")),
-            };
+        let format = match fields.text("quant_method")?.map(str::to_ascii_lowercase).as_deref() {
+            Some("awq") => awq(&fields),
+            Some("gptq") => gptq(&fields),
+            Some("compressed-tensors" | "compressed_tensors") => compressed_tensors(&fields),
+            Some("mxfp4") => Ok(Format { method: Method::Mxfp4, tiles: Vec::new() }),
+            Some("modelopt" | "modelopt_fp4" | "modelopt_mixed") => model_opt(&fields),
+            None if fields.has("quant_algo") => model_opt(&fields),
+            Some("fp8" | "fbgemm_fp8") => fp8(&fields),
+            _ => Err(fields.refuse(
+                "quant_method",
+                "the supported methods are awq, gptq, compressed-tensors, fp8, mxfp4 and modelopt",
+            )),
+        };
         format.map(Some)
+    }
+
+    /// What ModelOpt's own file says, which is all that its older exports have.
+    pub fn read_model_opt(folder: &Path) -> Result<Option<Self>> {
+        let file = JsonFile::read(&folder.join(MODEL_OPT_FILE))?;
+        file.map(|file| model_opt(&file.fields().object("quantization")?.unwrap_or(file.fields()))).transpose()
+    }
+
+    pub fn has_nvfp4(&self) -> bool {
+        matches!(self.method, Method::CompressedTensors { nvfp4: true, .. } | Method::ModelOpt { nvfp4: true })
     }
 
     pub fn name(&self) -> &'static str {
         match self.method {
+            _ if self.has_nvfp4() => "nvfp4",
             Method::Awq => "awq",
             Method::Gptq { .. } => "gptq",
             Method::CompressedTensors { .. } => "compressed-tensors",
-            Method::Fp8 => "fp8",
+            Method::Fp8 | Method::ModelOpt { .. } => "fp8",
             Method::Mxfp4 => "mxfp4",
         }
     }
@@ -81,13 +106,18 @@ impl Format {
         self.method == Method::Mxfp4
     }
 
-    pub fn bits_per_weight(&self, of_expert: bool) -> f64 {
+    /// That of most layers, for a guess before the tensors are there.
+    pub(super) fn usual_storage(&self) -> Storage {
         match self.method {
-            Method::Mxfp4 if of_expert => 4.25,
-            Method::Mxfp4 => 16.0,
-            Method::Fp8 | Method::CompressedTensors { int4: false, .. } => 8.0,
-            _ => int4_bits_per_weight(self.tiles.first().map_or(ALL, |tile| tile[1])),
+            _ if self.has_nvfp4() => Storage::Blocks(BlockType::NVFP4),
+            Method::Fp8 | Method::ModelOpt { .. } | Method::CompressedTensors { int4: false, .. } => Storage::Fp8,
+            _ => Storage::Packed,
         }
+    }
+
+    /// Of its four-bit integers, or of MXFP4.
+    pub fn bits_per_weight(&self) -> f64 {
+        if self.is_fp4() { 4.25 } else { int4_bits_per_weight(self.tiles.first().map_or(ALL, |tile| tile[1])) }
     }
 }
 
@@ -149,9 +179,28 @@ fn fp8(fields: &Fields) -> Result<Format> {
     Ok(Format { method: Method::Fp8, tiles: vec![block, [1, ALL], [ALL, ALL]] })
 }
 
+fn model_opt(fields: &Fields) -> Result<Format> {
+    let only = "of ModelOpt's algorithms only NVFP4 in groups of 16 and FP8 are supported";
+    let known = ["NVFP4", "W4A16_NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MIXED_PRECISION"];
+    let mut all = vec![fields.object("quantization")?.unwrap_or(fields.clone())];
+    if let Some(layers) = all[0].object("quantized_layers")? {
+        all.extend(layers.keys().map(|name| layers.require(name, Fields::object)).collect::<Result<Vec<_>>>()?);
+    }
+    let mut nvfp4 = false;
+    for own in &all {
+        expect_name(own, &["quant_algo"], &known, only)?;
+        let algorithm = own.text("quant_algo")?.unwrap_or_default().to_ascii_uppercase();
+        if algorithm.ends_with("NVFP4") {
+            expect_bits(own, &["group_size"], 16, only)?;
+        }
+        nvfp4 |= algorithm.ends_with("NVFP4") || algorithm == "MIXED_PRECISION" && all.len() == 1;
+    }
+    Ok(Format { method: Method::ModelOpt { nvfp4 }, tiles: vec![[ALL, ALL], [1, ALL], [128, 128]] })
+}
+
 fn compressed_tensors(fields: &Fields) -> Result<Format> {
-    let only = "of the compressed-tensors schemes only W4A16 and FP8 are supported";
-    let layouts = ["pack-quantized", "float-quantized", "naive-quantized", "mixed-precision"];
+    let only = "of the compressed-tensors schemes only W4A16, NVFP4 and FP8 are supported";
+    let layouts = ["pack-quantized", "float-quantized", "naive-quantized", "nvfp4-pack-quantized", "mixed-precision"];
     expect_name(fields, &["format"], &layouts, only)?;
     if let Some(sparsity) = fields.object("sparsity_config")? {
         expect_name(&sparsity, &["format"], &["dense"], "sparse storage is not supported")?;
@@ -161,13 +210,19 @@ fn compressed_tensors(fields: &Fields) -> Result<Format> {
     }
 
     let groups = fields.require("config_groups", Fields::object)?;
-    let (mut tiles, mut int4_zero_points) = (Vec::new(), Vec::new());
+    let (mut tiles, mut int4_zero_points, mut nvfp4) = (Vec::new(), Vec::new(), false);
     for name in groups.keys() {
         let group = groups.require(name, Fields::object)?;
         expect_name(&group, &["format"], &layouts, only)?;
         let weights = group.require("weights", Fields::object)?;
         expect_name(&weights, &["type"], &["int", "float"], only)?;
         let is_fp8 = weights.text("type")?.is_some_and(|kind| kind.eq_ignore_ascii_case("float"));
+        if is_fp8 && weights.get("num_bits").and_then(whole) == Some(4) {
+            expect_name(&weights, &["strategy"], &["tensor_group"], only)?;
+            expect_bits(&weights, &["group_size"], 16, only)?;
+            nvfp4 = true;
+            continue;
+        }
         expect_bits(&weights, &["num_bits"], if is_fp8 { 8 } else { 4 }, only)?;
         let symmetric = weights.flag("symmetric")?.unwrap_or(true);
         if is_fp8 && !symmetric {
@@ -186,7 +241,7 @@ fn compressed_tensors(fields: &Fields) -> Result<Format> {
         });
     }
     let zero_points = int4_zero_points.first().copied().filter(|first| !int4_zero_points.contains(&!first));
-    Ok(Format { method: Method::CompressedTensors { int4: !int4_zero_points.is_empty(), zero_points }, tiles })
+    Ok(Format { method: Method::CompressedTensors { int4: !int4_zero_points.is_empty(), nvfp4, zero_points }, tiles })
 }
 
 /// Refuses any of `keys` that is there with another value.

@@ -1,30 +1,36 @@
 //! Where weights come from: a named tensor's slice, in its stored format. Only this module knows a file format.
 
 mod format;
+pub(crate) mod gguf;
+mod mapped;
+mod nvfp4;
 mod random;
 pub(crate) mod safetensors;
 mod stacks;
 mod towers;
 mod unpack;
 
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{LazyLock, OnceLock};
 
 use sha2::Sha256;
-use warpline_kernels::{Dense, Quant, Values, Weights};
+use warpline_kernels::{AnyPart, BlockType, Blocks, Dense, Part, Quant, Values, Weights};
 
-pub(crate) use self::format::Format;
+pub(crate) use self::format::{Format, MODEL_OPT_FILE};
+use self::gguf::{Gguf, Kind};
 use self::safetensors::Tensors;
 pub(crate) use self::stacks::FP4_GROUP;
 use self::stacks::Stack;
-use crate::Result;
 use crate::shard::Rectangle;
+use crate::{Error, Result};
 
 pub(crate) enum Source {
     Safetensors {
         folder: PathBuf,
         tensors: Tensors,
     },
+    Gguf(Box<Gguf>),
     Random,
     /// Not downloaded yet, and never loaded.
     Absent,
@@ -38,6 +44,7 @@ impl Source {
     pub fn folder(&self) -> Option<&Path> {
         match self {
             Self::Safetensors { folder, .. } => Some(folder),
+            Self::Gguf(gguf) => gguf.file.path().parent(),
             Self::Random | Self::Absent => None,
         }
     }
@@ -45,13 +52,32 @@ impl Source {
     fn tensors(&self) -> Option<&Tensors> {
         match self {
             Self::Safetensors { tensors, .. } => Some(tensors),
-            Self::Random | Self::Absent => None,
+            Self::Gguf(_) | Self::Random | Self::Absent => None,
         }
     }
 
     /// A part of a matrix: as it was published in `format`, or else to be quantized by `quant`. `spare` keeps weights
     /// that had to be rearranged.
-    pub fn weights<'a>(
+    pub fn part<'a>(
+        &'a self,
+        part: &Rectangle,
+        format: Option<&Format>,
+        quant: Option<Quant>,
+        spare: &'a OnceLock<Vec<u8>>,
+    ) -> Result<AnyPart<'a>> {
+        let bias = || part.bias.then(|| self.bias(part)).transpose();
+        match self {
+            Self::Gguf(gguf) => gguf.part(part, quant, spare),
+            Self::Safetensors { tensors, .. }
+                if format.is_some_and(Format::has_nvfp4) && nvfp4::holds(tensors, part) =>
+            {
+                Ok(AnyPart::Blocks(nvfp4::blocks(tensors, part)?, bias()?))
+            }
+            _ => Ok(AnyPart::Weights(Part { weights: self.weights(part, format, quant, spare)?, bias: bias()? })),
+        }
+    }
+
+    fn weights<'a>(
         &'a self,
         part: &Rectangle,
         format: Option<&Format>,
@@ -71,15 +97,29 @@ impl Source {
         Ok(Weights::Dense(Dense { values, rows, width: part.shape[1], columns, quant }))
     }
 
-    /// Whether the checkpoint has a part in `format`, and not plain.
-    pub fn is_packed(&self, part: &Rectangle, format: &Format) -> bool {
-        self.tensors().is_some_and(|tensors| {
-            Stack::of(tensors, part).map_or_else(|| format.packs(tensors, part), |_| format.is_fp4())
-        })
+    /// How a part is stored, which in a mixed checkpoint only its tensors tell.
+    pub fn storage(&self, part: &Rectangle, format: Option<&Format>) -> Storage {
+        match (self, format) {
+            (Self::Gguf(gguf), _) => match gguf.kind(part) {
+                Some(Kind::Blocks(kind)) => Storage::Blocks(kind),
+                _ => Storage::Plain,
+            },
+            (Self::Safetensors { tensors, .. }, Some(format)) if Stack::of(tensors, part).is_none() => {
+                match tensors.find(&format!("{}.weight", part.name)).map(|weight| weight.dtype()) {
+                    _ if !format.packs(tensors, part) => Storage::Plain,
+                    _ if nvfp4::holds(tensors, part) => Storage::Blocks(BlockType::NVFP4),
+                    Some(::safetensors::Dtype::F8_E4M3) => Storage::Fp8,
+                    _ => Storage::Packed,
+                }
+            }
+            (Self::Absent, Some(format)) if !format.is_fp4() && !part.exact => format.usual_storage(),
+            (_, Some(format)) if format.is_fp4() && part.stacked.is_some() => Storage::Packed,
+            _ => Storage::Plain,
+        }
     }
 
     /// The bias of a part's rows.
-    pub fn bias(&self, part: &Rectangle) -> Result<Vec<f32>> {
+    fn bias(&self, part: &Rectangle) -> Result<Vec<f32>> {
         match self.tensors().and_then(|tensors| Stack::of(tensors, part)) {
             Some(stack) => stack.bias(),
             None => Ok(self.vector(&format!("{}.bias", part.name), &part.shape[..1], 0.0)?[part.rows.clone()].to_vec()),
@@ -88,10 +128,17 @@ impl Source {
 
     /// A small tensor, by its whole name. A random one has its values around `centre`.
     pub fn vector(&self, name: &str, shape: &[usize], centre: f32) -> Result<Vec<f32>> {
-        match self.tensors() {
-            Some(tensors) => tensors.get(name)?.shaped(shape)?.floats(),
-            None => Ok(random::vector(name, shape.iter().product(), centre)),
+        match self {
+            Self::Safetensors { tensors, .. } => tensors.get(name)?.shaped(shape)?.floats(),
+            Self::Gguf(gguf) => gguf.vector(name, shape),
+            Self::Random | Self::Absent => Ok(random::vector(name, shape.iter().product(), centre)),
         }
+    }
+
+    /// A norm's weights, with the `offset` that its family adds to them. GGUF files have it added already.
+    pub fn norm(&self, name: &str, width: usize, offset: f32) -> Result<Vec<f32>> {
+        let offset = if matches!(self, Self::Gguf(_)) { 0.0 } else { offset };
+        Ok(self.vector(name, &[width], 1.0 - offset)?.iter().map(|weight| offset + weight).collect())
     }
 
     /// The names under which to load two matrices that a config ties. As in transformers, either name will do for
@@ -111,12 +158,45 @@ impl Source {
     }
 
     /// Gives back the host memory of a matrix that was loaded.
-    pub fn release(&self, name: &str) {
-        self.tensors().inspect(|tensors| tensors.release(name));
+    pub fn release(&self, part: &Rectangle) {
+        match (self, &part.stacked) {
+            (Self::Safetensors { tensors, .. }, stack) => {
+                stack.iter().filter(|stack| stack.expert == 0).for_each(|stack| tensors.release(&stack.name));
+                tensors.release(&part.name);
+            }
+            (Self::Gguf(gguf), _) => gguf.release(part),
+            (Self::Random | Self::Absent, _) => {}
+        }
     }
 
     pub fn sample_into(&self, digest: &mut Sha256) {
-        self.tensors().inspect(|tensors| tensors.sample_into(digest));
+        match self {
+            Self::Safetensors { tensors, .. } => tensors.sample_into(digest),
+            Self::Gguf(gguf) => gguf.sample_into(digest),
+            Self::Random | Self::Absent => {}
+        }
+    }
+}
+
+/// How one matrix is stored.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Storage {
+    Plain,
+    Fp8,
+    /// In the checkpoint's [`Format`].
+    Packed,
+    Blocks(BlockType),
+}
+
+/// Refuses to cut a matrix of blocks anywhere but between runs of them.
+fn check_cut(name: &str, kept: &[Range<usize>]) -> Result<()> {
+    match kept.iter().flat_map(|run| [run.start, run.end]).find(|edge| !edge.is_multiple_of(Blocks::CUT)) {
+        Some(edge) => Err(Error::Options(format!(
+            "{name} is quantized in blocks, so its inputs must come in runs of {}, but one would end at {edge}\n  \
+             try a smaller --tp, or the unquantized model",
+            Blocks::CUT
+        ))),
+        None => Ok(()),
     }
 }
 

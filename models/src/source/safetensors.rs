@@ -2,18 +2,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
-use std::fs::File;
 use std::ops::Range;
 use std::path::{Component, Path, PathBuf};
 
-use memmap2::{Mmap, UncheckedAdvice};
 use safetensors::tensor::TensorInfo;
 use safetensors::{Dtype as Stored, SafeTensorError, SafeTensors};
 use sha2::{Digest, Sha256};
 use warpline_kernels::Dtype;
 
+use super::mapped::MappedFile;
 use super::towers::is_tower;
-use crate::json::{Fields, JsonFile, refuse_lfs_pointer};
+use crate::json::{Fields, JsonFile};
 use crate::{Error, Result};
 
 pub(crate) const SINGLE_FILE: &str = "model.safetensors";
@@ -43,15 +42,10 @@ const NAMINGS: [[&str; 2]; 3] =
 pub(crate) struct Tensors {
     folder: PathBuf,
     naming: [&'static str; 2],
-    files: Vec<MappedFile>,
+    /// Each with the place where its data starts.
+    files: Vec<(MappedFile, usize)>,
     /// The index of the file, and the place in it.
     entries: BTreeMap<String, (usize, TensorInfo)>,
-}
-
-struct MappedFile {
-    path: PathBuf,
-    map: Mmap,
-    data_start: usize,
 }
 
 impl Tensors {
@@ -78,19 +72,9 @@ impl Tensors {
     }
 
     fn add_file(&mut self, path: PathBuf) -> Result<()> {
-        let unreadable = |error: std::io::Error| match error.kind() {
-            _ if path.is_dir() => "this is a folder, not a weight file".to_owned(),
-            std::io::ErrorKind::NotFound if path.is_symlink() => {
-                "this is a link to a file that is not there; copy a snapshot with `cp -L`".to_owned()
-            }
-            std::io::ErrorKind::NotFound => format!("this shard is missing, though {INDEX_FILE} names it"),
-            _ => format!("cannot be read: {error}"),
-        };
-        // SAFETY: the map is only read. As with any mapped file, nobody may rewrite it while the model loads.
-        let map = File::open(&path).and_then(|file| unsafe { Mmap::map(&file) });
-        let map = map.map_err(|error| Error::in_file(&path, unreadable(error)))?;
-        refuse_lfs_pointer(&path, &map)?;
-        let (header_bytes, header) = SafeTensors::read_metadata(&map).map_err(|error| {
+        let file = MappedFile::open(path, &format!("this shard is missing, though {INDEX_FILE} names it"))?;
+        let MappedFile { path, map } = &file;
+        let (header_bytes, header) = SafeTensors::read_metadata(map).map_err(|error| {
             let cause = match error {
                 _ if map.is_empty() => "the file is empty".to_owned(),
                 SafeTensorError::HeaderTooSmall
@@ -100,12 +84,12 @@ impl Tensors {
                 }
                 error => format!("this is not a valid safetensors file ({error})"),
             };
-            Error::damaged(&path, cause)
+            Error::damaged(path, cause)
         })?;
         for (name, info) in header.tensors() {
             self.entries.insert(name, (self.files.len(), info.clone()));
         }
-        self.files.push(MappedFile { path, map, data_start: size_of::<u64>() + header_bytes });
+        self.files.push((file, size_of::<u64>() + header_bytes));
         Ok(())
     }
 
@@ -141,7 +125,8 @@ impl Tensors {
     }
 
     fn view<'a>(&'a self, (name, (file, info)): (&'a String, &'a (usize, TensorInfo))) -> Tensor<'a> {
-        Tensor { name, info, file: &self.files[*file] }
+        let (file, data_start) = &self.files[*file];
+        Tensor { name, info, file, offset: data_start + info.data_offsets.0 }
     }
 }
 
@@ -152,6 +137,7 @@ fn no_weights(folder: &Path) -> Error {
     let other = names.filter_map(|name| name.into_string().ok()).filter(is_weights).min();
     let advice = match other {
         Some(name) if name.ends_with(".safetensors") => format!("{name} alone does not say what makes up the model"),
+        Some(name) if name.ends_with(".gguf") => format!("to run {name}, give its own path"),
         Some(name) => format!("{name} is not supported: save the model as safetensors with transformers"),
         None => "download the weights into it".to_owned(),
     };
@@ -164,6 +150,7 @@ pub(crate) struct Tensor<'a> {
     name: &'a str,
     info: &'a TensorInfo,
     file: &'a MappedFile,
+    offset: usize,
 }
 
 impl<'a> Tensor<'a> {
@@ -176,7 +163,7 @@ impl<'a> Tensor<'a> {
     }
 
     pub fn bytes(&self) -> &'a [u8] {
-        &self.file.map[self.file.data_start..][self.info.data_offsets.0..self.info.data_offsets.1]
+        &self.file.map[self.offset..][..self.info.data_offsets.1 - self.info.data_offsets.0]
     }
 
     /// An error that names the file and the tensor, then says `what` is wrong with it.
@@ -236,23 +223,11 @@ impl<'a> Tensor<'a> {
             && (0..length).step_by(PIECE_BYTES).all(same_piece)
     }
 
-    /// Maps these bytes in one call, which is faster than a fault for every few pages. Only a hint.
     pub fn prefetch(&self, bytes: Range<usize>) {
-        #[cfg(target_os = "linux")]
-        let advice = memmap2::Advice::PopulateRead;
-        #[cfg(not(target_os = "linux"))]
-        let advice = memmap2::Advice::WillNeed;
-        self.file.map.advise_range(advice, self.offset() + bytes.start, bytes.len()).ok();
+        self.file.prefetch(self.offset + bytes.start..self.offset + bytes.end);
     }
 
-    /// Takes these bytes out of the process's memory. They stay in the page cache.
     fn release(&self, bytes: Range<usize>) {
-        let offset = self.offset() + bytes.start;
-        // SAFETY: the map is a read-only view of a file, so a dropped page comes back with the same contents.
-        unsafe { self.file.map.unchecked_advise_range(UncheckedAdvice::DontNeed, offset, bytes.len()) }.ok();
-    }
-
-    fn offset(&self) -> usize {
-        self.file.data_start + self.info.data_offsets.0
+        self.file.release(self.offset + bytes.start..self.offset + bytes.end);
     }
 }

@@ -18,6 +18,7 @@ use warpline_kernels::{Code, Quantized};
 use super::format::{Format, GptqZeros, Method};
 use super::safetensors::{Tensor, Tensors};
 use crate::Result;
+use crate::loader::{EMBEDDING, HEAD};
 use crate::shard::Rectangle;
 
 /// The place in an AWQ word of each of eight successive outputs.
@@ -29,8 +30,8 @@ impl Format {
         let layer = Layer { tensors, part, tiles: &self.tiles };
         let is_plain = layer.find("weight").is_some_and(|weight| weight.float_type().is_ok());
         let has_scales = ["scales", "weight_scale", "weight_scale_inv"].iter().any(|name| layer.find(name).is_some());
-        // An output head is seldom quantized, so a missing one is reported under its plain name.
-        !self.is_fp4() && (has_scales || !(is_plain || part.name == "lm_head"))
+        // A table is seldom quantized, so a missing one is reported under its plain name.
+        !self.is_fp4() && (has_scales || !(is_plain || [HEAD, EMBEDDING].contains(&part.name.as_str())))
     }
 
     /// A rank's part of a quantized layer.
@@ -39,10 +40,10 @@ impl Format {
         match self.method {
             Method::Awq => layer.awq(),
             Method::Gptq { zeros, desc_act } => layer.gptq(zeros, desc_act),
-            Method::CompressedTensors { int4: true, zero_points } if layer.find("weight").is_none() => {
+            Method::CompressedTensors { int4: true, zero_points, .. } if layer.find("weight").is_none() => {
                 layer.compressed_int4(zero_points.unwrap_or_else(|| layer.find("weight_zero_point").is_some()))
             }
-            Method::CompressedTensors { .. } | Method::Fp8 | Method::Mxfp4 => layer.fp8(),
+            Method::CompressedTensors { .. } | Method::Fp8 | Method::Mxfp4 | Method::ModelOpt { .. } => layer.fp8(),
         }
     }
 }
@@ -260,7 +261,7 @@ pub(super) fn gather<T: Clone + Default + Send>(
 }
 
 /// A row-major matrix, from `fill(first_row, band)` on every core.
-fn in_parallel<T: Clone + Default + Send>(
+pub(super) fn in_parallel<T: Clone + Default + Send>(
     rows: &Range<usize>,
     width: usize,
     fill: impl Fn(usize, &mut [T]) + Sync,

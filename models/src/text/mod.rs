@@ -1,9 +1,11 @@
 //! Text and chats to token ids, and ids back to text.
 
 mod contain;
+mod gguf;
 mod guard;
 mod pieces;
 mod python;
+mod scored;
 mod settings;
 mod template;
 mod tokenizer;
@@ -12,6 +14,7 @@ mod vocabulary;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+pub(crate) use gguf::Vocabulary;
 pub use pieces::Pieces;
 pub use tokenizer::Tokenizer;
 

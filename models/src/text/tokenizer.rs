@@ -7,11 +7,14 @@ use serde_json::Value;
 use tokenizers::{Encoding, Model, OffsetType, PreTokenizer, Token};
 
 use super::contain::contained;
+use super::gguf::{Built, Vocabulary};
 use super::guard::{Prompt, SpecialTexts};
+use super::scored::Scores;
 use super::settings::Settings;
 use super::template::Template;
 use super::{Chat, Pieces, TOKENIZER_FILE, vocabulary};
 use crate::json::read_text;
+use crate::source::gguf;
 use crate::{Error, Result};
 
 /// Far beyond any real vocabulary.
@@ -24,6 +27,10 @@ const PLAIN_TEMPLATE: &str = "{% for message in messages %}{{ message.role }}: {
 pub struct Tokenizer {
     /// `None` for a random model, where each byte of a text is a token.
     inner: Option<tokenizers::Tokenizer>,
+    /// If they, and not the library's model, decide how a word is split.
+    scores: Option<Scores>,
+    /// The token that llama.cpp puts before a chat whose template leaves it out.
+    opening: Option<String>,
     token_bytes: Vec<Box<[u8]>>,
     special_ids: HashSet<u32>,
     special_texts: SpecialTexts,
@@ -37,32 +44,44 @@ impl Tokenizer {
         let path = folder.join(TOKENIZER_FILE);
         let missing = "no such file; other forms of tokenizer are not supported, but transformers can save one as this";
         let text = read_text(&path)?.ok_or_else(|| Error::in_file(&path, missing))?;
-        let invalid =
-            |error: tokenizers::Error| Error::damaged(&path, format!("this is not a valid tokenizer: {error}"));
+        let invalid = |error| invalid(&path, error);
         let mut inner = parse(&text).map_err(invalid)?;
 
         let settings = Settings::read(folder)?;
         let mut known: HashSet<_> = inner.get_added_vocabulary().get_vocab().keys().cloned().collect();
         let lacking = settings.added_tokens.iter().filter(|token| known.insert(token.content.clone()));
         contained(|| inner.add_tokens(lacking.cloned())).map_err(invalid)?;
+        let built = Built { inner, scores: None, opening: None };
+        Self::new(&path, built, settings.named_tokens.clone(), templates(chat_template, || settings.templates())?)
+    }
 
+    pub(crate) fn of_gguf(file: &gguf::File, chat_template: Option<&Path>) -> Result<Self> {
+        let own = Vocabulary::read(file)?;
+        Self::new(file.path(), own.build()?, own.named_tokens()?, templates(chat_template, || own.templates())?)
+    }
+
+    fn new(
+        path: &Path,
+        Built { inner, scores, opening }: Built,
+        named_tokens: BTreeMap<String, String>,
+        [template, tool_template]: [Option<Template>; 2],
+    ) -> Result<Self> {
+        let invalid = |error| invalid(path, error);
         let last_id = inner.get_vocab(true).into_values().max().filter(|&id| id < MAX_TOKEN_ID);
         let last_id =
             last_id.ok_or_else(|| invalid(format!("it must have tokens, with ids below {MAX_TOKEN_ID}").into()))?;
-        let is_named = |text: &String| settings.named_tokens.values().any(|named| named == text);
+        let is_named = |text: &String| named_tokens.values().any(|named| named == text);
         let added = inner.get_added_tokens_decoder().into_iter();
         let special = added.filter(|(_, token)| token.special || is_named(&token.content));
         let (special_ids, texts) = special.map(|(id, token)| (id, token.content)).unzip();
-        let [template, tool_template] = match chat_template {
-            Some(path) => [Some(given_template(path)?), None],
-            None => settings.templates()?,
-        };
         Ok(Self {
             token_bytes: contained(|| Ok(vocabulary::of_tokenizer(&inner, last_id as usize + 1))).map_err(invalid)?,
             inner: Some(inner),
+            scores,
+            opening,
             special_ids,
             special_texts: SpecialTexts::new(texts),
-            named_tokens: settings.named_tokens,
+            named_tokens,
             template,
             tool_template,
         })
@@ -72,6 +91,8 @@ impl Tokenizer {
         let plain = || Template::compile(Path::new("the plain template"), PLAIN_TEMPLATE);
         Ok(Self {
             inner: None,
+            scores: None,
+            opening: None,
             token_bytes: vocabulary::of_bytes(size),
             special_ids: HashSet::new(),
             special_texts: SpecialTexts::default(),
@@ -84,6 +105,11 @@ impl Tokenizer {
     /// The ids of a plain text, in which special tokens count as such. `add_special_tokens` adds BOS and the like.
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
         match &self.inner {
+            Some(inner) if self.scores.is_some() => contained(|| {
+                let [before, after] = if add_special_tokens { added_around(inner)? } else { Default::default() };
+                Ok([before, self.encode_by_stages(inner, text, None)?, after].concat())
+            })
+            .map_err(failed),
             Some(inner) => {
                 contained(|| Ok(inner.encode_fast(text, add_special_tokens)?.get_ids().to_vec())).map_err(failed)
             }
@@ -123,9 +149,28 @@ impl Tokenizer {
 
     pub(super) fn encode_prompt(&self, text: &str, guard: Option<char>) -> Result<Vec<u32>> {
         match (&self.inner, guard) {
-            (Some(inner), Some(guard)) => contained(|| encode_guarded(inner, text, guard)).map_err(failed),
+            (Some(inner), Some(_)) => contained(|| self.encode_by_stages(inner, text, guard)).map_err(failed),
             _ => self.encode(text, false),
         }
+    }
+
+    /// The library's own stages, with the guards dropped once it has looked for added tokens.
+    fn encode_by_stages(
+        &self,
+        inner: &tokenizers::Tokenizer,
+        text: &str,
+        guard: Option<char>,
+    ) -> tokenizers::Result<Vec<u32>> {
+        let mut pieces = inner.get_added_vocabulary().extract_and_normalize(inner.get_normalizer(), text);
+        guard.map_or(Ok(()), |guard| pieces.normalize(|piece| piece.replace(guard, "")))?;
+        if let Some(pre_tokenizer) = inner.get_pre_tokenizer() {
+            pre_tokenizer.pre_tokenize(&mut pieces)?;
+        }
+        pieces.tokenize(|word| match &self.scores {
+            Some(scores) => Ok(scores.tokenize(inner.get_model(), word.get())),
+            None => inner.get_model().tokenize(word.get()),
+        })?;
+        Ok(pieces.into_encoding(None, 0, OffsetType::None)?.get_ids().to_vec())
     }
 
     /// The text of a chat's prompt, to show. Its ids come from [`encode_chat`](Self::encode_chat).
@@ -134,7 +179,11 @@ impl Tokenizer {
         let template = self.tool_template.as_ref().filter(|_| has_tools).or(self.template.as_ref());
         let none = "this model has no chat template; give one with --chat-template, or send plain text \
                     (--raw, /v1/completions)";
-        template.ok_or_else(|| Error::Prompt(none.to_owned()))?.render(chat, &self.named_tokens)
+        let text = template.ok_or_else(|| Error::Prompt(none.to_owned()))?.render(chat, &self.named_tokens)?;
+        Ok(match &self.opening {
+            Some(opening) if !text.starts_with(opening) => format!("{opening}{text}"),
+            _ => text,
+        })
     }
 
     /// The Jinja source of the chat template: the one for tools, if the model has two.
@@ -191,6 +240,18 @@ fn check_added_tokens(processor: &Value) -> tokenizers::Result<()> {
     }
 }
 
+fn invalid(path: &Path, error: tokenizers::Error) -> Error {
+    Error::damaged(path, format!("this is not a valid tokenizer: {error}"))
+}
+
+/// The template in the `given` file, or else the model's `own`.
+fn templates(
+    given: Option<&Path>,
+    own: impl FnOnce() -> Result<[Option<Template>; 2]>,
+) -> Result<[Option<Template>; 2]> {
+    given.map_or_else(own, |path| Ok([Some(given_template(path)?), None]))
+}
+
 fn given_template(path: &Path) -> Result<Template> {
     Template::read(path)?.ok_or_else(|| Error::in_file(path, "no such file; --chat-template takes a Jinja file"))
 }
@@ -201,17 +262,6 @@ fn added_around(inner: &tokenizers::Tokenizer) -> tokenizers::Result<[Vec<u32>; 
     let whole = inner.post_process(text, None, true)?;
     let mut sides = whole.get_ids().split(|&id| id == MAX_TOKEN_ID);
     Ok([sides.next(), sides.next()].map(|side| side.unwrap_or_default().to_vec()))
-}
-
-/// The library's own stages, with the guards dropped once it has looked for added tokens.
-fn encode_guarded(inner: &tokenizers::Tokenizer, text: &str, guard: char) -> tokenizers::Result<Vec<u32>> {
-    let mut pieces = inner.get_added_vocabulary().extract_and_normalize(inner.get_normalizer(), text);
-    pieces.normalize(|piece| piece.replace(guard, ""))?;
-    if let Some(pre_tokenizer) = inner.get_pre_tokenizer() {
-        pre_tokenizer.pre_tokenize(&mut pieces)?;
-    }
-    pieces.tokenize(|word| inner.get_model().tokenize(word.get()))?;
-    Ok(pieces.into_encoding(None, 0, OffsetType::None)?.get_ids().to_vec())
 }
 
 fn failed(error: tokenizers::Error) -> Error {

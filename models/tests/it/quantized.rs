@@ -120,7 +120,7 @@ fn other_schemes_are_refused_by_name() {
         ("gptq", json!({"dynamic": {"+:.*mlp": {"bits": 2}}}), ["mlp.bits", "2"]),
         ("gptq", json!({"group_size": 0}), ["group_size", "0"]),
         ("fp8-block", json!({"fmt": "e5m2"}), ["fmt", "e5m2"]),
-        ("w4a16", json!({"format": "nvfp4-pack-quantized"}), ["format", "nvfp4"]),
+        ("w4a16", json!({"format": "mxfp4-pack-quantized"}), ["format", "mxfp4"]),
         ("w4a16", json!({"sparsity_config": {"format": "sparse-24-bitmask"}}), ["sparsity_config", "sparse-24"]),
         ("w4a16", json!({"transform_config": {"config_groups": {}}}), ["transform_config", "rotated"]),
         ("w4a16", weights(json!({"num_bits": 8})), ["num_bits", "8"]),

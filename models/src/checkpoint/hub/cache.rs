@@ -35,6 +35,41 @@ impl Cache {
         self.root.join("snapshots").join(commit)
     }
 
+    /// Makes the folder of the commit that `revision` now stands for.
+    pub fn add_snapshot(&self, revision: &str, commit: &str) -> io::Result<()> {
+        fs::create_dir_all(self.snapshot(commit))?;
+        self.set_commit_of(revision, commit)
+    }
+
+    /// The names of a snapshot's files, at any depth.
+    pub fn files(&self, commit: &str) -> Vec<String> {
+        let (mut files, mut folders) = (Vec::new(), vec![String::new()]);
+        while let Some(folder) = folders.pop() {
+            for entry in fs::read_dir(self.snapshot(commit).join(&folder)).into_iter().flatten().flatten() {
+                let name = format!("{folder}{}", entry.file_name().to_string_lossy());
+                if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                    folders.push(name + "/")
+                } else {
+                    files.push(name)
+                }
+            }
+        }
+        files
+    }
+
+    /// Where Hugging Face's tools note, by an empty file, that a commit lacks a file.
+    fn absence(&self, commit: &str, file: &str) -> PathBuf {
+        self.root.join(".no_exist").join(commit).join(file)
+    }
+
+    pub fn is_absent(&self, commit: &str, file: &str) -> bool {
+        self.absence(commit, file).exists()
+    }
+
+    pub fn note_absent(&self, commit: &str, file: &str) -> io::Result<()> {
+        fs::write(with_parent(self.absence(commit, file))?, "")
+    }
+
     /// Waits until no other process is fetching this blob. Hugging Face's tools take the same lock.
     pub fn lock_blob(&self, etag: &str, file: &str) -> io::Result<(File, PathBuf)> {
         let lock = File::create(with_parent(self.locks.join(format!("{etag}.lock")))?)?;

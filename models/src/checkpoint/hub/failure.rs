@@ -94,9 +94,10 @@ impl Failure {
     }
 }
 
-pub(super) fn not_found(ModelId { repository, revision }: &ModelId) -> Error {
+pub(super) fn not_found(ModelId { repository, revision, kind }: &ModelId) -> Error {
+    let sought = if kind.is_some() { "files" } else { "config.json" };
     Error::Checkpoint(format!(
-        "model {repository} was not found: it is not a folder, and the hub shows no config.json for it at revision \
+        "model {repository} was not found: it is not a folder, and the hub shows no {sought} for it at revision \
          {revision}\n  check the spelling; if the model is private or gated, set HF_TOKEN to a token that may read it"
     ))
 }

@@ -1,10 +1,11 @@
 //! Models on the Hugging Face hub, kept in the cache that other tools use too.
 //!
-//! This file says which files make up a model. [`transfer`] brings one of them into the [`cache`], by [`xet`] or by
+//! This file says which files make up a model, and [`gguf`] which of a repository's GGUF files. [`transfer`] brings one of them into the [`cache`], by [`xet`] or by
 //! the plain requests of [`remote`].
 
 mod cache;
 mod failure;
+mod gguf;
 mod id;
 mod remote;
 mod settings;
@@ -23,10 +24,12 @@ use remote::Remote;
 use settings::Settings;
 
 use super::{Check, Model};
-use crate::source::Source;
 use crate::source::safetensors::{INDEX_FILE, SINGLE_FILE, weight_files};
+use crate::source::{MODEL_OPT_FILE, Source};
 use crate::text::{CONFIG_FILE, TEMPLATE_FILE, TOKENIZER_FILE, TOKENS_FILE, TOOL_TEMPLATE_FILE};
 use crate::{Error, Progress, Result};
+
+const SAFETENSORS: [&str; 2] = [SINGLE_FILE, INDEX_FILE];
 
 /// Where models come from and where they are kept.
 pub(super) struct Hub(Settings);
@@ -37,14 +40,15 @@ impl Hub {
         Self(Settings::read(|name| std::env::var(name).ok(), &home))
     }
 
-    /// The model's folder in the cache. The network is used only if something is missing from it.
+    /// The model's folder in the cache, or its GGUF file there. The network is used only if something is missing from it.
     pub fn fetch(&self, model: &str, progress: &dyn Progress, check: Check) -> Result<PathBuf> {
         let id = ModelId::parse(model).ok_or_else(|| {
             Error::Checkpoint(format!(
                 "there is no folder {model:?}, and that is not a hub id\n  \
-                 a model is a folder, `org/name[@revision]` or `random:SHAPE`"
+                 a model is a folder, a GGUF file, `org/name[:TYPE][@revision]` or `random:SHAPE`"
             ))
         })?;
+        gguf::refuse_unsupported(&id)?;
         let cache = Cache::new(&self.0.cache, &id);
         // The clients run async runtimes of their own, which a thread of the caller's runtime would not allow.
         let download = || {
@@ -52,7 +56,15 @@ impl Hub {
                 std::thread::scope(|scope| scope.spawn(|| self.download(&id, &cache, progress, check)).join());
             outcome.unwrap_or_else(|panic| resume_unwind(panic))
         };
-        match complete_snapshot(&cache, &id) {
+        let folder = complete_snapshot(&cache, &id).filter(|_| id.kind.is_none());
+        let lacks_safetensors = || SAFETENSORS.iter().all(|file| cache.is_absent(&cache.commit_of(id.revision), file));
+        if folder.is_none()
+            && (id.kind.is_some() || self.0.offline || lacks_safetensors())
+            && let Some(file) = gguf::cached(&cache, &id)
+        {
+            return Ok(file);
+        }
+        match folder {
             Some(folder) if self.0.offline || folder.join(CONFIG_FILE).exists() => Ok(folder),
             // Another tool may have fetched only some files, or the model may have no such file.
             Some(folder) => Ok(download().unwrap_or(folder)),
@@ -68,25 +80,46 @@ impl Hub {
     /// The weights come last, so a folder that has them has the rest, and an unsupported model costs no time.
     fn download(&self, id: &ModelId, cache: &Cache, progress: &dyn Progress, check: Check) -> Result<PathBuf> {
         let remote = Remote::new(&self.0, id)?;
+        if id.kind.is_some() {
+            let (commit, files) = remote.list().map_err(|failure| failure.explain(&self.0, id, "the list of files"))?;
+            return gguf::download(&remote, cache, &commit, &files, progress);
+        }
+        // A repository of GGUF files may have some of the small files too.
+        let or_gguf = |error: Error| match remote.list() {
+            Ok((commit, files)) if gguf::are_all(&files) => {
+                SAFETENSORS.iter().try_for_each(|file| cache.note_absent(&commit, file)).ok();
+                gguf::download(&remote, cache, &commit, &files, progress)
+            }
+            _ => Err(error),
+        };
         let get = |revision: &str, file: &str| {
             transfer::fetch(&remote, cache, revision, file, progress)
                 .map_err(|failure| failure.explain(&self.0, id, file))
         };
 
         // Asking for the others by commit keeps them from a branch that moves meanwhile.
-        let commit = get(id.revision, "config.json")?.ok_or_else(|| not_found(id))?;
+        let Some(commit) = get(id.revision, "config.json")? else { return or_gguf(not_found(id)) };
         let folder = cache.snapshot(&commit);
-        let settings = crate::config::Settings::read(&folder)?;
+        let settings = match crate::config::Settings::read(&folder) {
+            Ok(settings) => settings,
+            Err(error) => return or_gguf(error),
+        };
         let lacks = |what: &str| Error::Checkpoint(format!("{} has no {what}", id.repository));
-        get(&commit, TOKENIZER_FILE)?
-            .ok_or_else(|| lacks("tokenizer.json; other forms of tokenizer are not supported"))?;
-        for optional in [CONFIG_FILE, TOKENS_FILE, TEMPLATE_FILE, TOOL_TEMPLATE_FILE, "generation_config.json"] {
+        if get(&commit, TOKENIZER_FILE)?.is_none() {
+            return or_gguf(lacks("tokenizer.json; other forms of tokenizer are not supported"));
+        }
+        for optional in
+            [CONFIG_FILE, TOKENS_FILE, TEMPLATE_FILE, TOOL_TEMPLATE_FILE, "generation_config.json", MODEL_OPT_FILE]
+        {
             get(&commit, optional)?;
         }
         check(&Model { settings, source: Source::Absent }).map_err(Error::Options)?;
         if get(&commit, SINGLE_FILE)?.is_none() {
-            let no_weights = "model.safetensors and no index of shards; only safetensors weights are supported";
-            get(&commit, INDEX_FILE)?.ok_or_else(|| lacks(no_weights))?;
+            let no_weights =
+                "model.safetensors and no index of shards; only safetensors and GGUF weights are supported";
+            if get(&commit, INDEX_FILE)?.is_none() {
+                return or_gguf(lacks(no_weights));
+            }
             for shard in weight_files(&folder)?.unwrap_or_default() {
                 get(&commit, &shard)?.ok_or_else(|| lacks(&format!("{shard}, though {INDEX_FILE} names it")))?;
             }

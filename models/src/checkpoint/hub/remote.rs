@@ -3,6 +3,7 @@
 //! They are not left to `hf-hub`, which cannot resume a download or do without Xet, caches a file before it can be
 //! checked, and hides the header that says when a rate limit ends.
 
+use std::io::Read;
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -10,6 +11,7 @@ use reqwest::blocking::{Client, Response};
 use reqwest::header::{ACCEPT_ENCODING, RANGE};
 use reqwest::redirect::Policy;
 use reqwest::{Method, StatusCode, Url};
+use serde_json::Value;
 
 use super::failure::Failure;
 use super::id::ModelId;
@@ -17,6 +19,7 @@ use super::settings::{HUB, Settings};
 use crate::Error;
 
 const MOST_REDIRECTS: usize = 10;
+const MOST_LISTING_BYTES: u64 = 32 << 20;
 /// Few, since the usual cause is a machine with no network.
 const MOST_RETRIES: u32 = 3;
 /// The hub counts requests in windows of five minutes.
@@ -70,9 +73,42 @@ impl<'a> Remote<'a> {
 
     /// `None` if the hub has no such file.
     pub fn describe(&self, revision: &str, file: &str) -> Result<Option<Listing>, Failure> {
+        self.with_retries(|| self.describe_once(revision, file))
+    }
+
+    /// The commit of the model's revision, and the names of its files.
+    pub fn list(&self) -> Result<(String, Vec<String>), Failure> {
+        let mut url = self.endpoint.clone();
+        let segments =
+            ["api", "models"].into_iter().chain(self.id.repository.split('/')).chain(["revision", self.id.revision]);
+        url.path_segments_mut().expect("an HTTP URL has a path").pop_if_empty().extend(segments);
+        let text = self.with_retries(|| {
+            let response = self.follow(Method::GET, url.clone(), 0, |_| true)?;
+            if !self.is_found(&response)? {
+                return Err(Failure::NotFound);
+            }
+            let mut text = Vec::new();
+            response.take(MOST_LISTING_BYTES).read_to_end(&mut text).map_err(|error| Failure::of_connection(&error))?;
+            Ok(text)
+        })?;
+        let listing: Value = serde_json::from_slice(&text).unwrap_or_default();
+        let commit =
+            listing["sha"].as_str().filter(|sha| !sha.is_empty() && sha.chars().all(|c| c.is_ascii_alphanumeric()));
+        let (Some(commit), Some(files)) = (commit, listing["siblings"].as_array()) else {
+            return Err(Failure::NotAHub("its answer has no list of the model's files, as a hub's would".into()));
+        };
+        // They become names in the cache.
+        let is_inside = |name: &&str| {
+            !name.split('/').any(|part| ["", ".", ".."].contains(&part)) && !name.contains(char::is_control)
+        };
+        let names = files.iter().filter_map(|file| file["rfilename"].as_str()).filter(is_inside);
+        Ok((commit.to_owned(), names.map(str::to_owned).collect()))
+    }
+
+    fn with_retries<T>(&self, ask: impl Fn() -> Result<T, Failure>) -> Result<T, Failure> {
         let mut retries = 0;
         loop {
-            match self.describe_once(revision, file) {
+            match ask() {
                 Err(Failure::Network(_)) if retries < MOST_RETRIES => sleep(self.pause(retries)),
                 outcome => return outcome,
             }
@@ -97,12 +133,8 @@ impl<'a> Remote<'a> {
             commit.is_none() || header(redirect, "x-linked-etag").is_none()
         })?;
         let (status, header) = (response.status(), |name| header(&response, name));
-        match status.as_u16() {
-            200..=399 => {}
-            404 => return Ok(None),
-            401 | 403 => return Err(self.why_refused(&response)),
-            408 | 500.. => return Err(Failure::Network(format!("it answered {status}"))),
-            _ => return Err(Failure::NotAHub(format!("it answered {status}"))),
+        if !self.is_found(&response)? {
+            return Ok(None);
         }
         // Both become names in the cache.
         let name = |title: &str, value: Option<&str>| match value {
@@ -121,6 +153,17 @@ impl<'a> Remote<'a> {
             bytes: length.and_then(|length| length.parse().ok()).filter(|&bytes| bytes > 0),
             xet_hash: header("x-xet-hash").map(str::to_owned),
         }))
+    }
+
+    fn is_found(&self, response: &Response) -> Result<bool, Failure> {
+        let status = response.status();
+        match status.as_u16() {
+            200..=399 => Ok(true),
+            404 => Ok(false),
+            401 | 403 => Err(self.why_refused(response)),
+            408 | 500.. => Err(Failure::Network(format!("it answered {status}"))),
+            _ => Err(Failure::NotAHub(format!("it answered {status}"))),
+        }
     }
 
     fn why_refused(&self, response: &Response) -> Failure {

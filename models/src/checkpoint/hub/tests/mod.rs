@@ -2,6 +2,7 @@
 
 mod access;
 mod faults;
+mod gguf;
 mod mock;
 mod xet;
 
