@@ -16,6 +16,12 @@ pub(super) fn install(environment: &mut Environment) {
     environment.set_unknown_method_callback(call_method);
     environment.add_filter("tojson", tojson);
     environment.add_filter("indent", indent);
+    environment.add_filter("truncate", truncate);
+    environment.add_filter("int", int);
+    environment.add_filter("float", float);
+    environment.add_filter("center", |state: &State, text: &str, width: Option<i64>| {
+        pad(state, text, "center", &[width.unwrap_or(80).into()])
+    });
     environment.add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
     environment.add_function("strftime_now", strftime_now);
     // Python can index and iterate over strings and dicts, and not over None.
@@ -65,6 +71,14 @@ fn call_method(state: &mut State, value: &Value, method: &str, args: &[Value]) -
             let swap =
                 |c: char| if c.is_uppercase() { c.to_lowercase().to_string() } else { c.to_uppercase().to_string() };
             Ok(text.chars().map(swap).collect::<String>().into())
+        }
+        (Some(text), "title") => {
+            let is_cased = |c: char| c.is_uppercase() || c.is_lowercase();
+            let pairs = [' '].into_iter().chain(text.chars()).zip(text.chars());
+            let change = |(before, c): (char, char)| {
+                if is_cased(before) { c.to_lowercase().to_string() } else { c.to_uppercase().to_string() }
+            };
+            Ok(pairs.map(change).collect::<String>().into())
         }
         // Values never change, so each is its own copy.
         (None, "copy") if matches!(value.kind(), ValueKind::Seq | ValueKind::Map) => Ok(value.clone()),
@@ -138,6 +152,43 @@ fn indent(state: &State, text: &str, args: Rest<ValueOrKwargs>) -> Result<String
         indented.extend([if number == 0 { "" } else { "\n" }, if is_indented { &margin } else { "" }, line]);
     }
     Ok(indented)
+}
+
+/// Jinja's takes its arguments by place too.
+fn truncate(text: &str, args: Rest<ValueOrKwargs>) -> Result<String, Error> {
+    let [length, killwords, end, leeway] = arguments(&args.into_values(), ["length", "killwords", "end", "leeway"])?;
+    let (length, end) = (length.as_usize().unwrap_or(255), end.as_str().unwrap_or("..."));
+    if text.chars().count() <= length.saturating_add(leeway.as_usize().unwrap_or(5)) {
+        return Ok(text.to_owned());
+    }
+    let kept: String = text.chars().take(length.saturating_sub(end.chars().count())).collect();
+    let words = kept.rsplit_once(' ').filter(|_| !killwords.is_true()).map_or(&*kept, |(words, _)| words);
+    Ok([words, end].concat())
+}
+
+/// What is no number becomes the default.
+fn int(value: &Value, args: Rest<ValueOrKwargs>) -> Result<Value, Error> {
+    let [default, base] = arguments(&args.into_values(), ["default", "base"])?;
+    let base = base.as_usize().filter(|base| (2..=36).contains(base)).unwrap_or(10) as u32;
+    let exact = match value.as_str() {
+        Some(text) => i128::from_str_radix(text.trim(), base).ok(),
+        None => i128::try_from(value.clone()).ok(),
+    };
+    let whole = exact.or_else(|| number(value).filter(|number| number.is_finite()).map(|number| number as i128));
+    Ok(whole.map_or(if default.is_none() { 0.into() } else { default }, Value::from))
+}
+
+fn float(value: &Value, args: Rest<ValueOrKwargs>) -> Result<Value, Error> {
+    let [default] = arguments(&args.into_values(), ["default"])?;
+    Ok(number(value).map_or(if default.is_none() { 0.0.into() } else { default }, Value::from))
+}
+
+fn number(value: &Value) -> Option<f64> {
+    match value.kind() {
+        ValueKind::Bool => Some(u8::from(value.is_true()).into()),
+        ValueKind::Number | ValueKind::String => value.to_string().trim().parse().ok(),
+        _ => None,
+    }
 }
 
 /// `json.dumps`, with the arguments and defaults that transformers gives it.

@@ -174,6 +174,10 @@ fn templates_behave_as_under_python() {
             "{{ 'aB1'.swapcase() }} {{ messages[0].copy().role }} {{ 'aaa bbb ccc ddd eee' | truncate(length=9) }}",
             "Ab1 user aaa...",
         ),
+        ("{{ 'aa bb cc dd ee ff' | truncate(9) }} {{ 'aa bb cc' | truncate(7, true, '!', 0) }}", "aa bb... aa bb !"),
+        ("{{ ['x' | int, 'x' | int(7), ' -3.9 ' | int, 'ff' | int(base=16), true | int] }}", "[0, 7, -3, 255, 1]"),
+        ("{{ ['x' | float, '1.5' | float, 2 | float] }}{{ 'a' | center(3) }}", "[0.0, 1.5, 2.0] a "),
+        (r#"{{ "they're x_y a1b ÉTÉ".title() }}"#, "They'Re X_Y A1B Été"),
         ("a {%- generation %}\nb\n  {% endgeneration -%} c", "ab\nc"),
         ("{{ '<b>' }}\r\n", "<b>"),
     ] {

@@ -148,12 +148,13 @@ fn source<'v>(field: &Field<'v, '_>) -> Result<Option<&'v str>> {
 }
 
 fn regex(field: &Field) -> Result<Option<Shape>> {
-    Ok(source(field)?.map(|pattern| {
-        // All of the reply must match anyway.
-        let pattern = pattern.strip_prefix('^').unwrap_or(pattern);
-        let pattern = pattern.strip_suffix('$').filter(|rest| !rest.ends_with('\\')).unwrap_or(pattern);
-        Shape::Lark(format!("start: /(?:{})/", regex_source(pattern, true)))
-    }))
+    Ok(source(field)?.map(|pattern| Shape::Lark(format!("start: /(?:{})/", regex_source(unanchored(pattern), true)))))
+}
+
+/// For a pattern that must match all of a text anyway.
+pub(crate) fn unanchored(pattern: &str) -> &str {
+    let pattern = pattern.strip_prefix('^').unwrap_or(pattern);
+    pattern.strip_suffix('$').filter(|rest| !rest.ends_with('\\')).unwrap_or(pattern)
 }
 
 fn choice(field: &Field) -> Result<Option<Shape>> {

@@ -13,7 +13,7 @@ use serde_json::{Map, Value};
 use warpline_engine::{Chat, ModelError, Pieces, Reasoning, Tokenizer};
 
 pub(crate) use self::constraint::{Checked, Constraint};
-pub(crate) use self::format::AnswerFormat;
+pub(crate) use self::format::{AnswerFormat, unanchored};
 pub(crate) use self::messages::{Call, Message, Role, text_content};
 pub(crate) use self::template::{EFFORTS, Template};
 pub(crate) use self::tools::{Choice, MAX_TOOLS, Strictness, Tool, Tools};

@@ -27,6 +27,8 @@ pub(crate) struct Tool {
     pub origin: Option<(String, String)>,
     /// Whether the client takes its one argument as free text.
     pub is_custom: bool,
+    /// A schema that holds in place of the parameters that the model is shown.
+    pub enforced: Option<Value>,
 }
 
 /// Whether the arguments must fit the parameters even in a call that the model chose to make.
@@ -155,7 +157,7 @@ impl Tool {
 
     pub fn new(name: &str, function: Value, strictness: Strictness) -> Self {
         let definition = Value::from_iter([("type", "function".into()), ("function", function)]);
-        Self { name: name.to_owned(), strictness, definition, origin: None, is_custom: false }
+        Self { name: name.to_owned(), strictness, definition, origin: None, is_custom: false, enforced: None }
     }
 
     /// A forced call's name is tokenized as a template's text is, so it must not be able to spell a control token.
@@ -167,7 +169,8 @@ impl Tool {
 
     /// What its arguments are held to, if anything.
     pub(super) fn schema(&self, is_forced: bool) -> Option<Value> {
-        let parameters = self.definition["function"]["parameters"].as_object().filter(|schema| !schema.is_empty());
+        let parameters = self.enforced.as_ref().unwrap_or(&self.definition["function"]["parameters"]);
+        let parameters = parameters.as_object().filter(|schema| !schema.is_empty());
         let is_closed = is_forced || self.strictness == Strictness::Strict;
         if !is_closed && (self.strictness == Strictness::Loose || parameters.is_none()) {
             return None;

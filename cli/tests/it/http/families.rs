@@ -129,6 +129,31 @@ fn every_familys_grammar_makes_a_random_model_fit_a_schema() {
 }
 
 #[test]
+fn a_custom_tools_grammar_is_enforced_in_every_family_or_refused() {
+    let request = |syntax: &str, definition: &str| {
+        let format = json!({"type": "grammar", "syntax": syntax, "definition": definition});
+        let own = json!({"input": "Go", "tools": [{"type": "custom", "name": "patch", "format": format}]});
+        merged(
+            &merged(&cued("?"), own),
+            json!({"tool_choice": {"type": "custom", "name": "patch"}, "max_output_tokens": 999, "reasoning": {"effort": "none"}}),
+        )
+    };
+    let lark = "start: \"*** \\\"a/\\\\\" LF line~2\nline: \"+\" /[7]/ LF -> added\n%import common.LF";
+    for Family { name, hint, special, .. } in FAMILIES {
+        let server = serve(hint, special, "Hello", &[]);
+        for (syntax, definition, input) in [("lark", lark, "*** \"a/\\\n+7\n+7\n"), ("regex", "^7{3}$", "777")] {
+            let output = server.ask(RESPONSES, &request(syntax, definition))["output"].take();
+            assert_eq!([&output[0]["type"], &output[0]["input"]], ["custom_tool_call", input], "{name}");
+        }
+        for (syntax, definition) in [("lark", "start: \"(\" start? \")\""), ("regex", "(?=a)b")] {
+            assert!(
+                error(server.post(RESPONSES, &request(syntax, definition)), 400)["param"].to_string().contains("tools")
+            );
+        }
+    }
+}
+
+#[test]
 fn a_chosen_call_is_streamed_as_it_is_written_only_under_the_flag() {
     let Family { hint, script, .. } = FAMILIES[0];
     let request = merged(&offering("A", json!({"text": {"type": "string"}}), false), json!({"max_tokens": 6}));

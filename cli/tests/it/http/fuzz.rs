@@ -10,8 +10,9 @@ use serde_json::{Map, Value, json};
 
 use super::metered::{send, serve};
 use super::scripted::cued;
-use super::server::{CHAT, COMPLETIONS, RESPONSES, merged};
+use super::server::{CHAT, COMPLETIONS, MESSAGES, RESPONSES, merged};
 
+const COUNT_TOKENS: &str = "/v1/messages/count_tokens";
 const DEFINITIONS: usize = 24;
 const TYPES: [&str; 7] = ["object", "array", "string", "integer", "number", "boolean", "null"];
 const FORMATS: [&str; 8] = ["date", "date-time", "time", "uuid4", "url", "email", "password", "duration"];
@@ -168,7 +169,26 @@ fn example(path: &str) -> Value {
                 {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
                 {"type": "function_call_output", "call_id": "1", "output": "4"},
             ],
-            "tools": [merged(&function, json!({"type": "function"}))], "reasoning": {"effort": "low"},
+            "tools": [
+                merged(&function, json!({"type": "function"})),
+                {"type": "custom", "name": "g", "format": {"type": "grammar", "definition": "start: a+ LF\na: /b.*/\n"}},
+            ],
+            "reasoning": {"effort": "low"},
+        }),
+        MESSAGES | COUNT_TOKENS => json!({
+            "system": [{"type": "text", "text": "Be brief", "cache_control": {"type": "ephemeral"}}],
+            "messages": [
+                {"role": "user", "content": "Hi"},
+                {"role": "assistant", "content": [
+                    {"type": "thinking", "thinking": "Hm"},
+                    {"type": "tool_use", "id": "1", "name": "f", "input": {"a": [1]}},
+                ]},
+                {"role": "user", "content": [
+                    {"type": "tool_result", "tool_use_id": "1", "is_error": true, "content": [{"type": "text", "text": "4"}]},
+                ]},
+            ],
+            "tools": [{"name": "f", "strict": true, "input_schema": function["parameters"]}],
+            "tool_choice": {"type": "any"}, "thinking": {"type": "enabled", "budget_tokens": 1}, "stop_sequences": ["b"],
         }),
         "/detokenize" => json!({"tokens": [270, 7]}),
         _ => json!({
@@ -180,7 +200,10 @@ fn example(path: &str) -> Value {
             "tools": [{"type": "function", "function": function}], "chat_template_kwargs": {"gap": " ", "x": [{}]},
         }),
     };
-    merged(&own, json!({"stop": ["a"], "stop_token_ids": [9], "logit_bias": {"7": 1}, "cache_salt": "a"}))
+    merged(
+        &own,
+        json!({"stop": ["a"], "stop_token_ids": [9], "logit_bias": {"7": 1}, "cache_salt": "a", "priority": 1, "return_token_ids": true}),
+    )
 }
 
 /// Makes one place in `value` about `factor` times larger, or deeper.
@@ -208,8 +231,22 @@ fn inflate(value: &mut Value, factor: usize, random: &mut StdRng) {
 
 #[test]
 fn any_part_of_a_request_can_grow_at_a_bounded_cost() {
-    fuzz(0..80, |random| {
-        let path = one_of(random, &[CHAT, CHAT, COMPLETIONS, RESPONSES, RESPONSES, "/tokenize", "/detokenize"]);
+    fuzz(0..110, |random| {
+        let path = one_of(
+            random,
+            &[
+                CHAT,
+                CHAT,
+                COMPLETIONS,
+                RESPONSES,
+                RESPONSES,
+                MESSAGES,
+                MESSAGES,
+                COUNT_TOKENS,
+                "/tokenize",
+                "/detokenize",
+            ],
+        );
         let mut request = example(path);
         for _ in 0..random.random_range(1..4) {
             inflate(&mut request, one_of(random, &[2, 30, 128, 3000, 100_000]), random);

@@ -142,8 +142,7 @@ fn responses_take_the_tools_that_codex_offers() {
             "additionalProperties": false}});
         let tools = json!([
             {"type": "web_search"},
-            {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "lark",
-                "definition": "start: /.+/"}},
+            {"type": "custom", "name": "patch", "format": {"type": "text"}},
             {"type": "namespace", "name": "sums", "description": "Arithmetic", "tools": [add]},
         ]);
         merged(&cued("A"), json!({"input": "Go", "tools": tools, "max_output_tokens": 999}))

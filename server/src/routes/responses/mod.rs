@@ -1,5 +1,6 @@
 //! `/v1/responses`. Nothing is stored: a client sends the output items of earlier turns back as input.
 
+mod lark;
 mod output;
 mod tools;
 

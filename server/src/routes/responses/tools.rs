@@ -2,9 +2,10 @@
 
 use serde_json::json;
 
+use super::lark;
 use crate::error::Result;
 use crate::field::Field;
-use crate::prompt::{MAX_TOOLS, Strictness, Tool, Tools};
+use crate::prompt::{MAX_TOOLS, Strictness, Tool, Tools, unanchored};
 
 /// The one parameter of a `custom` tool.
 pub(super) const INPUT: &str = "input";
@@ -68,7 +69,13 @@ fn callable(tool: &Field) -> Result<Tool> {
     }
     let (name, format) = (Tool::parse_name(&tool.get("name"))?, tool.get("format"));
     format.object()?;
-    let about = match format.get("definition").string()? {
+    let (grammar, syntax) = (format.get("definition"), format.get("syntax").one_of(&["lark", "regex"])?);
+    let pattern =
+        grammar.string()?.map(|text| if syntax == Some("regex") { Ok(text.to_owned()) } else { lark::to_regex(text) });
+    let pattern = pattern.transpose().map_err(|cause| {
+        grammar.invalid(format!("cannot be enforced: {cause}; to only show it to the model, put it in `description`"))
+    })?;
+    let about = match grammar.string()? {
         Some(grammar) => format!("The whole input, as text that follows this grammar:\n{grammar}"),
         None => "The whole input, as free text".into(),
     };
@@ -77,7 +84,12 @@ fn callable(tool: &Field) -> Result<Tool> {
         "description": tool.get("description").string()?.unwrap_or_default(),
         "parameters": {"type": "object", "properties": {INPUT: {"type": "string", "description": about}}, "required": [INPUT]},
     });
-    Ok(Tool { is_custom: true, ..Tool::new(name, function, Strictness::Loose) })
+    let strictness = if pattern.is_some() { Strictness::Strict } else { Strictness::Loose };
+    let enforced = pattern.map(|pattern| {
+        let pattern = format!("^(?:{})$", unanchored(&pattern));
+        json!({"properties": {INPUT: {"type": "string", "pattern": pattern}}, "required": [INPUT]})
+    });
+    Ok(Tool { is_custom: true, enforced, ..Tool::new(name, function, strictness) })
 }
 
 /// Takes a `custom` tool's text out of its arguments as they come: the first string that is a value.
