@@ -10,7 +10,7 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::Value;
 use warpline_engine::Engine;
@@ -48,6 +48,7 @@ pub fn run(args: Args) -> Result<()> {
     let lines = || Lines::open(&args.input_file, &name);
     let mut missing = lines()?.map(|line| Ok(line?.0.digest)).collect::<Result<HashSet<_>>>()?;
     let total = missing.len();
+    ensure!(total > 0, "{} holds no request", args.input_file.display());
     let mut output = Output::open(&args.output_file, &mut missing)?;
     if missing.len() < total {
         tracing::info!("{} of {total} results are kept from an earlier run", total - missing.len());

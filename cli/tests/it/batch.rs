@@ -136,7 +136,9 @@ fn an_output_that_is_not_this_inputs_is_left_alone() {
         fs::write(&batch.input, input).and(fs::write(&batch.output, output)).unwrap();
         refuses(&batch, "not a result of this input");
     }
-    fs::write(&batch.output, results).unwrap();
+    fs::write(&batch.output, results).and(fs::write(&batch.input, "\n")).unwrap();
+    refuses(&batch, "holds no request");
+    fs::write(&batch.input, input).unwrap();
     batch.model = tiny("llama");
     refuses(&batch, "not a result of this input and model");
     let held = File::open(&batch.output).unwrap();

@@ -95,6 +95,28 @@ fn thinking_goes_to_reasoning() {
 }
 
 #[test]
+fn a_reply_that_ends_in_its_reasoning_with_a_call_has_made_it() {
+    let made = "<tool_call>\n<function=note>\n<parameter=rank>\n3\n</parameter>\n</function>\n</tool_call>";
+    let calls = |calls, expect: &Expect, text: &str, is_cut| {
+        let mut parts = normal(read(calls, expect, text, &[3; 99], is_cut));
+        parts.retain(|part| !matches!(part, Reasoning(_) | Content(_)));
+        parts
+    };
+    let note = call("note", json!({"rank": 3}));
+    assert_eq!(
+        calls(&XML, &auto(true), &format!("<think>Use <tool_call> tags.\n{made}\n{made}\n"), false),
+        [&note[..], &note].concat()
+    );
+    assert_eq!(calls(&MISTRAL_ARGS, &auto(false), r#"§[THINK]§Hm.§[TOOL_CALLS]§note§[ARGS]§{"rank": 3}"#, false), note);
+    for (rest, is_cut) in [("", true), (" Or not.", false), ("</think>No.", false)] {
+        assert_eq!(calls(&XML, &auto(true), &format!("<think>{made}{rest}"), is_cut), []);
+    }
+    let mut strict = auto(false);
+    strict.calls.as_mut().unwrap().offers = [Offer::new("note", &json!({}), true, true)].into();
+    assert_eq!(calls(&XML, &strict, &format!("<think>{made}"), false), []);
+}
+
+#[test]
 fn no_word_of_a_harmony_header_is_sent_wherever_the_reply_is_cut() {
     let text = "§<|channel|>§analysis§<|message|>§A§<|end|>§§<|start|>§assistant§<|channel|>§final§<|message|>§B";
     let whole = [Reasoning("A".into()), Content("B".into())];

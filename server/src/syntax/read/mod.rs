@@ -10,6 +10,7 @@ mod headed;
 mod json;
 mod plain;
 mod tagged;
+mod unclosed;
 
 use std::sync::Arc;
 
@@ -19,6 +20,7 @@ pub(super) use self::headed::{Head, Headed};
 pub(crate) use self::json::close_json;
 use self::plain::Plain;
 pub(super) use self::tagged::{Tagged, Tags};
+use self::unclosed::Unclosed;
 use super::harmony::Messages;
 use super::{Offer, Syntax};
 
@@ -154,6 +156,8 @@ pub(crate) struct Parser {
     out: Output,
     /// Text that may be the start of a mark.
     held: String,
+    /// `None` unless the reply may yet end in its reasoning with a call.
+    unclosed: Option<Unclosed>,
     /// Whether special tokens come as text, like any other.
     are_specials_spelled: bool,
 }
@@ -165,8 +169,10 @@ impl Parser {
             _ if syntax.has_headers() => Some(Box::new(Messages::new(start))),
             _ => Some(Box::new(Plain::new(&syntax, start))),
         };
+        let may_slip = matches!(start, Start::Fresh | Start::Thinking) && !syntax.has_headers();
+        let unclosed = calls.as_ref().filter(|calls| may_slip && calls.may_follow_text).map(|_| Unclosed::default());
         let out = Output { parts: Vec::new(), calls, call_count: 0, open_calls: 0 };
-        let mut parser = Self { syntax, frame, out, held: opening, are_specials_spelled: true };
+        let mut parser = Self { syntax, frame, out, held: opening, unclosed, are_specials_spelled: true };
         parser.scan(false);
         Self { are_specials_spelled, ..parser }
     }
@@ -182,6 +188,7 @@ impl Parser {
 
     pub fn held_bytes(&self) -> usize {
         self.frame.as_ref().map_or(0, |frame| frame.held_bytes())
+            + self.unclosed.as_ref().map_or(0, Unclosed::held_bytes)
     }
 
     /// Takes a token, and the text that came with it. That of a special token lies before it.
@@ -198,6 +205,11 @@ impl Parser {
         if let (Some(mark), Some(frame)) = (special, &mut self.frame) {
             while !frame.read(Unit::Mark(mark), &mut self.out) {}
         }
+        match (self.is_thinking(), &mut self.unclosed) {
+            (true, Some(unclosed)) => unclosed.push(&text, special.and(Some(id))),
+            (false, Some(unclosed)) => *unclosed = Unclosed::default(),
+            (_, None) => {}
+        }
         std::mem::take(&mut self.out.parts)
     }
 
@@ -212,6 +224,15 @@ impl Parser {
         match &mut self.frame {
             Some(frame) => frame.finish(is_cut, &mut self.out),
             None => self.out.say(Part::Content, text),
+        }
+        if let Some((mut unclosed, calls)) = self.unclosed.take().zip(self.out.calls.as_ref())
+            && !is_cut
+            && self.is_thinking()
+        {
+            unclosed.push(text, None);
+            let parts = unclosed.last_calls(self.syntax.clone(), calls, self.are_specials_spelled);
+            self.out.call_count += parts.iter().filter(|part| matches!(part, Part::Call(_))).count();
+            self.out.parts.extend(parts);
         }
         std::mem::take(&mut self.out.parts)
     }
