@@ -26,7 +26,7 @@ constexpr int PANEL_BYTES = STAGE_COLUMNS / STEP_COLUMNS * PANEL_STEP_BYTES;
 constexpr int STAGE_GROUPS = GROUP > 0 ? ceil_div(STAGE_COLUMNS, GROUP_COLUMNS) : 0;
 constexpr int SCALE_BYTES = STAGE_GROUPS * PANEL_ROWS * sizeof(Scale);
 constexpr int SLICES = 4 * BOXES;  // wgmma instructions in a stage
-static_assert((PANELS == 2 || !WIDE) && TOKENS % 32 == 0 && STAGE_COLUMNS % BOX_COLUMNS == 0 &&
+static_assert((PANELS == 2 || !WIDE) && TOKENS % 16 == 0 && STAGE_COLUMNS % BOX_COLUMNS == 0 &&
               STAGE_COLUMNS % STEP_COLUMNS == 0);
 
 struct Stage {
@@ -75,28 +75,34 @@ template <class Work> INLINE void for_each_tile(const Matrix& w, const Product& 
   }
 }
 
-// Calls `fill` on every stage of this block's tiles, once its slot in the ring is free.
-template <class Fill> INLINE void produce(Shared& shared, const Matrix& w, const Product& y, int bytes, Fill fill) {
-  Cursor cursor;
-  for_each_tile(w, y, [&](const Tile& tile) {
-    for (int column = tile.columns.begin; column < tile.columns.end; column += STAGE_COLUMNS, cursor.advance()) {
-      cursor.wait_until_empty(shared.empty);
-      shared.full[cursor.slot].arrive_expecting(bytes);
-      fill(tile, column, cursor.slot);
-    }
-  });
+// Calls `fill` on each of a tile's stages, once its slot in the ring is free. A lone warp issues an instruction every
+// eight cycles or so, and sets the pace of a narrow tile unless `fill` is short.
+template <class Fill> INLINE void produce(Shared& shared, Cursor& cursor, const Tile& tile, int bytes, Fill fill) {
+#pragma unroll 1
+  for (int column = tile.columns.begin; column < tile.columns.end; column += STAGE_COLUMNS, cursor.advance()) {
+    cursor.wait_until_empty(shared.empty);
+    shared.full[cursor.slot].arrive_expecting(bytes);
+    fill(column, cursor.slot);
+  }
 }
 
 INLINE void load_weights(Shared& shared, const Matrix& w, const Product& y) {
-  produce(shared, w, y, PANELS * (PANEL_BYTES + SCALE_BYTES), [&](const Tile& tile, int column, int slot) {
-    UNROLLED_FOR (int panel = 0; panel < PANELS; panel++) {
-      const int row = tile.expert_row + tile.first_row + panel * PANEL_ROWS;
-      u8* to = shared.stages[slot].panels[panel];
-      const u8* from = w.chunk(row, column / STEP_COLUMNS * 4);
-      if (ROUTED ? TOKENS <= 64 : y.tokens <= TOKENS) copy_bulk_once(to, from, PANEL_BYTES, shared.full[slot]);
-      else copy_bulk(to, from, PANEL_BYTES, shared.full[slot]);
-      if (GROUP > 0) copy_bulk(shared.scales[slot][panel], w.group_scale(row, column), SCALE_BYTES, shared.full[slot]);
-    }
+  const u64 policy = (ROUTED ? TOKENS <= 64 : y.tokens <= TOKENS) ? read_once_policy() : usual_policy();
+  const u32 panel_bytes = w.columns / STEP_COLUMNS * PANEL_STEP_BYTES;
+  const u32 panel_scales = w.columns / GROUP_COLUMNS * PANEL_ROWS;
+  Cursor cursor;
+  for_each_tile(w, y, [&](const Tile& tile) {
+    const u8* codes = w.chunk(tile.expert_row + tile.first_row, tile.columns.begin / STEP_COLUMNS * 4);
+    const Scale* first_scales = w.group_scale(tile.expert_row + tile.first_row, 0);
+    produce(shared, cursor, tile, PANELS * (PANEL_BYTES + SCALE_BYTES), [&](u32 column, int slot) {
+      const Scale* scales = first_scales + column / GROUP_COLUMNS * PANEL_ROWS;
+      Barrier& full = shared.full[slot];
+      UNROLLED_FOR (int panel = 0; panel < PANELS; panel++) {
+        copy_bulk(shared.stages[slot].panels[panel], codes + panel * panel_bytes, PANEL_BYTES, full, policy);
+        if (GROUP > 0) copy_bulk(shared.scales[slot][panel], scales + panel * panel_scales, SCALE_BYTES, full);
+      }
+      codes += PANEL_BYTES;
+    });
   });
 }
 
@@ -104,15 +110,17 @@ INLINE void load_inputs(Shared& shared, const Matrix& w, const TensorMap& x, con
                         const Product& y) {
   prefetch_tensor_map(x);
   wait_for_previous_kernel();
-  const int my_tokens = blockIdx.x % CLUSTER * (TOKENS / CLUSTER);
-  produce(shared, w, y, BOXES * BOX_BYTES + SCALES_STAGES * 4 * TOKENS, [&](const Tile& tile, int column, int slot) {
-    const float* scales =
-        token_scales + column / STAGE_COLUMNS * ceil_div(y.tokens, TOKENS) * TOKENS + tile.first_token;
-    if (SCALES_STAGES) copy_bulk(shared.token_scales[slot], scales, 4 * TOKENS, shared.full[slot]);
-    UNROLLED_FOR (int box = 0; box < BOXES; box++) {
-      u8* to = shared.stages[slot].inputs[box] + my_tokens * 128;
-      copy_box<CLUSTER>(to, x, column + box * BOX_COLUMNS, tile.first_token + my_tokens, shared.full[slot]);
-    }
+  const int my_tokens = blockIdx.x % CLUSTER * (TOKENS / CLUSTER), scale_stride = ceil_div(y.tokens, TOKENS) * TOKENS;
+  Cursor cursor;
+  for_each_tile(w, y, [&](const Tile& tile) {
+    produce(shared, cursor, tile, BOXES * BOX_BYTES + SCALES_STAGES * 4 * TOKENS, [&](u32 column, int slot) {
+      const float* scales = token_scales + column / STAGE_COLUMNS * scale_stride + tile.first_token;
+      if (SCALES_STAGES) copy_bulk(shared.token_scales[slot], scales, 4 * TOKENS, shared.full[slot]);
+      UNROLLED_FOR (int box = 0; box < BOXES; box++) {
+        u8* to = shared.stages[slot].inputs[box] + my_tokens * 128;
+        copy_box<CLUSTER>(to, x, column + box * BOX_COLUMNS, tile.first_token + my_tokens, shared.full[slot]);
+      }
+    });
   });
 }
 
@@ -161,22 +169,37 @@ INLINE void multiply_direct(Sums& sums, Shared& shared, int slot, int previous_s
   release(shared, previous_slot);
 }
 
+// Where a lane finds its packed weights in any stage.
+struct Reader {
+  int codes[2];  // of a step's first two chunks, and of the others
+  int scales;
+
+  INLINE Reader() {
+    const int lane = lane_index(), panel = threadIdx.x / 128, warp = threadIdx.x / 32 % 4;
+    UNROLLED_FOR (int i = 0; i < 2; i++)
+      codes[i] =
+          panel * PANEL_BYTES + (2 * warp + lane / 8 % 2) * ATOM_BYTES + atom_offset(lane % 8, 2 * i + lane / 16);
+    scales = panel * STAGE_GROUPS * 32 + 8 * warp + lane / 4;
+    // Or the compiler works them out again for every stage.
+    asm volatile("" : "+r"(codes[0]), "+r"(codes[1]), "+r"(scales));
+  }
+};
+
 // The same for packed weights. Half a stage is unpacked while the products of the half before it run.
-INLINE void multiply_unpacked(Sums& sums, Shared& shared, int slot, int previous_slot, int panel,
+INLINE void multiply_unpacked(Sums& sums, Shared& shared, int slot, int previous_slot, Reader reader,
                               u32 (&fragments)[2][SLICES / 2][4]) {
   constexpr int HALF_COLUMNS = STAGE_COLUMNS / 2;
   const Stage& stage = shared.stages[slot];
-  const int lane = lane_index(), warp = warp_index() % 4;
-  const u8* atom = stage.panels[panel] + (2 * warp + lane / 8 % 2) * ATOM_BYTES;
+  ScalePair scales = {};
   UNROLLED_FOR (int half = 0; half < 2; half++) {
     UNROLLED_FOR (int offset = 0; offset < HALF_COLUMNS; offset += 2 * CHUNK_COLUMNS) {
       const int first_chunk = (half * HALF_COLUMNS + offset) / CHUNK_COLUMNS;
       const uint4 words =
-          load_matrices(atom + first_chunk / 4 * PANEL_STEP_BYTES + atom_offset(lane % 8, first_chunk % 4 + lane / 16));
+          load_matrices(stage.panels[0] + first_chunk / 4 * PANEL_STEP_BYTES + reader.codes[first_chunk % 4 / 2]);
       UNROLLED_FOR (int c = 0; c < 2; c++) {
-        ScalePair scales = {};
-        if constexpr (GROUP > 0)
-          scales = shared.scales[slot][panel][(first_chunk + c) * CHUNK_COLUMNS / GROUP_COLUMNS][8 * warp + lane / 4];
+        const int column = (first_chunk + c) * CHUNK_COLUMNS;
+        if (GROUP > 0 && column % GROUP_COLUMNS == 0)
+          scales = shared.scales[slot][0][0][column / GROUP_COLUMNS * 32 + reader.scales];
         const Unpacker top(scales.top), bottom(scales.bottom);
         UNROLLED_FOR (int i = 0; i < PAIRS; i++) {
           const int run = offset / 8 + c * PAIRS + i;
@@ -212,8 +235,8 @@ INLINE void write_bf16(const Sums& sums, Shared& shared, const Product& y, const
       (bf16*)y.values + u64(tile.first_token) * y.stride + (tile.first_row + panel * PANEL_ROWS) * HALVES / 2;
   UNROLLED_FOR (int first = 0; first < TOKENS; first += 32) {
     UNROLLED_FOR (int half = 0; half < HALVES; half++) {
-      u32 pairs[4];
-      UNROLLED_FOR (int n = 0; n < 4; n++) {
+      u32 pairs[4] = {};
+      UNROLLED_FOR (int n = 0; n < smaller(4, TOKENS / 8); n++) {
         const float* c = &sums[first / 2 + 4 * n + 2 * half];
         pairs[n] = OUTPUT == ToGated ? to_bf16x2(gated<ACTIVATION>(c[0], c[2]), gated<ACTIVATION>(c[1], c[3]))
                                      : to_bf16x2(c[0], c[1]);
@@ -223,7 +246,7 @@ INLINE void write_bf16(const Sums& sums, Shared& shared, const Product& y, const
     sync_threads(1 + panel, 128);
     UNROLLED_FOR (int round = 0; round < HALVES; round++) {
       const int index = threadIdx.x % 128 + 128 * round, token = index / RUNS, run = index % RUNS;
-      if (tile.first_token + first + token >= tile.end_token) continue;
+      if (token >= TOKENS || tile.first_token + first + token >= tile.end_token) continue;
       *(uint4*)(corner + (first + token) * y.stride + 8 * run) = shared.outgoing[panel][token][run ^ token % 8];
     }
     sync_threads(1 + panel, 128);
@@ -232,6 +255,7 @@ INLINE void write_bf16(const Sums& sums, Shared& shared, const Product& y, const
 
 INLINE void consume(Shared& shared, const Matrix& w, const float* token_scales, const Product& y) {
   const int panel = warp_index() / 4;
+  const Reader reader;
   wait_for_previous_kernel();
   let_next_kernel_start();
   Cursor cursor;
@@ -246,7 +270,7 @@ INLINE void consume(Shared& shared, const Matrix& w, const float* token_scales, 
 #pragma unroll 1
     for (int column = tile.columns.begin; column < tile.columns.end; column += STAGE_COLUMNS, cursor.advance()) {
       cursor.wait_until_full(shared.full);
-      if constexpr (UNPACKS) multiply_unpacked(sums, shared, cursor.slot, previous_slot, panel, fragments);
+      if constexpr (UNPACKS) multiply_unpacked(sums, shared, cursor.slot, previous_slot, reader, fragments);
       else if constexpr (SCALES_STAGES) multiply_scaled(sums, shared, cursor.slot, panel);
       else multiply_direct(sums, shared, cursor.slot, previous_slot, panel);
       if (!SCALES_STAGES) previous_slot = cursor.slot;
@@ -286,8 +310,8 @@ KERNEL(THREADS, 1) gemm_wgmma(const __grid_constant__ WgmmaArguments arguments) 
   const int warp = warp_index();
   if (warp >= WEIGHT_WARP) {
     if (WIDE) give_up_registers();
-    if (warp == WEIGHT_WARP && lane_index() == 0) load_weights(shared, w, y);
-    if (warp == INPUT_WARP && lane_index() == 0) load_inputs(shared, w, x, token_scales, y);
+    if (warp == WEIGHT_WARP && is_elected()) load_weights(shared, w, y);
+    if (warp == INPUT_WARP && is_elected()) load_inputs(shared, w, x, token_scales, y);
   } else {
     if (WIDE) take_registers();
     consume(shared, w, token_scales, y);

@@ -13,6 +13,7 @@
 // Order:  no atomics and no traffic between blocks, so every run gives the same bits.
 #include "matrix.cuh"
 #include "routes.cuh"
+#include "input.cuh"
 
 constexpr int WARPS = TILES * SPLIT, THREADS = 32 * WARPS;
 constexpr int STEPS = COLUMNS / STEP_COLUMNS;
@@ -23,14 +24,6 @@ constexpr int TOKEN_TILES = ceil_div(TOKENS, 8);
 constexpr bool SCALE_SUMS = GROUP >= STEP_COLUMNS && FORMAT != Fp4;
 constexpr int SCALE_PIECES = sizeof(Scale);  // of 16 bytes, for one group of a tile
 static_assert(COLUMNS % STEP_COLUMNS == 0 && WINDOW_STEPS % SPLIT == 0);
-
-struct Input {
-  const bf16* values;
-  int stride, tokens;
-  const float* squares;  // [token][parts]: the sums that finish the norm; null if the values are final
-  int parts;
-  float inverse_width, epsilon;
-};
 
 struct Destination {
   void* values;  // for ToStream, the f32 stream
@@ -119,10 +112,10 @@ struct Window {
         held[round] = *(const uint4*)(x.values + (rows.of_input(token) * x.stride + column));
     }
   }
-  INLINE void store(InputStep* steps) const {
+  INLINE void store(InputStep* steps, int tokens) const {
     UNROLLED_FOR (int round = 0; round < ROUNDS; round++) {
       const u32 index = threadIdx.x + round * THREADS, run = index % RUNS;
-      if (index < TOKENS * RUNS) steps[run / (4 * PAIRS)].at(run % PAIRS, index / RUNS, run / PAIRS % 4) = held[round];
+      if (index < tokens * RUNS) steps[run / (4 * PAIRS)].at(run % PAIRS, index / RUNS, run / PAIRS % 4) = held[round];
     }
   }
 };
@@ -206,9 +199,7 @@ struct Writer {
 };
 
 // For one token, half the registers are left for attention to start beside this kernel.
-KERNEL(ROUTED ? THREADS : larger(THREADS, 512), ROUTED                          ? 3
-                                                : TOKENS == 1 && THREADS <= 512 ? 2
-                                                                                : 1)
+KERNEL(ROUTED ? THREADS : larger(THREADS, 512), ROUTED ? 3 : TOKENS == 1 && THREADS <= 512 ? 2 : 1)
 gemv(GemvArguments arguments) {
   auto& [w, x, y, visits] = arguments;
   const Rows rows = {visits + blockIdx.y};
@@ -242,7 +233,7 @@ gemv(GemvArguments arguments) {
 #pragma unroll 1
   for (int window = 0, slot = 0; window < WINDOWS; window++) {
     InputStep* steps = shared.windows[window % 2];
-    incoming.store(steps);
+    incoming.store(steps, ROUTED ? x.tokens : TOKENS);
     __syncthreads();  // this window is whole, and every warp has left the one that is overwritten next
     if (window + 1 < WINDOWS) incoming.load(x, rows, window + 1);
 #pragma unroll 1

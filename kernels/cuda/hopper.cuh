@@ -43,6 +43,13 @@ template <int SIZE> struct RingCursor {
   }
 };
 
+// True in one lane of the warp. After `lane == 0` instead, the compiler puts a loop over lanes around every bulk copy.
+INLINE bool is_elected() {
+  u32 elected;
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one; }" : "=r"(elected));
+  return elected;
+}
+
 INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
@@ -70,12 +77,18 @@ INLINE void copy_bulk(void* to_shared, const void* from, int bytes, Barrier& ful
                : "memory");
 }
 
-INLINE void copy_bulk_once(void* to_shared, const void* from, int bytes, Barrier& full) {
+INLINE void copy_bulk(void* to_shared, const void* from, int bytes, Barrier& full, u64 cache_policy) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
           "r"(shared_address(to_shared)),
-      "l"(from), "r"(bytes), "r"(shared_address(&full)), "l"(read_once_policy())
+      "l"(from), "r"(bytes), "r"(shared_address(&full)), "l"(cache_policy)
       : "memory");
+}
+
+INLINE u64 usual_policy() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
 }
 
 struct alignas(64) TensorMap {

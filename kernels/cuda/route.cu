@@ -1,13 +1,14 @@
 // Chooses each token's experts and weighs them.
 //
 // Given:  EXPERTS; CHOSEN; SHARED, whether the logit after theirs gates one more; NORMALIZED, whether the softmax is
-//         over the chosen alone; FEW, whether one block takes every token, and lists their visits.
+//         over the chosen alone; WARPS, and the ROUNDS of tokens that each takes; VISIT_TOKENS, the most in a visit,
+//         if one block takes every token and lists their visits.
 // Work:   a warp per token keeps the logits in registers, as integers that sort alike, and takes the largest in turn.
-// Order:  among equal logits the lowest expert wins.
+// Order:  among equal logits the lowest expert wins. Visits come in any order, since no result depends on its place.
 #include "routes.cuh"
 #include "step.cuh"
 
-constexpr int WARPS = 16, SLOTS = CHOSEN + SHARED, LANE_EXPERTS = ceil_div(larger(EXPERTS, 1), 32);
+constexpr int SLOTS = CHOSEN + SHARED, LANE_EXPERTS = ceil_div(larger(EXPERTS, 1), 32);
 static_assert(SLOTS <= 16);
 
 // Flipping twice restores the bits.
@@ -42,36 +43,63 @@ INLINE Choice choose(const float* logits, const float* scales) {
   return {expert, 0, weight / total * (scales ? scales[expert] : 1.0f)};
 }
 
-// Of the tokens that chose an expert, the first and every fourth after it lead a visit. Says whether this is the first.
-INLINE bool list_visit(Visit& listed, const Choice* choices, int tokens, int mine) {
-  const int expert = choices[mine].expert;
-  int before = 0, count = 0;
-  for (int index = 0; index < tokens * SLOTS && expert >= 0; index++) {
-    if (choices[index].expert != expert) continue;
-    before += index < mine;
-    if (index < mine || before % VISIT_TOKENS || count == VISIT_TOKENS) continue;
-    listed.tokens[count] = index / SLOTS, listed.rows[count] = index % SLOTS * tokens + index / SLOTS;
-    listed.weights[count++] = choices[index].weight;
+constexpr int VISIT_SIZE = larger(VISIT_TOKENS, 1);
+
+struct Tally {
+  int visits, tokens_of[EXPERTS + SHARED];
+  u16 visits_of[EXPERTS + SHARED][ceil_div(WARPS * ROUNDS, VISIT_SIZE)];
+};
+
+// Of the tokens that come to an expert, the first and every VISIT_SIZEth after it open a visit.
+INLINE void list_visits(Tally& tally, const Choice (&choices)[ROUNDS], const RouteArguments& arguments) {
+  int places[ROUNDS];
+  UNROLLED_FOR (int round = 0; round < ROUNDS; round++) {
+    const int expert = choices[round].expert, place = expert < 0 ? -1 : atomicAdd(&tally.tokens_of[expert], 1);
+    if (place >= 0 && place % VISIT_SIZE == 0)
+      tally.visits_of[expert][place / VISIT_SIZE] = atomicAdd(&tally.visits, 1);
+    places[round] = place;
   }
-  listed.expert = expert, listed.count = count;
-  return count > 0 && before == 0 && expert < EXPERTS;
+  int read = 0;
+  UNROLLED_FOR (int round = 0; round < ROUNDS; round++)
+    read += __syncthreads_count(places[round] == 0 && choices[round].expert < EXPERTS);
+  UNROLLED_FOR (int round = 0; round < ROUNDS; round++) {
+    const int expert = choices[round].expert, token = round * WARPS + threadIdx.x / 32,
+              seat = places[round] % VISIT_SIZE;
+    if (expert < 0) continue;
+    Visit& visit = arguments.visits[tally.visits_of[expert][places[round] / VISIT_SIZE]];
+    visit.tokens[seat] = token, visit.rows[seat] = lane_index() * arguments.tokens + token;
+    visit.weights[seat] = choices[round].weight;
+    if (seat == 0) visit.expert = expert, visit.count = min(tally.tokens_of[expert] - places[round], VISIT_SIZE);
+  }
+  for (int spare = tally.visits + threadIdx.x; spare < arguments.most_visits; spare += 32 * WARPS)
+    arguments.visits[spare].count = 0;
+  if (threadIdx.x == 0) atomicAdd(arguments.experts_read, read);
 }
 
 KERNEL(32 * WARPS) route(RouteArguments arguments) {
-  __shared__ Choice of_block[FEW ? WARPS * SLOTS : 1];
-  const int token = blockIdx.x * WARPS + warp_index(), tokens = arguments.tokens;
-  const bool is_real = token < tokens && ((const TokenRow*)arguments.token_rows)[token].position >= 0;
+  __shared__ Tally tally;
+  const int first = blockIdx.x * ROUNDS * WARPS + warp_index();
+  bool is_real[ROUNDS];
+  UNROLLED_FOR (int round = 0; round < ROUNDS; round++) {
+    const int token = first + round * WARPS;
+    is_real[round] = token < arguments.tokens && ((const TokenRow*)arguments.token_rows)[token].position >= 0;
+  }
+  if (VISIT_TOKENS) {
+    for (int expert = threadIdx.x; expert < EXPERTS + SHARED; expert += 32 * WARPS) tally.tokens_of[expert] = 0;
+    if (threadIdx.x == 0) tally.visits = 0;
+    __syncthreads();
+  }
   let_next_kernel_start();
   wait_for_previous_kernel();
 
-  Choice choice = {-1, -1, 0.0f};
-  if (is_real) choice = choose(arguments.logits + u64(token) * arguments.logit_stride, arguments.scales);
-  if (token < tokens && lane_index() < SLOTS)
-    (FEW ? of_block : arguments.choices)[token * SLOTS + lane_index()] = choice;
-  if (!FEW) return;
-  __syncthreads();
-  const int index = threadIdx.x;
-  const int read =
-      __syncthreads_count(index < tokens * SLOTS && list_visit(arguments.visits[index], of_block, tokens, index));
-  if (index == 0) atomicAdd(arguments.experts_read, read);
+  Choice choices[ROUNDS];
+  UNROLLED_FOR (int round = 0; round < ROUNDS; round++) {
+    const int token = first + round * WARPS;
+    Choice& choice = choices[round];
+    if (is_real[round]) choice = choose(arguments.logits + u64(token) * arguments.logit_stride, arguments.scales);
+    if (!is_real[round] || lane_index() >= SLOTS) choice = {-1, -1, 0.0f};
+    if (!VISIT_TOKENS && token < arguments.tokens && lane_index() < SLOTS)
+      arguments.choices[token * SLOTS + lane_index()] = choice;
+  }
+  if (VISIT_TOKENS) list_visits(tally, choices, arguments);
 }

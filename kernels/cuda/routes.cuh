@@ -5,13 +5,12 @@
 
 // ---- A few tokens. The products' rows are [slot][token].
 
-constexpr int VISIT_TOKENS = 4;
-
-// Tokens that go to one expert together. There is a visit for each token and slot, and those that are spare have none.
+// Tokens that go to one expert together. The visits that are spare come last, and have none.
 struct alignas(16) Visit {
   int expert, count;
-  u8 tokens[VISIT_TOKENS], rows[VISIT_TOKENS];
-  float weights[VISIT_TOKENS];
+  u8 tokens[8];
+  u16 rows[8];
+  float weights[8];
 };
 
 // ---- Many tokens. The products' rows are sorted by expert.
@@ -36,5 +35,5 @@ struct RouteArguments {
   Choice* choices;
   ExpertTile* tiles;
   u32* experts_read;  // counts up
-  int logit_stride, tokens;
+  int logit_stride, tokens, most_visits;
 };

@@ -145,6 +145,7 @@ pub trait Backend: Sized {
     fn load_matrix_as(&mut self, parts: &[AnyPart], form: MatrixForm) -> Result<Self::Matrix> {
         let plain = parts.iter().map(|part| match part {
             AnyPart::Weights(part) => Ok(part.copy()),
+            AnyPart::Lent(codes, lent, bias) => Ok(Part { weights: lent.fill(codes), bias: bias.clone() }),
             AnyPart::Blocks(..) => lacks("weights in blocks"),
         });
         match form {

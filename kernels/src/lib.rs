@@ -33,4 +33,4 @@ pub use forms::{
 };
 pub use host::{Cpu, Host, Reference};
 pub use pool::Pool;
-pub use weights::{AnyPart, Code, Dense, Dtype, Part, Quant, Quantized, Stacking, Values, Weights};
+pub use weights::{AnyPart, Code, Dense, Dtype, Lent, Part, Quant, Quantized, Stacking, Values, Weights};

@@ -1,20 +1,25 @@
 //! Spreading slow, independent jobs over the machine's cores.
 
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{LazyLock, OnceLock};
 use std::thread;
 
 /// The threads that this process can run at once.
 pub fn cores() -> usize {
-    thread::available_parallelism().map_or(1, usize::from)
+    // Asking reads files.
+    static CORES: LazyLock<usize> = LazyLock::new(|| thread::available_parallelism().map_or(1, usize::from));
+    *CORES
 }
 
 /// `job` of each item, in order, computed on at most `most_threads` threads.
-pub fn map_in_parallel<T: Sync, R: Send + Sync>(
-    items: &[T],
+pub fn map_in_parallel<'a, T: Sync, R: Send + Sync>(
+    items: &'a [T],
     most_threads: usize,
-    job: impl Fn(&T) -> R + Sync,
+    job: impl Fn(&'a T) -> R + Sync,
 ) -> Vec<R> {
+    if most_threads == 1 {
+        return items.iter().map(job).collect();
+    }
     let results: Vec<OnceLock<R>> = items.iter().map(|_| OnceLock::new()).collect();
     let next = AtomicUsize::new(0);
     let work = || {

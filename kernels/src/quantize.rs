@@ -161,6 +161,16 @@ pub struct Grouping {
     pub order: Option<Vec<u32>>,
 }
 
+impl Grouping {
+    /// A row's codes in this order.
+    pub fn arrange<'a>(&self, codes: &'a [u8]) -> Cow<'a, [u8]> {
+        match &self.order {
+            None => codes.into(),
+            Some(order) => order.iter().map(|&column| codes.get(column as usize).copied().unwrap_or(0)).collect(),
+        }
+    }
+}
+
 impl Quantized {
     /// The weight that a code stands for.
     pub(crate) fn value(&self, row: usize, column: usize, fp4: bool) -> f32 {
@@ -201,11 +211,7 @@ impl Quantized {
     /// One row's codes in the grouping's order.
     pub(crate) fn ordered_row(&self, row: usize, grouping: &Grouping) -> Cow<'_, [u8]> {
         let columns = self.group_of_column.len();
-        let codes = &self.codes[row * columns..][..columns];
-        match &grouping.order {
-            None => codes.into(),
-            Some(order) => order.iter().map(|&column| codes.get(column as usize).copied().unwrap_or(0)).collect(),
-        }
+        grouping.arrange(&self.codes[row * columns..][..columns])
     }
 
     /// The scale and zero point of each of a row's runs.

@@ -20,6 +20,28 @@ pub enum AnyPart<'a> {
     Weights(Part<'a>),
     /// With a bias for each row.
     Blocks(Blocks<'a>, Option<Vec<f32>>),
+    /// Quantized weights that leave their `codes` empty, and the bias.
+    Lent(Quantized, Lent<'a>, Option<Vec<f32>>),
+}
+
+/// Codes of a byte each, where a checkpoint has them.
+#[derive(Clone, Copy)]
+pub struct Lent<'a> {
+    pub(crate) bytes: &'a [u8],
+    pub(crate) stride: usize,
+}
+
+impl<'a> Lent<'a> {
+    /// Rows start at the first of `bytes`, and `stride` apart.
+    pub fn new(bytes: &'a [u8], stride: usize) -> Self {
+        Self { bytes, stride }
+    }
+
+    pub(crate) fn fill(self, empty: &Quantized) -> Weights<'static> {
+        let rows = self.bytes.chunks(self.stride).take(empty.rows);
+        let codes = rows.map(|row| &row[..empty.group_of_column.len()]).collect::<Vec<_>>().concat();
+        Weights::Quantized(Quantized { codes, ..empty.clone() })
+    }
 }
 
 impl AnyPart<'_> {
@@ -27,6 +49,7 @@ impl AnyPart<'_> {
         match self {
             Self::Weights(part) => part.weights.rows(),
             Self::Blocks(blocks, _) => blocks.rows,
+            Self::Lent(codes, ..) => codes.rows,
         }
     }
 
@@ -34,11 +57,12 @@ impl AnyPart<'_> {
         match self {
             Self::Weights(part) => part.weights.columns(),
             Self::Blocks(blocks, _) => blocks.columns(),
+            Self::Lent(codes, ..) => codes.group_of_column.len(),
         }
     }
 
     pub(crate) fn bias(&self) -> Option<&[f32]> {
-        let (Self::Weights(Part { bias, .. }) | Self::Blocks(_, bias)) = self;
+        let (Self::Weights(Part { bias, .. }) | Self::Blocks(_, bias) | Self::Lent(.., bias)) = self;
         bias.as_deref()
     }
 }

@@ -48,6 +48,28 @@ fn the_report_has_each_workload_or_why_not() {
 }
 
 #[test]
+fn random_routers_spread_and_only_the_chosen_experts_count() {
+    let folder = tempfile::tempdir().unwrap();
+    let config = serde_json::json!({
+        "model_type": "qwen3_moe", "num_hidden_layers": 4, "hidden_size": 256, "num_attention_heads": 4,
+        "vocab_size": 4096, "num_experts": 32, "num_experts_per_tok": 2, "moe_intermediate_size": 32,
+    });
+    fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    let model = format!("random:{}", folder.path().display());
+    let flags = ["--device=cpu", "--json", "--workload=decode_b1,decode_b8", "--prompt-tokens=8", "--tokens=16"];
+    let [report] = json_lines(&succeed(&[&["bench", &model], &flags[..]].concat(), "").0).try_into().unwrap();
+
+    let [one, eight] = [0, 1]
+        .map(|row| ["experts_per_layer", "step_bytes"].map(|field| report["results"][row][field].as_f64().unwrap()));
+    assert_eq!(one[0], 2.0);
+    assert!((0.85 * 32.0 * (1.0 - (30.0_f64 / 32.0).powi(8))..=16.0).contains(&eight[0]), "{report}");
+    let (expert_bytes, kv_bytes) = (3.0 * 32.0 * 256.0 * 2.0, 16.0 * 2.0 * 256.0 * 2.0);
+    let expected = 4.0 * ((eight[0] - one[0]) * expert_bytes + 7.0 * kv_bytes);
+    assert!((eight[1] - one[1] - expected).abs() <= 1.0, "{expected} {report}");
+    assert!(bench(&["--workload=decode_b1"])["results"][0].get("experts_per_layer").is_none());
+}
+
+#[test]
 fn several_ranks_report_their_all_reduce() {
     let report = bench(&["--tp", "2", "--workload", "ttft_8", "--repeats", "1"]);
     assert!(report["results"][0]["all_reduce_us"].as_f64().unwrap() > 0.0, "{report}");

@@ -98,7 +98,7 @@ twins! {
     #[repr(align(64))]
     struct TensorMap { opaque: [u64; 16] }
     struct WgmmaArguments { x: TensorMap, token_scales: Address, w: Matrix, y: Product }
-    struct ReorderArguments { from: Address, from_stride: i32, order: Address, to: Address }
+    struct ReorderArguments { from: Address, from_stride: i32, order: Address, to: Address, choices: Address }
     struct ToFp8Arguments { from: Address, from_stride: i32, to: Address, token_scales: Address, scale_stride: i32 }
     struct SumArguments {
         from: Address, to: Address, from_stride: i32, to_stride: i32, splits: i32, up_offset: i32, width: i32,
@@ -108,15 +108,15 @@ twins! {
 // Experts.
 twins! {
     #[repr(align(16))]
-    struct Visit { expert: i32, count: i32, tokens: [u8; 4], rows: [u8; 4], weights: [f32; 4] }
+    struct Visit { expert: i32, count: i32, tokens: [u8; 8], rows: [u16; 8], weights: [f32; 8] }
     struct Choice { expert: i32, row: i32, weight: f32 }
     #[repr(align(16))]
     struct ExpertTile { expert: i32, first_row: i32, end_row: i32, tiles: i32 }
     struct RouteArguments {
         token_rows: Address, logits: Address, scales: Address, visits: Address, choices: Address, tiles: Address,
-        experts_read: Address, logit_stride: i32, tokens: i32,
+        experts_read: Address, logit_stride: i32, tokens: i32, most_visits: i32,
     }
-    struct MoveArguments { choices: Address, by_token: Address, by_expert: Address, stride: i32 }
+    struct MoveArguments { choices: Address, by_token: Address, by_expert: Address, stride: i32, norm: Input }
 }
 
 // Attention.

@@ -10,6 +10,7 @@ use super::compiler::Kernel;
 use super::driver::Address;
 use super::launcher::Launch;
 use super::linear::{Gate, Inputs, Routed, Written};
+use super::sources::WGMMA_WIDTHS;
 use super::step::Step;
 use super::tiles::TOKEN_GRAIN;
 use crate::profile::Cost;
@@ -50,9 +51,12 @@ impl Cuda {
         );
         assert!(scales.is_none_or(|scales| scales.width == routing.experts), "each expert has a scale");
 
-        let rows = tokens * routing.slots();
+        let is_reordered = [gate_up, down].iter().any(|matrix| matrix.segments[0].order.is_some());
+        let visit_tokens = self.target.visit_tokens(*routing, tokens).filter(|_| !is_reordered);
+        let (rows, few) = (tokens * routing.slots(), visit_tokens.is_some());
+        let most_visits = visit_tokens.map_or(0, |width| rows.min(all + rows / width));
         let (visit_bytes, tile_bytes) =
-            (rows * size_of::<Visit>(), (all + rows / TOKEN_GRAIN) * size_of::<ExpertTile>());
+            (most_visits * size_of::<Visit>(), (all + rows / WGMMA_WIDTHS[0]) * size_of::<ExpertTile>());
         let routes = self
             .scratch
             .routes
@@ -68,14 +72,23 @@ impl Cuda {
             experts_read: step.sampler.experts_read.address,
             logit_stride: logits.stride() as i32,
             tokens: tokens as i32,
+            most_visits: most_visits as i32,
         };
-        let few = self.target.uses_gemv(tokens);
-        let route = kernel("route", *routing).given([("NORMALIZED", routing.normalized.into()), ("FEW", few.into())]);
+        let block_tokens = if few { tokens.next_power_of_two() } else { 16 };
+        let warps = block_tokens.min(32);
+        let route = kernel("route", *routing).given([
+            ("NORMALIZED", routing.normalized.into()),
+            ("WARPS", warps),
+            ("ROUNDS", block_tokens / warps),
+            ("VISIT_TOKENS", visit_tokens.unwrap_or(0)),
+        ]);
         // SAFETY: the assertions above, and the routes were just sized.
         unsafe {
-            self.launcher.launch(Launch::new(route, [tokens.div_ceil(16), 1, 1], 512), arguments, || {
-                Cost::moving("route", logits.view().bytes())
-            })
+            self.launcher.launch(
+                Launch::new(route, [tokens.div_ceil(block_tokens), 1, 1], 32 * warps),
+                arguments,
+                || Cost::moving("route", logits.view().bytes()),
+            )
         }?;
 
         let (inputs, stride) = (Inputs::of(Input::Normed(stream), gate_up), stream.x.stride());
@@ -85,10 +98,9 @@ impl Cuda {
             _ => self.scratch.splits.rows(&self.launcher.queue, parts, tokens, stride)?,
         };
         assert_eq!(results.stride, stride, "a mixture is as wide as the stream");
-        if few {
-            self.visit_experts(&layer, inputs, arguments.visits, results)?;
-        } else {
-            self.tile_experts(&layer, inputs, arguments, results)?;
+        match visit_tokens {
+            Some(width) => self.visit_experts(&layer, inputs, arguments, width, results)?,
+            None => self.tile_experts(&layer, inputs, arguments, results)?,
         }
         match to {
             Mixed::Update(update) => self.add_parts(Results::F32(results), parts, update, stream),
@@ -104,21 +116,28 @@ impl Cuda {
         &mut self,
         layer: &Experts<Self>,
         inputs: Inputs,
-        visits: Address,
+        routes: RouteArguments,
+        visit_tokens: usize,
         results: View<f32>,
     ) -> Result<()> {
         let (tokens, [gate_up, down]) =
             (results.count, [layer.gate_up, layer.down].map(|matrix| matrix.first_expert()));
         let rows = tokens * layer.routing.slots();
-        let routed = Routed { list: visits, most: rows, experts: layer.routing.expected(tokens), rows };
-        let inner = self.scratch.reordered.rows(&self.launcher.queue, 1, rows, gate_up.shape.rows / 2)?;
+        let routed = Routed {
+            list: routes.visits,
+            most: routes.most_visits as usize,
+            experts: layer.routing.expected(tokens),
+            rows,
+        };
+        let visits = layer.routing.expected(tokens.next_power_of_two());
+        let inner = self.scratch.inner.rows(&self.launcher.queue, 1, rows, gate_up.shape.rows / 2)?;
         let products = [
             (inputs, gate_up, Written::Gated, Results::Bf16(inner)),
             (Inputs::plain(inner), down, Written::F32, Results::F32(results)),
         ];
         products.into_iter().try_for_each(|(inputs, band, written, results)| {
             let ((values, stride), plan) =
-                (results.address_and_stride(), self.target.routed_gemv(band.shape, tokens, routed.experts));
+                (results.address_and_stride(), self.target.routed_gemv(band.shape, visit_tokens, visits));
             self.launch_gemv(inputs, band, written, Destination { values, stride, ..Default::default() }, plan, routed)
         })
     }
@@ -134,7 +153,7 @@ impl Cuda {
         let [gate_up, down] = [layer.gate_up, layer.down].map(|matrix| matrix.first_expert());
         let rows = tokens * routing.slots();
         let sorted = self.scratch.pieces.rows(queue, 1, rows, results.stride)?;
-        let inner = self.scratch.reordered.rows(queue, 1, rows, gate_up.shape.rows / 2)?;
+        let inner = self.scratch.inner.rows(queue, 1, rows, gate_up.shape.rows / 2)?;
         let chosen_rows = tokens.next_multiple_of(TOKEN_GRAIN) * routing.chosen.max(1);
         let [first, second] =
             [gate_up, down].map(|band| self.target.routed_tile(band.shape, chosen_rows, routing.experts.max(1)));
@@ -142,7 +161,7 @@ impl Cuda {
         let routed = Routed { list: routes.tiles, most, experts: routing.expected(tokens), rows };
 
         let sort = Launch::new(kernel("sort_routes", routing).given([("TOKENS", first.tokens)]), [1, 1, 1], 1024);
-        // SAFETY: the routes have room for a tile of each expert and one for every `TOKEN_GRAIN` rows.
+        // SAFETY: the routes have room for a tile of each expert and one for every narrowest tile's rows.
         unsafe { self.launcher.launch(sort, routes, || Cost::moving("sort_routes", rows * size_of::<Choice>())) }?;
         let move_rows = |cuda: &mut Self, name, by_token: Address, combines: bool| {
             let kernel = Kernel::new("move_rows").given([("SLOTS", routing.slots()), ("COMBINES", combines.into())]);
@@ -151,6 +170,7 @@ impl Cuda {
                 by_token,
                 by_expert: sorted.address,
                 stride: results.stride as i32,
+                norm: inputs.norm,
             };
             // SAFETY: inputs, results and the sorted rows share one padded width, and every choice has a sorted row.
             unsafe {
@@ -159,8 +179,10 @@ impl Cuda {
             }
         };
         move_rows(self, "gather_rows", inputs.values.address, false)?;
-        self.launch_gemm(sorted, gate_up, first, Results::Bf16(inner), routed)?;
-        self.launch_gemm(inner, down, second, Results::Bf16(sorted), routed)?;
+        for (from, matrix, tile, to) in [(sorted, layer.gate_up, first, inner), (inner, layer.down, second, sorted)] {
+            let from = self.reorder(Inputs::plain(from), &matrix.segments[0], routes.choices)?.values;
+            self.launch_gemm(from, matrix.first_expert(), tile, Results::Bf16(to), routed)?;
+        }
         move_rows(self, "combine_rows", results.address, true)
     }
 }

@@ -22,7 +22,7 @@ use crate::{Activation, Input, Output, Result, Stacking, Update};
 pub struct Inputs {
     pub values: View<bf16>,
     /// What finishes their norm, if a GEMV left that to the reader.
-    norm: arguments::Input,
+    pub norm: arguments::Input,
 }
 
 impl Inputs {
@@ -153,7 +153,7 @@ impl Cuda {
     }
 
     fn product(&mut self, inputs: Inputs, segment: &Segment, results: Results) -> Result<()> {
-        let (inputs, rows) = (self.reorder(inputs, segment)?, segment.shape.rows);
+        let (inputs, rows) = (self.reorder(inputs, segment, 0)?, segment.shape.rows);
         let Some(cut) = self.target.whole_wave_rows(segment.shape, inputs.values.count) else {
             return self.band_product(inputs, segment.whole(), results);
         };
@@ -207,7 +207,7 @@ impl Cuda {
         }
         assert_eq!((tokens, segment.rows), (stream.x.count, stream.x.width), "an update fits the stream");
         assert!(!segment.interleaved && inputs.norm.squares == 0, "an update is a bare product");
-        let inputs = self.reorder(inputs, segment)?;
+        let inputs = self.reorder(inputs, segment, 0)?;
         let queue = &self.launcher.queue;
         if !self.target.uses_gemv(tokens) {
             let gemm = self.target.gemm(segment.shape, tokens, true);
@@ -237,7 +237,8 @@ impl Cuda {
         self.gemv(inputs, segment.whole(), Written::Stream, destination)
     }
 
-    fn reorder(&mut self, inputs: Inputs, segment: &Segment) -> Result<Inputs> {
+    /// A stack of experts needs the `choices` that say whose each row is.
+    pub(super) fn reorder(&mut self, inputs: Inputs, segment: &Segment, choices: Address) -> Result<Inputs> {
         let Some(order) = &segment.order else { return Ok(inputs) };
         let (from, stride) = (inputs.values, segment.shape.columns.next_multiple_of(PADDING));
         let to = self.scratch.reordered.rows(&self.launcher.queue, 1, from.count, stride)?;
@@ -248,8 +249,9 @@ impl Cuda {
             from_stride: from.stride as i32,
             order: order.address,
             to: to.address,
+            choices,
         };
-        // SAFETY: `order` has `stride` entries, each negative or a column of the inputs.
+        // SAFETY: `order` has `stride` entries for each expert, each negative or a column of the inputs.
         unsafe { self.launcher.launch(launch, arguments, cost) }?;
         Ok(Inputs { values: to, ..inputs })
     }

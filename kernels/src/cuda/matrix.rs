@@ -117,7 +117,7 @@ pub struct Segment {
     pub interleaved: bool,
     /// Of the matrix's gate, if it has one.
     pub activation: Activation,
-    /// The input that each column meets, if the columns were reordered.
+    /// The input that each column meets, if the columns were reordered. Each expert has its own.
     pub order: Option<Allocation>,
     pub codes: Allocation,
     pub group_scales: Option<Allocation>,

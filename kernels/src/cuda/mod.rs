@@ -29,6 +29,7 @@ mod runs;
 mod sample;
 mod sampler;
 mod sources;
+mod staging;
 mod step;
 mod tables;
 #[cfg(test)]
@@ -51,9 +52,9 @@ use launcher::Launcher;
 use matrix::Matrix;
 use nccl::{Communicator, Nccl};
 pub use nccl::{NcclAbort, NcclId};
+use staging::Staging;
 use step::Step;
 use tiles::{GEMV_MOST_TOKENS, Target};
-use upload::Staging;
 
 use crate::{
     Addend, AnyPart, Attend, Attention, AttentionForm, Backend, Batch, CacheGroup, Delta, Device, Experts, Heads,
@@ -80,6 +81,8 @@ struct Scratches {
     /// The results of a matrix's segments, or of the ranks.
     pieces: Scratch,
     reordered: Scratch,
+    /// Between an expert's two products.
+    inner: Scratch,
     fp8_inputs: Scratch,
     token_scales: Scratch,
     routes: Scratch,
@@ -88,9 +91,9 @@ struct Scratches {
 }
 
 impl Scratches {
-    fn each(&mut self) -> [&mut Scratch; 7] {
-        let Self { splits, pieces, reordered, fp8_inputs, token_scales, routes, counters } = self;
-        [splits, pieces, reordered, fp8_inputs, token_scales, routes, counters]
+    fn each(&mut self) -> [&mut Scratch; 8] {
+        let Self { splits, pieces, reordered, inner, fp8_inputs, token_scales, routes, counters } = self;
+        [splits, pieces, reordered, inner, fp8_inputs, token_scales, routes, counters]
     }
 }
 

@@ -75,6 +75,7 @@ const HEADERS: &[(&str, &str)] = headers![
     "delta.cuh",
     "gemm.cuh",
     "hopper.cuh",
+    "input.cuh",
     "kv.cuh",
     "matrix.cuh",
     "prefill.cuh",
@@ -84,7 +85,7 @@ const HEADERS: &[(&str, &str)] = headers![
 ];
 
 /// The widths of wgmma that `hopper.cuh` defines.
-pub const WGMMA_WIDTHS: [usize; 6] = [32, 64, 96, 128, 192, 256];
+pub const WGMMA_WIDTHS: [usize; 7] = [16, 32, 64, 96, 128, 192, 256];
 
 /// Every header's name and text.
 pub fn headers() -> Vec<(&'static str, String)> {

@@ -4,11 +4,11 @@ use super::card::Card;
 use super::matrix::Shape;
 use super::sources::WGMMA_WIDTHS;
 use crate::quantize::SCALE_BLOCK;
-use crate::{Code, Heads, Options};
+use crate::{Code, Heads, Options, Routing};
 
 /// The most tokens that the GEMV kernel takes.
 pub const GEMV_MOST_TOKENS: usize = 16;
-/// A tiled product's choices change only at multiples of this many tokens.
+/// Above the narrowest tile, a tiled product's choices change only at multiples of this many tokens.
 pub const TOKEN_GRAIN: usize = 32;
 /// What a kernel that streams weights leaves of an SM's shared memory, for attention to start beside it.
 const SPARED_SHARED_BYTES: usize = 27 << 10;
@@ -19,8 +19,8 @@ const FP8_LEAST_PRODUCTS: usize = 1 << 30;
 
 const MOST_SCALED_TOKENS: usize = 192;
 
-/// `VISIT_TOKENS` in `cuda/routes.cuh`.
-const VISIT_TOKENS: usize = 4;
+/// What one block of `route` takes.
+const MOST_ROUTED_TOKENS: usize = 64;
 
 /// The card, and what may be used of it.
 #[derive(Clone)]
@@ -150,17 +150,28 @@ impl Target {
         Gemv { tokens, tiles, split, depth, window_steps, shared_bytes }
     }
 
-    /// For one expert's matrix, in a launch of `visits` visits of up to `tokens` tokens. Blocks are small and come and go,
-    /// several to an SM.
+    /// The most tokens in a visit to an expert, unless the step is better sorted into tiles.
+    pub fn visit_tokens(&self, routing: Routing, tokens: usize) -> Option<usize> {
+        let tokens = tokens.next_power_of_two();
+        let mean = (tokens * routing.chosen.max(1)).div_ceil(routing.experts.max(1));
+        let are_few = tokens <= MOST_ROUTED_TOKENS && mean <= if self.hopper { 4 } else { 16 };
+        let width = if mean > 1 { 8 } else { 4 };
+        (self.uses_gemv(tokens) || are_few && !self.deterministic).then_some(tokens.min(width))
+    }
+
+    /// For one expert's matrix, in a launch of about `visits` visits of up to `tokens` tokens. Blocks are small and come
+    /// and go, several to an SM.
     pub fn routed_gemv(&self, shape: Shape, tokens: usize, visits: usize) -> Gemv {
         const WARPS: usize = 8;
-        let (format, tokens) = (shape.format, tokens.next_power_of_two().min(VISIT_TOKENS));
+        const WINDOW_BYTES: usize = 16 << 10;
+        let format = shape.format;
         let (steps, step_bytes) = (shape.columns / format.step_columns(), 2 * tokens * format.step_columns());
-        let wanted_split = (16 * self.sms).div_ceil(visits * shape.rows / 16).next_power_of_two();
-        let split = wanted_split.min(WARPS).min(1 << steps.div_ceil(2).ilog2());
-        let fits_whole = steps * step_bytes <= 24 << 10;
-        let window_steps =
-            if fits_whole { steps.next_multiple_of(split) } else { (12 << 10) / step_bytes / split * split };
+        // Enough warps to fill the card, and none so long at work that the last run alone.
+        let to_fill = (16 * self.sms).div_ceil(visits * shape.rows / 16);
+        let wanted_split = to_fill.max(steps.div_ceil(4 * tokens.max(4))).next_power_of_two();
+        let split = wanted_split.min(WARPS).min(1 << steps.div_ceil(2).ilog2()).min(WINDOW_BYTES / step_bytes);
+        let fits_whole = steps * step_bytes <= 2 * WINDOW_BYTES;
+        let window_steps = if fits_whole { steps.next_multiple_of(split) } else { WINDOW_BYTES / step_bytes };
         let slot_bytes =
             1024 + format.group.map_or(0, |group| 16 * format.scale_bytes() * format.step_columns().div_ceil(group));
         let depth = steps.div_ceil(split).min(4);
@@ -189,7 +200,7 @@ impl Target {
     /// The tile and split of K that a rough model of the card finds fastest. `summed_anyway` says that the result
     /// goes to a kernel that can add up splits at no cost of a launch.
     pub fn gemm(&self, shape: Shape, tokens: usize, summed_anyway: bool) -> Gemm {
-        let tokens = tokens.next_multiple_of(TOKEN_GRAIN);
+        let tokens = if tokens <= WGMMA_WIDTHS[0] { WGMMA_WIDTHS[0] } else { tokens.next_multiple_of(TOKEN_GRAIN) };
         let suits_fp8 = shape.format.code == Some(Code::Fp8) && matches!(shape.format.group, None | Some(SCALE_BLOCK));
         let fp8_input = self.fp8_activations
             && suits_fp8
@@ -202,11 +213,12 @@ impl Target {
             tiles.retain(|&(_, width)| width <= MOST_SCALED_TOKENS);
         }
         if self.hopper && shape.rows.is_multiple_of(256) {
-            tiles.extend([(256, 32), (256, 64)]);
+            tiles.extend([(256, 16), (256, 32), (256, 64)]);
         }
         let best = |tokens: usize, splits: std::ops::RangeInclusive<usize>| {
             let candidates = splits
-                .flat_map(|splits| tiles.iter().map(move |&(rows, tokens)| Gemm { rows, tokens, splits, fp8_input }));
+                .flat_map(|splits| tiles.iter().map(move |&(rows, tokens)| Gemm { rows, tokens, splits, fp8_input }))
+                .filter(|gemm| gemm.tokens >= tokens.min(TOKEN_GRAIN));
             let cycles = |gemm: &Gemm| self.gemm_cycles(shape, tokens, *gemm, summed_anyway) as u64;
             candidates.min_by_key(cycles).expect("there is a candidate")
         };

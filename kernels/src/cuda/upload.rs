@@ -6,19 +6,15 @@ use super::Cuda;
 use super::arguments::{PackArguments, Source};
 use super::buffers::PADDING;
 use super::compiler::Kernel;
-use super::driver::{Address, Allocation, Event, Pinned, Queue};
 use super::launcher::Launch;
 use super::matrix::{Format, Matrix, Segment, Shape};
+use super::staging::{self, Piece, Rows, Staging};
 use crate::numerics::round_to_bf16;
-use crate::parallel::cores;
+use crate::parallel::map_in_parallel;
 use crate::profile::Cost;
 use crate::quantize::{GROUP_SIZES, Grouping, NO_COLUMN, SCALE_BLOCK, Settled};
-use crate::{AnyPart, Code, Dense, Dtype, Error, MatrixForm, Part, Quant, Quantized, Result, Values, Weights};
+use crate::{AnyPart, Code, Dense, Dtype, Error, Lent, MatrixForm, Part, Quant, Quantized, Result, Values, Weights};
 
-/// Weights pass through two pinned slabs of this size: one is filled while the other is copied.
-const SLAB_BYTES: usize = 32 << 20;
-/// One thread copies from the page cache at a fraction of the bus's speed.
-const MOST_COPY_THREADS: usize = 8;
 const PANEL_ROWS: usize = 64;
 const ZERO_POINT_BITS: u32 = 31;
 
@@ -35,7 +31,8 @@ struct Incoming<'a> {
 enum IncomingValues<'a> {
     /// To be rounded or quantized on the device.
     Dense(&'a Dense<'a>),
-    Codes(Cow<'a, Quantized>, Grouping),
+    /// With the codes, if they are not in the first.
+    Codes(Cow<'a, Quantized>, Grouping, Option<Lent<'a>>),
 }
 
 #[derive(Clone, Copy, Default)]
@@ -53,24 +50,36 @@ impl Place {
 }
 
 impl<'a> Incoming<'a> {
-    fn new(part: &'a Part, form: MatrixForm) -> Self {
-        let (format, values) = Self::on_device(&part.weights, form).unwrap_or_else(|| {
-            let in_form = part.weights.in_form(form).map(|codes| Settled::Quantized(Cow::Owned(codes)));
-            let Settled::Quantized(codes) = in_form.unwrap_or_else(|| part.weights.settle()) else {
-                unreachable!("bf16 is always packed on the device")
-            };
-            let grouping = codes.grouping();
-            let per_row = codes.code != Code::Int4 && grouping.runs.iter().all(|&run| run == grouping.runs[0]);
-            let fine_scales = !per_row && codes.scales.iter().any(|&scale| round_to_bf16(scale) != scale);
-            let format = Format {
-                code: Some(codes.code),
-                group: (!per_row).then_some(grouping.size),
-                fine_scales,
-                fp4: form.fp4 && codes.code == Code::Int4,
-            };
-            (format, IncomingValues::Codes(codes, grouping))
-        });
-        Self { format, values, rows: part.weights.rows(), bias: part.bias.as_deref(), place: Place::default() }
+    fn new(part: &'a AnyPart, form: MatrixForm) -> Result<Self> {
+        let (format, values) = match part {
+            AnyPart::Weights(Part { weights, .. }) => Self::on_device(weights, form).unwrap_or_else(|| {
+                let in_form = weights.in_form(form).map(|codes| Settled::Quantized(Cow::Owned(codes)));
+                let Settled::Quantized(codes) = in_form.unwrap_or_else(|| weights.settle()) else {
+                    unreachable!("bf16 is always packed on the device")
+                };
+                Self::from_codes(codes, None, form)
+            }),
+            AnyPart::Lent(codes, lent, _) => Self::from_codes(Cow::Borrowed(codes), Some(*lent), form),
+            AnyPart::Blocks(blocks, _) => {
+                return Err(Error::Unsupported(format!(
+                    "the GPU kernels do not take {:?} weights\n  --device cpu does",
+                    blocks.kind
+                )));
+            }
+        };
+        Ok(Self { format, values, rows: part.rows(), bias: part.bias(), place: Place::default() })
+    }
+
+    fn from_codes(codes: Cow<'a, Quantized>, lent: Option<Lent<'a>>, form: MatrixForm) -> (Format, IncomingValues<'a>) {
+        let grouping = codes.grouping();
+        let per_row = codes.code != Code::Int4 && grouping.runs.iter().all(|&run| run == grouping.runs[0]);
+        let format = Format {
+            code: Some(codes.code),
+            group: (!per_row).then_some(grouping.size),
+            fine_scales: !per_row && codes.scales.iter().any(|&scale| round_to_bf16(scale) != scale),
+            fp4: form.fp4 && codes.code == Code::Int4,
+        };
+        (format, IncomingValues::Codes(codes, grouping, lent))
     }
 
     /// Dense weights, unless they are to be cut where no group size allows.
@@ -93,12 +102,66 @@ impl<'a> Incoming<'a> {
     fn order(&self) -> Option<&Vec<u32>> {
         match &self.values {
             IncomingValues::Dense(_) => None,
-            IncomingValues::Codes(_, grouping) => grouping.order.as_ref(),
+            IncomingValues::Codes(_, grouping, _) => grouping.order.as_ref(),
         }
     }
 
-    fn stacks_with(&self, other: &Self) -> bool {
-        (self.format.code, self.format.group, self.order()) == (other.format.code, other.format.group, other.order())
+    /// Cuts the part's groups to `size`, which is no more than theirs.
+    fn regroup(&mut self, size: usize) {
+        if let (IncomingValues::Codes(_, grouping, _), Some(group)) = (&mut self.values, &mut self.format.group) {
+            grouping.runs = grouping.runs.iter().flat_map(|&run| std::iter::repeat_n(run, *group / size)).collect();
+            (grouping.size, *group) = (size, size);
+        }
+    }
+
+    /// What `pack` reads, and the rows that must be sent for it.
+    fn source(&self) -> (Source, Option<Rows<'_>>) {
+        let rows = |bytes_each, fill| Some(Rows { count: self.rows, bytes_each, fill });
+        let dense = match &self.values {
+            IncomingValues::Dense(dense) => dense,
+            IncomingValues::Codes(codes, grouping, lent) => {
+                let width = codes.group_of_column.len();
+                let Lent { bytes, stride } = lent.unwrap_or(Lent { bytes: &codes.codes, stride: width });
+                let columns = grouping.order.as_ref().map_or(width, Vec::len) as i32;
+                let source = Source { kind: Kind::Codes as i32, width: columns, columns, ..Default::default() };
+                let fill =
+                    move |row, to: &mut [u8]| to.copy_from_slice(&grouping.arrange(&bytes[row * stride..][..width]));
+                return (source, rows(columns as usize, Box::new(fill)));
+            }
+        };
+        let source = Source {
+            rows: dense.rows as i32,
+            width: dense.width as i32,
+            first_column: dense.columns.start as i32,
+            columns: dense.columns.len() as i32,
+            int4_group: if let Some(Quant::Int4 { group }) = dense.quant { group as i32 } else { 1 },
+            ..Default::default()
+        };
+        match dense.values {
+            Values::Random { seed, deviation, first_row } => (
+                Source { kind: Kind::Random as i32, seed, deviation, first_random_row: first_row as u64, ..source },
+                None,
+            ),
+            Values::Stored { dtype, bytes } => {
+                // Only choosing scales needs the columns of the other ranks.
+                let sent = if dense.quant.is_some() { 0..dense.width } else { dense.columns.clone() };
+                let kind = match dtype {
+                    Dtype::Bf16 => Kind::StoredBf16,
+                    Dtype::F16 => Kind::StoredF16,
+                    Dtype::F32 => Kind::StoredF32,
+                };
+                let first_column = (dense.columns.start - sent.start) as i32;
+                let source = Source { kind: kind as i32, width: sent.len() as i32, first_column, ..source };
+                let fill = move |row: usize, to: &mut [u8]| {
+                    to.copy_from_slice(&bytes[(row * dense.width + sent.start) * dtype.size()..][..to.len()]);
+                };
+                (source, rows(sent.len() * dtype.size(), Box::new(fill)))
+            }
+        }
+    }
+
+    fn has_format_of(&self, other: &Self) -> bool {
+        (self.format.code, self.format.group) == (other.format.code, other.format.group)
     }
 }
 
@@ -111,43 +174,49 @@ enum Kind {
     Codes,
 }
 
-/// The way from host memory to the device, kept only while weights load.
-pub struct Staging {
-    slabs: [(Pinned, Event); 2],
-    device: Allocation,
+/// A segment's values for each row or group, as far as they come from the host.
+#[derive(Default)]
+struct Constants {
+    group_scales: Vec<u8>,
+    row_scales: Vec<f32>,
+    bias: Vec<f32>,
 }
 
-impl Staging {
-    fn new(queue: &Queue) -> Result<Self> {
-        let slab = || Ok((Pinned::new(SLAB_BYTES)?, Event::new(false)?));
-        Ok(Self { slabs: [slab()?, slab()?], device: queue.allocate(SLAB_BYTES)? })
-    }
-
-    /// Queues the upload of `rows` rows, each written by `fill`.
-    fn send(
-        &mut self,
-        queue: &Queue,
-        rows: usize,
-        row_bytes: usize,
-        fill: impl Fn(usize, &mut [u8]) + Sync,
-    ) -> Result<Address> {
-        self.slabs.swap(0, 1);
-        let (slab, copied) = &mut self.slabs[0];
-        copied.wait()?;
-        let bytes = &mut slab.values::<u8>()[..rows * row_bytes];
-        let thread_rows = rows.div_ceil(cores().min(MOST_COPY_THREADS)).max((2 << 20) / row_bytes).max(1);
-        let fill_share = &|(thread, share): (usize, &mut [u8])| {
-            (thread * thread_rows..).zip(share.chunks_mut(row_bytes)).for_each(|(row, to)| fill(row, to))
+impl Constants {
+    /// Of the matrix of `shape` that `parts` make up: an expert's, if the segment is a stack.
+    fn of(parts: &[Incoming], shape: Shape) -> Self {
+        let (format, first_row) = (shape.format, parts[0].place.stored_row(0));
+        let (mut own, mut group_scales) = (Self::default(), Vec::new());
+        for part in parts {
+            for (row, &value) in part.bias.into_iter().flatten().enumerate() {
+                own.bias.resize(shape.rows, 0.0);
+                own.bias[part.place.stored_row(row) - first_row] = value;
+            }
+            let IncomingValues::Codes(codes, grouping, _) = &part.values else { continue };
+            group_scales.resize(shape.group_scale_bytes() / format.scale_bytes(), 0);
+            own.row_scales.resize(shape.rows, 0.0);
+            for row in 0..part.rows {
+                let (at, mut scales) = (part.place.stored_row(row) - first_row, codes.run_scales(row, &grouping.runs));
+                let Some(group) = format.group else {
+                    own.row_scales[at] = scales.next().map_or(0.0, |(scale, _)| scale);
+                    continue;
+                };
+                let first = at / PANEL_ROWS * (shape.columns / group) * PANEL_ROWS
+                    + at % PANEL_ROWS / 16 * 16
+                    + at % 8 * 2
+                    + at % 16 / 8;
+                for (run, (scale, zero)) in scales.enumerate() {
+                    let kept = if codes.code == Code::Int4 { !ZERO_POINT_BITS } else { u32::MAX };
+                    group_scales[first + run * PANEL_ROWS] = scale.to_bits() & kept | u32::from(zero);
+                }
+            }
+        }
+        own.group_scales = if format.fp4 {
+            group_scales.iter().map(|bits| (bits >> 23) as u8).collect()
+        } else {
+            bytemuck::cast_slice(&group_scales).to_vec()
         };
-        std::thread::scope(|scope| {
-            let mut shares = bytes.chunks_mut(thread_rows * row_bytes).enumerate();
-            let own = shares.next();
-            shares.for_each(|share| drop(scope.spawn(move || fill_share(share))));
-            own.into_iter().for_each(fill_share);
-        });
-        queue.write_pinned(&self.device, slab, rows * row_bytes)?;
-        copied.record(queue)?;
-        Ok(self.device.address)
+        own
     }
 }
 
@@ -155,20 +224,20 @@ impl Cuda {
     pub(super) fn build_matrix(&mut self, parts: &[AnyPart], form: MatrixForm) -> Result<Matrix> {
         let _range = nvtx::range!("load");
         let (stacking, inputs, experts) = (form.stacking(), form.check(parts), form.experts);
-        let parts = parts.iter().map(|part| match part {
-            AnyPart::Weights(part) => Ok(Incoming::new(part, form)),
-            AnyPart::Blocks(blocks, _) => Err(Error::Unsupported(format!(
-                "the GPU kernels do not take {:?} weights\n  --device cpu does",
-                blocks.kind
-            ))),
-        });
-        let mut parts = parts.collect::<Result<Vec<Incoming>>>()?;
+        let threads = if experts > 0 { usize::MAX } else { 1 };
+        let parts = map_in_parallel(parts, threads, |part| Incoming::new(part, form));
+        let mut parts = parts.into_iter().collect::<Result<Vec<_>>>()?;
+        if let Some(least) = parts.iter().filter_map(|part| part.format.group).min().filter(|_| experts > 0) {
+            parts.iter_mut().for_each(|part| part.regroup(least));
+        }
         let outputs =
             if form.gate.is_some() || experts > 0 { parts[0].rows } else { parts.iter().map(|part| part.rows).sum() };
-        let stack = parts.iter().all(|part| part.stacks_with(&parts[0]));
-        if experts > 0 && (!stack || parts[0].order().is_some()) {
+        let shares_order = |parts: &[Incoming]| parts.iter().all(|part| part.order() == parts[0].order());
+        let stack = parts.iter().all(|part| part.has_format_of(&parts[0]))
+            && parts.chunks(parts.len() / experts.max(1)).all(shares_order);
+        if experts > 0 && !stack {
             return Err(Error::Unsupported(
-                "the GPU kernels take a layer's experts in one format, with groups of consecutive columns (no desc_act)\n  \
+                "the GPU kernels take a layer's experts in one format, with the same groups in gate and up\n  \
                  --device cpu takes any"
                     .into(),
             ));
@@ -198,49 +267,33 @@ impl Cuda {
             rows += height;
         }
         let format = Format { fine_scales: parts.iter().any(|part| part.format.fine_scales), ..parts[0].format };
-        let columns = parts[0].order().map_or(inputs, Vec::len).next_multiple_of(format.unit_columns());
+        let longest_order = parts.iter().filter_map(Incoming::order).map(Vec::len).max();
+        let columns = longest_order.unwrap_or(inputs).next_multiple_of(format.unit_columns());
         let shape = Shape { format, rows: rows.next_multiple_of(PADDING), columns };
 
-        // Scales that come from the host; the device adds those of the parts that it quantizes.
-        let queue = &self.launcher.queue;
-        let (mut group_scales, mut row_scales, mut bias) = (Vec::new(), Vec::new(), Vec::new());
-        for part in parts.iter() {
-            for (row, &value) in part.bias.into_iter().flatten().enumerate() {
-                bias.resize(shape.rows, 0.0);
-                bias[part.place.stored_row(row)] = value;
-            }
-            let IncomingValues::Codes(codes, grouping) = &part.values else { continue };
-            group_scales.resize(shape.group_scale_bytes() / format.scale_bytes(), 0);
-            row_scales.resize(shape.rows, 0.0);
-            for row in 0..part.rows {
-                let (at, mut scales) = (part.place.stored_row(row), codes.run_scales(row, &grouping.runs));
-                let Some(group) = format.group else {
-                    row_scales[at] = scales.next().map_or(0.0, |(scale, _)| scale);
-                    continue;
-                };
-                let first = at / PANEL_ROWS * (columns / group) * PANEL_ROWS
-                    + at % PANEL_ROWS / 16 * 16
-                    + at % 8 * 2
-                    + at % 16 / 8;
-                for (run, (scale, zero)) in scales.enumerate() {
-                    let kept = if codes.code == Code::Int4 { !ZERO_POINT_BITS } else { u32::MAX };
-                    group_scales[first + run * PANEL_ROWS] = scale.to_bits() & kept | u32::from(zero);
-                }
-            }
-        }
-        let exponents: Vec<u8> =
-            group_scales.iter().take_while(|_| format.fp4).map(|bits| (bits >> 23) as u8).collect();
-        let group_scales = if format.fp4 { &exponents } else { bytemuck::cast_slice(&group_scales) };
-        let filled = |bytes: usize, values: &[u8]| {
-            let allocation = queue.allocate(bytes)?;
-            queue.write(&allocation, values).map(|()| allocation)
-        };
-        let order = parts[0].order().map(|order| {
-            let mut order = order.clone();
-            order.resize(columns.next_multiple_of(PADDING), NO_COLUMN);
-            queue.upload(&order)
+        // The device adds the scales of the parts that it quantizes.
+        let (queue, count) = (&self.launcher.queue, form.experts.max(1));
+        let matrices: Vec<_> = parts.chunks(parts.len() / count).collect();
+        let constants = map_in_parallel(&matrices, usize::MAX, |parts| {
+            Constants::of(parts, Shape { rows: shape.rows / count, ..shape })
         });
+        let filled = |bytes: usize, of_matrix: fn(&Constants) -> &[u8]| {
+            let (allocation, mut all) = (queue.allocate(bytes)?, Vec::new());
+            for (index, own) in constants.iter().map(of_matrix).enumerate().filter(|(_, own)| !own.is_empty()) {
+                all.resize(index * bytes / count, 0);
+                all.extend_from_slice(own);
+            }
+            queue.write(&allocation, &all).map(|()| allocation)
+        };
+        let padded_order = |part: &Incoming| {
+            let mut order = part.order().cloned().unwrap_or_else(|| (0..inputs as u32).collect());
+            order.resize(columns.next_multiple_of(PADDING), NO_COLUMN);
+            order
+        };
+        let order = longest_order
+            .map(|_| queue.upload(&matrices.iter().flat_map(|parts| padded_order(&parts[0])).collect::<Vec<_>>()));
         let has_row_scales = format.code.is_some() && format.group.is_none();
+        let has_bias = parts.iter().any(|part| part.bias.is_some());
         let segment = Segment {
             shape,
             rows,
@@ -248,84 +301,39 @@ impl Cuda {
             activation: form.gate.unwrap_or_default(),
             order: order.transpose()?,
             codes: queue.allocate(shape.code_bytes())?,
-            group_scales: format.group.map(|_| filled(shape.group_scale_bytes(), group_scales)).transpose()?,
-            row_scales: has_row_scales
-                .then(|| filled(4 * shape.rows, bytemuck::cast_slice(&row_scales)))
+            group_scales: format
+                .group
+                .map(|_| filled(shape.group_scale_bytes(), |own| &own.group_scales))
                 .transpose()?,
-            bias: (!bias.is_empty()).then(|| queue.upload(&bias)).transpose()?,
+            row_scales: has_row_scales
+                .then(|| filled(4 * shape.rows, |own| bytemuck::cast_slice(&own.row_scales)))
+                .transpose()?,
+            bias: has_bias.then(|| filled(4 * shape.rows, |own| bytemuck::cast_slice(&own.bias))).transpose()?,
         };
-        parts.iter().try_for_each(|part| self.pack_part(part, &segment))?;
+        self.pack_parts(parts, &segment)?;
         Ok(segment)
     }
 
-    fn pack_part(&mut self, part: &Incoming, segment: &Segment) -> Result<()> {
-        let dense = match &part.values {
-            IncomingValues::Dense(dense) => dense,
-            IncomingValues::Codes(codes, grouping) => {
-                let columns = grouping.order.as_ref().map_or(codes.group_of_column.len(), Vec::len);
-                let source = Source {
-                    kind: Kind::Codes as i32,
-                    width: columns as i32,
-                    columns: columns as i32,
-                    ..Default::default()
-                };
-                return self.stream_rows(source, part, segment, columns, |row, to| {
-                    to.copy_from_slice(&codes.ordered_row(row, grouping))
-                });
-            }
-        };
-        let source = Source {
-            rows: dense.rows as i32,
-            width: dense.width as i32,
-            first_column: dense.columns.start as i32,
-            columns: dense.columns.len() as i32,
-            int4_group: if let Some(Quant::Int4 { group }) = dense.quant { group as i32 } else { 1 },
-            ..Default::default()
-        };
-        match dense.values {
-            Values::Random { seed, deviation, first_row } => {
-                let source =
-                    Source { kind: Kind::Random as i32, seed, deviation, first_random_row: first_row as u64, ..source };
-                self.pack(source, segment, part.place)
-            }
-            Values::Stored { dtype, bytes } => {
-                // Only choosing scales needs the columns of the other ranks.
-                let sent = if dense.quant.is_some() { 0..dense.width } else { dense.columns.clone() };
-                let kind = match dtype {
-                    Dtype::Bf16 => Kind::StoredBf16,
-                    Dtype::F16 => Kind::StoredF16,
-                    Dtype::F32 => Kind::StoredF32,
-                };
-                let first_column = (dense.columns.start - sent.start) as i32;
-                let source = Source { kind: kind as i32, width: sent.len() as i32, first_column, ..source };
-                self.stream_rows(source, part, segment, sent.len() * dtype.size(), |row, to| {
-                    to.copy_from_slice(&bytes[(row * dense.width + sent.start) * dtype.size()..][..to.len()]);
-                })
+    fn pack_parts(&mut self, parts: &[Incoming], segment: &Segment) -> Result<()> {
+        let mut sent = Vec::new();
+        for part in parts {
+            match part.source() {
+                (source, None) => self.pack(source, segment, part.place)?,
+                (source, Some(rows)) => sent.push((source, part.place, rows)),
             }
         }
-    }
-
-    /// Uploads and packs a part, a slab at a time.
-    fn stream_rows(
-        &mut self,
-        source: Source,
-        part: &Incoming,
-        segment: &Segment,
-        row_bytes: usize,
-        fill: impl Fn(usize, &mut [u8]) + Sync,
-    ) -> Result<()> {
-        // Whole blocks of rows, if any fit, since a block may share a scale.
-        let slab_rows =
-            (SLAB_BYTES / row_bytes / SCALE_BLOCK * SCALE_BLOCK).max((SLAB_BYTES / row_bytes).min(SCALE_BLOCK));
-        for first in (0..part.rows).step_by(slab_rows) {
-            let (queue, rows) = (&self.launcher.queue, slab_rows.min(part.rows - first));
+        let lists: Vec<_> = sent.iter().map(|(.., rows)| rows).collect();
+        for pieces in staging::slabs(&lists) {
             let staging = match &mut self.staging {
                 Some(staging) => staging,
-                none => none.insert(Staging::new(queue)?),
+                none => none.insert(Staging::new(&self.launcher.queue)?),
             };
-            let values = staging.send(queue, rows, row_bytes, |row, to| fill(first + row, to))?;
-            let place = Place { first_row: part.place.first_row + first, ..part.place };
-            self.pack(Source { values, rows: rows as i32, ..source }, segment, place)?;
+            let slab = staging.send(&self.launcher.queue, &lists, &pieces)?;
+            for Piece { list, rows, offset } in pieces {
+                let (source, place, _) = sent[list];
+                let source = Source { values: slab + offset as u64, rows: rows.len() as i32, ..source };
+                self.pack(source, segment, Place { first_row: place.first_row + rows.start, ..place })?;
+            }
         }
         Ok(())
     }

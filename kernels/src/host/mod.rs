@@ -173,6 +173,7 @@ impl<A: Arithmetic> Backend for Host<A> {
                 AnyPart::Weights(Part { weights, .. }) => {
                     A::load(weights.in_form(form).map(Weights::Quantized).as_ref().unwrap_or(weights), form.fp4)
                 }
+                AnyPart::Lent(codes, lent, _) => A::load(&lent.fill(codes), false),
                 AnyPart::Blocks(blocks, _) => {
                     let widened = blocks.widen();
                     let values = Values::Stored { dtype: Dtype::F32, bytes: bytemuck::cast_slice(&widened) };

@@ -5,9 +5,10 @@ use std::fmt;
 use super::{Block, noise, norm_weights};
 use crate::inspect::Inspect;
 use crate::numerics::hash;
+use crate::quantize::Settled;
 use crate::{
-    Activation, AnyPart, Batch, Dense, Experts, Heads, Limits, MatrixForm, Mixed, Part, Quant, Result, Routing,
-    Sequence, Token, Update, Values, Weights,
+    Activation, AnyPart, Batch, Dense, Experts, Heads, Input, Limits, MatrixForm, Mixed, Output, Part, Quant,
+    Quantized, Result, Routing, Sequence, Stacking, Token, Update, Values, Weights,
 };
 
 /// Tokens are drawn from this many different rows, so that the reference stays quick at any batch.
@@ -20,6 +21,8 @@ pub struct Case {
     quant: Option<Quant>,
     form: MatrixForm,
     tokens: &'static [usize],
+    /// Whether each expert's groups are scattered over its columns in a way of its own.
+    scattered: bool,
 }
 
 impl fmt::Display for Case {
@@ -29,6 +32,8 @@ impl fmt::Display for Case {
             " as MXFP4"
         } else if self.form.fp8_blocks {
             " in blocks"
+        } else if self.scattered {
+            " in scattered groups"
         } else {
             ""
         };
@@ -38,19 +43,29 @@ impl fmt::Display for Case {
 
 /// With `real_shapes`, also the experts of Qwen3.6-35B-A3B and of gpt-oss, though fewer of them.
 pub fn cases(real_shapes: bool) -> Vec<Case> {
-    let case = |routing, (hidden, width), quant, form, tokens| Case { routing, hidden, width, quant, form, tokens };
+    let case = |routing, (hidden, width), quant, form, tokens| Case {
+        routing,
+        hidden,
+        width,
+        quant,
+        form,
+        tokens,
+        scattered: false,
+    };
     let [silu, gelu] = [Activation::Silu, Activation::GeluTanh].map(|gate| MatrixForm::new(Some(gate), false));
     let fp4 = MatrixForm { gate: Some(Activation::Clamped(1500)), fp4: true, ..silu };
     let (blocks, int4) = (MatrixForm { fp8_blocks: true, ..silu }, |group| Some(Quant::Int4 { group }));
     let mut cases = vec![
         case(Routing::new(40, 3, true, true), (256, 64), None, silu, &[1, 3, 8, 9, 17, 300]),
-        case(Routing::new(6, 2, false, false), (200, 192), int4(64), gelu, &[2, 70]),
-        case(Routing::new(7, 4, true, false), (96, 160), int4(32), fp4, &[1, 33]),
+        case(Routing::new(6, 2, false, false), (200, 192), int4(64), gelu, &[2, 24, 70]),
+        case(Routing::new(7, 4, true, false), (96, 160), int4(32), fp4, &[1, 16, 33]),
         case(Routing::new(0, 0, true, true), (128, 256), Some(Quant::Fp8), blocks, &[7, 130]),
+        case(Routing::new(24, 2, true, true), (128, 128), int4(128), silu, &[50]),
+        Case { scattered: true, ..case(Routing::new(5, 2, true, false), (256, 128), int4(64), silu, &[1, 40]) },
     ];
     if real_shapes {
         cases.push(case(Routing::new(32, 8, true, true), (2048, 512), Some(Quant::Fp8), silu, &[1, 8, 64, 512]));
-        cases.push(case(Routing::new(8, 4, true, false), (2880, 2880), int4(32), fp4, &[1, 8, 64, 512]));
+        cases.push(case(Routing::new(8, 4, true, false), (2880, 2880), int4(32), fp4, &[1, 8, 32, 512]));
     }
     cases
 }
@@ -76,7 +91,17 @@ impl Case {
             let values = Values::Random { seed, deviation: (width as f32).sqrt().recip(), first_row: 0 };
             let weights = Weights::Dense(Dense { values, rows, width, columns: 0..width, quant: self.quant });
             // Small gates bring their codes from the host, as a checkpoint does.
-            let codes = weights.in_form(self.form).filter(|_| gate.is_some() && self.hidden < 1024);
+            let mut codes = weights.in_form(self.form).filter(|_| gate.is_some() && self.hidden < 1024);
+            if self.scattered
+                && let Settled::Quantized(settled) = weights.settle()
+            {
+                let expert = if gate.is_some() { seed / 2 } else { seed };
+                let group = |column| (hash(expert, column as u64) % settled.groups as u64) as u32;
+                codes = Some(Quantized {
+                    group_of_column: (0..width).map(group).collect(),
+                    ..settled.clone().into_owned()
+                });
+            }
             Part {
                 weights: codes.map_or(weights, Weights::Quantized),
                 bias: self.form.fp4.then(|| noise(seed, rows, 0.3)),
@@ -111,6 +136,12 @@ impl Case {
         let (starts, all_logits) = (noise(4, DISTINCT * hidden, 0.1), self.logits());
         let mut logits = backend.new_sums(most, all_logits.len() / DISTINCT)?;
 
+        // Adding a product of zeros leaves the stream as it is, and its norm as a model's last layer would.
+        let values = Values::Random { seed: 0, deviation: 1.0, first_row: 0 };
+        let weights = Weights::Dense(Dense { values, rows: hidden, width: 64, columns: 0..64, quant: None });
+        let (last, mut zeros) =
+            (backend.load_matrix(&[Part { weights, bias: None }], Stacking::Rows)?, backend.new_buffer(most, 64)?);
+
         let mut compute = |start: &[f32], routers: &[f32]| -> Result<[Vec<f32>; 2]> {
             let tokens = vec![Token::Known(0); start.len() / hidden];
             let sequence = Sequence { start: 0, tokens, pages: vec![0; most], picks: Vec::new() };
@@ -118,6 +149,8 @@ impl Case {
             backend.write_sums(&mut logits, routers)?;
             backend.write_sums(&mut sums, start)?;
             backend.start_stream(&sums, &norm, &mut stream)?;
+            backend.write_buffer(&mut zeros, &vec![0.0; start.len() / hidden * 64])?;
+            backend.linear(Input::Plain(&zeros), &last, Output::Residual(&mut stream, &norm))?;
             backend.write_sums(&mut sums, &vec![f32::NAN; start.len()])?;
             let layer = || Experts::new(routing, &logits, scales.as_ref(), &matrices);
             backend.experts(&step, layer(), &mut stream, Mixed::Sums(&mut sums))?;
