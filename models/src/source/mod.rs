@@ -66,35 +66,26 @@ impl Source {
         spare: &'a OnceLock<Vec<u8>>,
     ) -> Result<AnyPart<'a>> {
         let bias = || part.bias.then(|| self.bias(part)).transpose();
-        match self {
-            Self::Gguf(gguf) => gguf.part(part, quant, spare),
-            Self::Safetensors { tensors, .. }
-                if format.is_some_and(Format::has_nvfp4) && nvfp4::holds(tensors, part) =>
-            {
-                Ok(AnyPart::Blocks(nvfp4::blocks(tensors, part)?, bias()?))
-            }
-            _ => Ok(AnyPart::Weights(Part { weights: self.weights(part, format, quant, spare)?, bias: bias()? })),
+        let with_bias = |weights| Ok(AnyPart::Weights(Part { weights, bias: bias()? }));
+        if let Self::Gguf(gguf) = self {
+            return gguf.part(part, quant, spare);
         }
-    }
-
-    fn weights<'a>(
-        &'a self,
-        part: &Rectangle,
-        format: Option<&Format>,
-        quant: Option<Quant>,
-        spare: &'a OnceLock<Vec<u8>>,
-    ) -> Result<Weights<'a>> {
         let values = match self.tensors().map(|tensors| (tensors, Stack::of(tensors, part), format)) {
             None => random::matrix(part),
-            Some((_, Some(stack), Some(format))) if format.is_fp4() => return stack.fp4().map(Weights::Quantized),
+            Some((tensors, _, Some(format))) if format.has_nvfp4() && nvfp4::holds(tensors, part) => {
+                return Ok(AnyPart::Blocks(nvfp4::blocks(tensors, part)?, bias()?));
+            }
+            Some((_, Some(stack), Some(format))) if format.is_fp4() => {
+                return with_bias(Weights::Quantized(stack.fp4()?));
+            }
             Some((_, Some(stack), _)) => stack.plain(spare)?,
             Some((tensors, None, Some(format))) if format.packs(tensors, part) => {
-                return format.unpack(tensors, part).map(Weights::Quantized);
+                return format.unpack(tensors, part, bias()?);
             }
             Some((tensors, None, _)) => stored_rows(tensors, part)?,
         };
         let (rows, columns) = (part.rows.len(), part.columns.clone());
-        Ok(Weights::Dense(Dense { values, rows, width: part.shape[1], columns, quant }))
+        with_bias(Weights::Dense(Dense { values, rows, width: part.shape[1], columns, quant }))
     }
 
     /// How a part is stored, which in a mixed checkpoint only its tensors tell.

@@ -13,7 +13,7 @@
 use std::ops::Range;
 
 use safetensors::Dtype as Stored;
-use warpline_kernels::{Code, Quantized};
+use warpline_kernels::{AnyPart, Code, Lent, Part, Quantized, Weights};
 
 use super::format::{Format, GptqZeros, Method};
 use super::safetensors::{Tensor, Tensors};
@@ -35,27 +35,30 @@ impl Format {
     }
 
     /// A rank's part of a quantized layer.
-    pub fn unpack(&self, tensors: &Tensors, part: &Rectangle) -> Result<Quantized> {
+    pub fn unpack<'a>(&self, tensors: &'a Tensors, part: &Rectangle, bias: Option<Vec<f32>>) -> Result<AnyPart<'a>> {
         let layer = Layer { tensors, part, tiles: &self.tiles };
-        match self.method {
+        let codes = match self.method {
             Method::Awq => layer.awq(),
             Method::Gptq { zeros, desc_act } => layer.gptq(zeros, desc_act),
             Method::CompressedTensors { int4: true, zero_points, .. } if layer.find("weight").is_none() => {
                 layer.compressed_int4(zero_points.unwrap_or_else(|| layer.find("weight_zero_point").is_some()))
             }
-            Method::CompressedTensors { .. } | Method::Fp8 | Method::Mxfp4 | Method::ModelOpt { .. } => layer.fp8(),
-        }
+            Method::CompressedTensors { .. } | Method::Fp8 | Method::Mxfp4 | Method::ModelOpt { .. } => {
+                return layer.fp8(bias);
+            }
+        };
+        Ok(AnyPart::Weights(Part { weights: Weights::Quantized(codes?), bias }))
     }
 }
 
 /// The tensors of one linear layer, and the rectangle that is wanted of them.
-struct Layer<'a> {
+struct Layer<'a, 'p> {
     tensors: &'a Tensors,
-    part: &'a Rectangle,
-    tiles: &'a [[usize; 2]],
+    part: &'p Rectangle,
+    tiles: &'p [[usize; 2]],
 }
 
-impl<'a> Layer<'a> {
+impl<'a> Layer<'a, '_> {
     fn awq(&self) -> Result<Quantized> {
         let [outputs, inputs] = self.part.shape;
         let codes = self.words("qweight", [inputs, outputs.div_ceil(8)])?;
@@ -94,17 +97,18 @@ impl<'a> Layer<'a> {
         Ok(self.int4(&scales, |row, column| codes.nibble(row, column / 8, column % 8), zero))
     }
 
-    fn fp8(&self) -> Result<Quantized> {
+    fn fp8(&self, bias: Option<Vec<f32>>) -> Result<AnyPart<'a>> {
         let Rectangle { shape, rows, columns, .. } = self.part;
-        let bytes = self.get("weight")?.typed(Stored::F8_E4M3)?.shaped(shape)?.bytes();
+        let codes = self.get("weight")?.typed(Stored::F8_E4M3)?.shaped(shape)?;
+        codes.prefetch(rows.start * shape[1]..rows.end * shape[1]);
+        let lent = Lent::new(&codes.bytes()[rows.start * shape[1] + columns.start..], shape[1]);
         // In spite of its name, `weight_scale_inv` multiplies too.
         let scales = self.find("weight_scale_inv").map_or_else(|| self.get("weight_scale"), Ok)?;
-        let codes = in_parallel(rows, columns.len(), |first_row, band| {
-            for (row, out) in (first_row..).zip(band.chunks_exact_mut(columns.len())) {
-                out.copy_from_slice(&bytes[row * shape[1]..][columns.clone()]);
-            }
-        });
-        Ok(self.assemble(Code::Fp8, codes, &self.scales(scales, false, None)?, Vec::new()))
+        Ok(AnyPart::Lent(
+            self.assemble(Code::Fp8, Vec::new(), &self.scales(scales, false, None)?, Vec::new()),
+            lent,
+            bias,
+        ))
     }
 
     fn int4(
