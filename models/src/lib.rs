@@ -25,7 +25,7 @@ mod spec;
 mod text;
 mod uniform;
 
-pub use checkpoint::Model;
+pub use checkpoint::{Model, Preview};
 pub use decoder::{Decoder, Scratch};
 pub use error::{Error, Result};
 pub use layout::LayerGroup;

@@ -5,7 +5,7 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::JoinHandle;
 
 use warpline_kernels::PAGE_TOKENS;
-use warpline_models::{Model, Progress, Quantize, Scheme, Tokenizer};
+use warpline_models::{Model, Preview, Progress, Quantize, Scheme, Tokenizer};
 
 use crate::ranks::{self, Started};
 use crate::step_loop::{Command, Shared, StepLoop};
@@ -23,8 +23,12 @@ pub(super) fn spawn(
     start: impl Start,
     commands: (Sender<Command>, Receiver<Command>),
 ) -> Result<(JoinHandle<()>, Shared)> {
-    let check = |model: &Model| {
-        ranks::check(&for_model(config, model), model).map_err(|error| format!("{error}\n  no weights were downloaded"))
+    let check = |preview: Preview| {
+        let checked = match preview {
+            Preview::Config(model) => ranks::check(&for_model(config, model), model),
+            Preview::Gguf(bytes, others) => ranks::check_file(config, bytes, others),
+        };
+        checked.map_err(|error| format!("{error}\n  no weights were downloaded"))
     };
     let model = Model::open_checked(&config.model, progress, &check)?;
     let tokenizer = Arc::new(model.tokenizer(config.chat_template.as_deref())?);

@@ -20,7 +20,7 @@ mod watchdog;
 mod wire;
 mod worker;
 
-use warpline_kernels::{Backend, Device, Limits};
+use warpline_kernels::{Backend, Device, Limits, Memory};
 use warpline_models::{Model, Progress, Shard};
 
 use crate::caches::Caches;
@@ -49,14 +49,34 @@ pub(crate) struct Started {
     pub caches: Caches,
 }
 
-/// Refuses what [`start`] would refuse before it reads a weight. It opens rank 0's device for a moment.
+/// Refuses what [`start`] would refuse before it reads a weight.
 pub(crate) fn check(config: &Config, model: &Model) -> Result<()> {
+    let (shard, seat, memory) = survey(config)?;
+    plan::Plan::new(config, shard, seat, memory, model).map(drop)
+}
+
+/// Refuses a file of weights that is larger than the ranks can hold, and names one of the `others` that is not.
+pub(crate) fn check_file(config: &Config, bytes: usize, others: &dyn Fn() -> Vec<(String, usize)>) -> Result<()> {
+    let (shard, seat, memory) = survey(config)?;
+    let room_bytes = sizing::weight_room(config, seat, memory);
+    if bytes / shard.ranks <= room_bytes {
+        return Ok(());
+    }
+    let fitting = others().into_iter().filter(|(_, bytes)| bytes / shard.ranks <= room_bytes);
+    let largest =
+        fitting.max_by_key(|&(_, bytes)| bytes).map(|(name, bytes)| format!("{name} ({}), ", sizing::size(bytes)));
+    let on_each = |ranks: usize| if ranks.is_power_of_two() { bytes / ranks } else { 0 };
+    Err(plan::too_large(shard, seat, bytes / shard.ranks, room_bytes, largest.unwrap_or_default(), on_each))
+}
+
+/// Opens rank 0's device for a moment.
+fn survey(config: &Config) -> Result<(Shard, Seat, Memory)> {
     let layout = Layout::new(config)?;
     let (memory, is_gpu) = match choose(config, &layout)?.0 {
         Opened::Cpu(cpu) => (cpu.memory()?, false),
         Opened::Cuda(cuda) => (cuda.memory()?, true),
     };
-    plan::Plan::new(config, Shard { rank: 0, ranks: layout.ranks }, layout.seat(0, is_gpu), memory, model).map(drop)
+    Ok((Shard { rank: 0, ranks: layout.ranks }, layout.seat(0, is_gpu), memory))
 }
 
 /// Opens the devices and loads the model. Local workers die with the calling thread.

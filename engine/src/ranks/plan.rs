@@ -10,6 +10,9 @@ use crate::{Config, Error, Result, Speculate};
 /// Random weights were trained to no length, so they may be timed at any.
 const LONGEST_RANDOM_CONTEXT: usize = 1 << 20;
 const MOST_ADVISED_RANKS: usize = 64;
+/// The usual types of GGUF file, and about how many bits a weight takes in each.
+const GGUF_BITS: [(&str, f64); 6] =
+    [("Q8_0", 8.5), ("Q6_K", 6.6), ("Q5_K_M", 5.7), ("Q4_K_M", 4.9), ("Q3_K_M", 4.0), ("Q2_K", 3.2)];
 
 /// A shard whose weights fit its device, and the limits of its steps.
 #[derive(Clone, Copy)]
@@ -58,22 +61,16 @@ impl Plan {
                 fixes += &format!("--quant {name} ({}), ", size(smaller));
             }
         }
-        if self.seat.card.is_some() {
-            let each = |ranks| (ranks, model.weight_bytes(Shard { rank: 0, ranks }, self.quantize));
-            let mut splits = (self.shard.ranks + 1..=MOST_ADVISED_RANKS).map(each);
-            if let Some((ranks, bytes)) = splits.find(|(_, bytes)| (1..=room_bytes).contains(bytes)) {
-                fixes += &format!("--tp {ranks} ({} on each GPU), ", size(bytes));
-            }
-            fixes += "a higher --gpu-memory-utilization, ";
+        // Experts in MXFP4 stay in it in every type.
+        let count = model.weight_count(self.shard) as f64;
+        let files = GGUF_BITS.map(|(name, bits)| (name, (count * bits / 8.0) as usize));
+        if let Some((name, bytes)) = files.into_iter().find(|&(_, bytes)| bytes <= room_bytes)
+            && model.quant_method() != Some("mxfp4")
+        {
+            fixes += &format!("a GGUF file of type {name} (about {}), ", size(bytes));
         }
-        Err(Error::Config(format!(
-            "the model does not fit {}\n  {} weights need {}; {} is available\n  try {fixes}{}a smaller model",
-            self.seat.place(),
-            if self.shard.ranks == 1 { "its" } else { "each rank's" },
-            size(bytes),
-            size(room_bytes),
-            if fixes.is_empty() { "" } else { "or " },
-        )))
+        let on_each = |ranks| model.weight_bytes(Shard { rank: 0, ranks }, self.quantize);
+        Err(too_large(self.shard, self.seat, bytes, room_bytes, fixes, on_each))
     }
 
     /// Adds to an allocation's failure `what` was being allocated, and the `fix`.
@@ -90,6 +87,32 @@ impl Plan {
             other => other,
         }
     }
+}
+
+/// Adds more GPUs to the `fixes`. `on_each` gives a rank's bytes under a number of ranks, or zero if there is no such split.
+pub(super) fn too_large(
+    shard: Shard,
+    seat: Seat,
+    bytes: usize,
+    room_bytes: usize,
+    mut fixes: String,
+    on_each: impl Fn(usize) -> usize,
+) -> Error {
+    if seat.card.is_some() {
+        let mut splits = (shard.ranks + 1..=MOST_ADVISED_RANKS).map(|ranks| (ranks, on_each(ranks)));
+        if let Some((ranks, bytes)) = splits.find(|(_, bytes)| (1..=room_bytes).contains(bytes)) {
+            fixes += &format!("--tp {ranks} ({} on each GPU), ", size(bytes));
+        }
+        fixes += "a higher --gpu-memory-utilization, ";
+    }
+    Error::Config(format!(
+        "the model does not fit {}\n  {} weights need {}; {} is available\n  try {fixes}{}a smaller model",
+        seat.place(),
+        if shard.ranks == 1 { "its" } else { "each rank's" },
+        size(bytes),
+        size(room_bytes),
+        if fixes.is_empty() { "" } else { "or " },
+    ))
 }
 
 #[cfg(test)]
@@ -111,6 +134,7 @@ mod tests {
         let message = refusal(None, 1, 1).unwrap();
         assert!(message.contains("on GPU 0\n  its weights need 131.4 GiB; 72.0 GiB is available"), "{message}");
         assert!(message.contains("--quant int4 (37."), "{message}");
+        assert!(message.contains("a GGUF file of type Q8_0 (about 69.8 GiB)"), "{message}");
         assert!(message.contains("--tp 2 (65.7 GiB on each GPU)"), "{message}");
         assert_eq!(refusal(Some(Scheme::Int4), 1, 1), None);
         assert_eq!(refusal(None, 2, 1), None);

@@ -18,7 +18,15 @@ use crate::source::gguf::{self, Gguf};
 use crate::source::{Format, Source};
 use crate::{Error, Progress, Quantize, Result, Shard, Tokenizer, blocks, layout, shard};
 
-type Check<'a> = &'a (dyn Fn(&Model) -> std::result::Result<(), String> + Sync);
+type Check<'a> = &'a (dyn Fn(Preview) -> std::result::Result<(), String> + Sync);
+
+/// What is known of a hub model before its weights are downloaded.
+pub enum Preview<'a> {
+    /// A model that has only its config.
+    Config(&'a Model),
+    /// The bytes of a GGUF file, and a way to ask for the name and the bytes of each that its repository has.
+    Gguf(usize, &'a dyn Fn() -> Vec<(String, usize)>),
+}
 
 /// A model whose config was checked and whose weight files are mapped, but not yet read.
 pub struct Model {
@@ -33,7 +41,7 @@ impl Model {
         Self::open_checked(model, progress, &|_| Ok(()))
     }
 
-    /// The same, but before any weights are downloaded `check` may refuse the model, of which it sees only the config.
+    /// The same, but before any weights are downloaded `check` may refuse the model.
     pub fn open_checked(model: &str, progress: &dyn Progress, check: Check) -> Result<Self> {
         if let Some(shape) = model.strip_prefix("random:") {
             return Self::with_random_weights(&shapes::config(shape)?);
@@ -130,6 +138,15 @@ impl Model {
 
     /// About how much of a device's memory one rank's weights will take. Zero if the model cannot be split that way.
     pub fn weight_bytes(&self, shard: Shard, quantize: Quantize) -> usize {
+        self.sum_over_parts(shard, |part| loaded_bytes(&self.settings, &self.source, part, quantize))
+    }
+
+    /// The number of those weights.
+    pub fn weight_count(&self, shard: Shard) -> usize {
+        self.sum_over_parts(shard, Rectangle::weight_count)
+    }
+
+    fn sum_over_parts(&self, shard: Shard, measure: impl Fn(&Rectangle) -> usize) -> usize {
         let spec = &self.settings.spec;
         if self.split(shard.ranks).is_err() {
             return 0;
@@ -140,7 +157,7 @@ impl Model {
             [(EMBEDDING, spec.hidden)].into_iter().chain(has_head.then_some((HEAD, spec.hidden))).chain(inputs);
         let tables = tables.map(|(name, width)| Rectangle { exact: true, ..shard.table(name, spec.vocabulary, width) });
         let parts = blocks::parts(spec, shard).chain(tables);
-        parts.map(|part| loaded_bytes(&self.settings, &self.source, &part, quantize)).sum()
+        parts.map(|part| measure(&part)).sum()
     }
 
     /// Whether the weights are random, and so good only for measuring.

@@ -7,6 +7,7 @@ use super::cache::Cache;
 use super::id::ModelId;
 use super::remote::Remote;
 use super::transfer;
+use crate::checkpoint::{Check, Preview};
 use crate::source::gguf::{nearest_supported, part_names};
 use crate::{Error, Progress, Result};
 
@@ -89,6 +90,7 @@ pub(super) fn download(
     commit: &str,
     files: &[String],
     progress: &dyn Progress,
+    check: Check,
 ) -> Result<PathBuf> {
     let id = remote.id;
     let parts = choose(files, id).ok_or_else(|| {
@@ -108,6 +110,18 @@ pub(super) fn download(
     let lacks =
         |part: &str| Error::Checkpoint(format!("{} has no {part}, which is a part of {}", id.repository, parts[0]));
     parts.iter().find(|part| !files.contains(part)).map_or(Ok(()), |part| Err(lacks(part)))?;
+    // Whatever keeps a size from being known is reported by the download.
+    let bytes = |parts: &[String]| -> Option<usize> {
+        parts.iter().map(|part| Some(remote.describe(commit, part).ok()??.bytes? as usize)).sum()
+    };
+    let all = || {
+        let usable = files
+            .iter()
+            .filter_map(|file| Candidate::of(file))
+            .filter(|file| nearest_supported(file.label()).is_none());
+        usable.filter_map(|file| Some((format!("{}:{}", id.repository, file.label()), bytes(&file.parts)?))).collect()
+    };
+    check(Preview::Gguf(bytes(&parts).unwrap_or(0), &all)).map_err(Error::Options)?;
     tracing::info!("using {} of {}", parts[0], id.repository);
     let explain = |failure: super::failure::Failure, file| failure.explain(remote.settings, id, file);
     cache.add_snapshot(id.revision, commit).map_err(|error| explain(error.into(), &parts[0]))?;

@@ -23,7 +23,7 @@ use id::ModelId;
 use remote::Remote;
 use settings::Settings;
 
-use super::{Check, Model};
+use super::{Check, Model, Preview};
 use crate::source::safetensors::{INDEX_FILE, SINGLE_FILE, weight_files};
 use crate::source::{MODEL_OPT_FILE, Source};
 use crate::text::{CONFIG_FILE, TEMPLATE_FILE, TOKENIZER_FILE, TOKENS_FILE, TOOL_TEMPLATE_FILE};
@@ -82,13 +82,13 @@ impl Hub {
         let remote = Remote::new(&self.0, id)?;
         if id.kind.is_some() {
             let (commit, files) = remote.list().map_err(|failure| failure.explain(&self.0, id, "the list of files"))?;
-            return gguf::download(&remote, cache, &commit, &files, progress);
+            return gguf::download(&remote, cache, &commit, &files, progress, check);
         }
         // A repository of GGUF files may have some of the small files too.
         let or_gguf = |error: Error| match remote.list() {
             Ok((commit, files)) if gguf::are_all(&files) => {
                 SAFETENSORS.iter().try_for_each(|file| cache.note_absent(&commit, file)).ok();
-                gguf::download(&remote, cache, &commit, &files, progress)
+                gguf::download(&remote, cache, &commit, &files, progress, check)
             }
             _ => Err(error),
         };
@@ -113,7 +113,9 @@ impl Hub {
         {
             get(&commit, optional)?;
         }
-        check(&Model { settings, source: Source::Absent }).map_err(Error::Options)?;
+        if let Err(refusal) = check(Preview::Config(&Model { settings, source: Source::Absent })) {
+            return or_gguf(Error::Options(refusal));
+        }
         if get(&commit, SINGLE_FILE)?.is_none() {
             let no_weights =
                 "model.safetensors and no index of shards; only safetensors and GGUF weights are supported";
