@@ -83,6 +83,18 @@ INLINE u32 mask_and_flip(u32 bits, u32 mask, u32 flip) {
   return bits;
 }
 
+// The bits of `set` where `mask` has ones, and of `clear` elsewhere.
+INLINE u32 select_bits(u32 mask, u32 set, u32 clear) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xe4;" : "+r"(set) : "r"(clear), "r"(mask));
+  return set;
+}
+
+INLINE float widen_half(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
 // Bytes `i` and `i + 2` of `bytes` as e4m3. Their bits move into a bf16's sign and the low end of its exponent,
 // which leaves the value 2^120 too small, subnormals included.
 INLINE bf16x2 shrunken_fp8_pair(u32 bytes, int i) {

@@ -2,7 +2,7 @@
 //
 // Given:  the table's format.
 // Work:   a block per token, a chunk per thread.
-#include "matrix.cuh"
+#include "unpack.cuh"
 #include "step.cuh"
 
 struct EmbedArguments {
@@ -28,9 +28,10 @@ KERNEL(512) embed(EmbedArguments arguments) {
     uint4 run = {};
     float scale = 0;
     if (index >= 0 && index < table_tokens && column < table.columns) {
-      const Unpacker unpacker(GROUP > 0 ? *table.group_scale(index, column) : 0);
-      run = unpacker.run<false>(*(const uint4*)table.chunk(index, column / CHUNK_COLUMNS), column / 8 % PAIRS);
-      scale = GROUP > 0 ? unpacker.scale : table.row_scale(index);
+      const Unpacker unpacker(chunk_scale(table, index, column));
+      run = unpack_run<!SCALE_IS_APART>(unpacker, *(const uint4*)table.chunk(index, column / CHUNK_COLUMNS),
+                                        column / 8 % PAIRS);
+      scale = GROUP > 0 && SCALE_IS_APART ? unpacker.scale : table.row_scale(index);
     }
     to[0] = widen(uint2{run.x, run.y}) * scale;
     to[1] = widen(uint2{run.z, run.w}) * scale;

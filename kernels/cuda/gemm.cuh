@@ -1,6 +1,6 @@
 // What the two tiled matrix products share: where results go, and how K is split.
 #pragma once
-#include "matrix.cuh"
+#include "unpack.cuh"
 #include "routes.cuh"
 
 // Where a product goes. Split `s` of K writes its own [tokens][stride] of f32, after those of the splits before it.

@@ -190,7 +190,7 @@ INLINE void multiply_unpacked(Sums& sums, Shared& shared, int slot, int previous
                               u32 (&fragments)[2][SLICES / 2][4]) {
   constexpr int HALF_COLUMNS = STAGE_COLUMNS / 2;
   const Stage& stage = shared.stages[slot];
-  ScalePair scales = {};
+  ChunkScale scales[2];
   UNROLLED_FOR (int half = 0; half < 2; half++) {
     UNROLLED_FOR (int offset = 0; offset < HALF_COLUMNS; offset += 2 * CHUNK_COLUMNS) {
       const int first_chunk = (half * HALF_COLUMNS + offset) / CHUNK_COLUMNS;
@@ -198,13 +198,15 @@ INLINE void multiply_unpacked(Sums& sums, Shared& shared, int slot, int previous
           load_matrices(stage.panels[0] + first_chunk / 4 * PANEL_STEP_BYTES + reader.codes[first_chunk % 4 / 2]);
       UNROLLED_FOR (int c = 0; c < 2; c++) {
         const int column = (first_chunk + c) * CHUNK_COLUMNS;
-        if (GROUP > 0 && column % GROUP_COLUMNS == 0)
-          scales = shared.scales[slot][0][0][column / GROUP_COLUMNS * 32 + reader.scales];
-        const Unpacker top(scales.top), bottom(scales.bottom);
+        if (GROUP > 0 && (FACTORS || column % GROUP_COLUMNS == 0)) {
+          const ScalePair& stored = shared.scales[slot][0][0][column / GROUP_COLUMNS * 32 + reader.scales];
+          scales[0] = {stored.top, (first_chunk + c) % 4}, scales[1] = {stored.bottom, (first_chunk + c) % 4};
+        }
+        const Unpacker top(scales[0]), bottom(scales[1]);
         UNROLLED_FOR (int i = 0; i < PAIRS; i++) {
           const int run = offset / 8 + c * PAIRS + i;
-          fragments[half][run / 2][run % 2 * 2] = top.scaled(word(words, 2 * c), i);
-          fragments[half][run / 2][run % 2 * 2 + 1] = bottom.scaled(word(words, 2 * c + 1), i);
+          fragments[half][run / 2][run % 2 * 2] = top.pair(word(words, 2 * c), i, lane_index() % 4);
+          fragments[half][run / 2][run % 2 * 2 + 1] = bottom.pair(word(words, 2 * c + 1), i, lane_index() % 4);
         }
       }
     }

@@ -56,7 +56,7 @@ INLINE void wmma_store_by_token(float* corner, const float (&c)[8]) {
 struct Codes {
   static constexpr int ATOM_CHUNKS = smaller(ROW_CHUNKS, 4);
   uint4 chunks[THREAD_CHUNKS];
-  u32 scales[THREAD_CHUNKS];
+  ChunkScale scales[THREAD_CHUNKS];
 
   static INLINE int row(int c) { return (threadIdx.x + c * THREADS) / ATOM_CHUNKS % TILE_ROWS; }
   static INLINE int column(int c) {
@@ -66,13 +66,13 @@ struct Codes {
   INLINE void fetch(const Matrix& w, int first_row, u32 first_column) {
     UNROLLED_FOR (int c = 0; c < THREAD_CHUNKS; c++) {
       chunks[c] = *(const uint4*)w.chunk(first_row + row(c), (first_column + column(c)) / CHUNK_COLUMNS);
-      scales[c] = GROUP > 0 ? *w.group_scale(first_row + row(c), first_column + column(c)) : 0;
+      scales[c] = chunk_scale(w, first_row + row(c), first_column + column(c));
     }
   }
   INLINE void unpack(Slab& slab) const {
     UNROLLED_FOR (int i = 0; i < THREAD_CHUNKS * PAIRS; i++) {
       const int c = i / PAIRS;
-      *(uint4*)&slab.weights[row(c)][column(c) + i % PAIRS * 8] = Unpacker(scales[c]).run(chunks[c], i % PAIRS);
+      *(uint4*)&slab.weights[row(c)][column(c) + i % PAIRS * 8] = unpack_run(Unpacker(scales[c]), chunks[c], i % PAIRS);
     }
   }
 };

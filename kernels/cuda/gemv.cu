@@ -11,7 +11,7 @@
 //         one finishes the RMSNorm by scaling its results, so the norm has no launch of its own.
 // Bytes:  W once. A 4096 x 4096 matrix in bf16 is 33.6 MB: 11 us at 3 TB/s.
 // Order:  no atomics and no traffic between blocks, so every run gives the same bits.
-#include "matrix.cuh"
+#include "unpack.cuh"
 #include "routes.cuh"
 #include "input.cuh"
 
@@ -21,7 +21,7 @@ constexpr int WINDOWS = ceil_div(STEPS, WINDOW_STEPS);
 constexpr int STEP_GROUPS = GROUP > 0 ? ceil_div(STEP_COLUMNS, GROUP_COLUMNS) : 0;
 constexpr int TOKEN_TILES = ceil_div(TOKENS, 8);
 // A scale that covers a whole step can multiply the step's f32 sums instead of every weight.
-constexpr bool SCALE_SUMS = GROUP >= STEP_COLUMNS && FORMAT != Fp4;
+constexpr bool SCALE_SUMS = GROUP >= STEP_COLUMNS && SCALE_IS_APART;
 constexpr int SCALE_PIECES = sizeof(Scale);  // of 16 bytes, for one group of a tile
 static_assert(COLUMNS % STEP_COLUMNS == 0 && WINDOW_STEPS % SPLIT == 0);
 
@@ -76,12 +76,14 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 struct WeightStream {
   Slot* ring;
   const u8* codes;
-  const Scale* scales;
+  const uint4* scales;
   int next_step;
 
   INLINE WeightStream(Slot* ring, const Matrix& w, int first_row, int part) : ring(ring), next_step(part) {
     codes = w.chunk(first_row, 4 * part) + 16 * lane_index();
-    scales = w.group_scale(first_row, 0) + lane_index() / SCALE_PIECES * PANEL_ROWS + lane_index() % SCALE_PIECES * 4;
+    // Only a record has more pieces than a warp has lanes, and it is a step's one group.
+    const int group = FACTORS ? 0 : lane_index() / SCALE_PIECES;
+    scales = (const uint4*)w.group_scale(first_row, group * GROUP) + (lane_index() - group * SCALE_PIECES);
   }
 
   // Past the last step it still ends a group, so that counting groups stays right.
@@ -90,8 +92,10 @@ struct WeightStream {
     if (next_step < STEPS) {
       copy_16_async(to, codes);
       copy_16_async(to + 32, codes + ATOM_BYTES);
-      if (lane_index() < SCALE_PIECES * STEP_GROUPS)
-        copy_16_async(to + 64, scales + u32(next_step) * STEP_COLUMNS / GROUP_COLUMNS * PANEL_ROWS);
+      const uint4* from = scales + u32(next_step) * STEP_COLUMNS / GROUP_COLUMNS * (PANEL_ROWS / 16 * SCALE_PIECES);
+      UNROLLED_FOR (int done = 0; done < SCALE_PIECES * STEP_GROUPS; done += 32) {
+        if (done + lane_index() < SCALE_PIECES * STEP_GROUPS) copy_16_async(to + 64 + done, from + done);
+      }
     }
     end_async_group();
     codes += SPLIT * PANEL_STEP_BYTES, next_step += SPLIT;
@@ -141,12 +145,13 @@ using Sums = float[TOKEN_TILES][4];
 INLINE void multiply(Sums& sums, const Slot& slot, InputStep& x, uint4 (&inputs)[PAIRS][TOKEN_TILES]) {
   const int g = lane_index() / 4, t = lane_index() % 4;
   const uint4 top_chunk = slot[atom_offset(g, t) / 16], bottom_chunk = slot[32 + atom_offset(g, t) / 16];
-  const ScalePair scales =
-      GROUP > 0 ? ((const ScalePair*)(slot + 64))[t * CHUNK_COLUMNS / GROUP_COLUMNS * 8 + g] : ScalePair{};
-  const Unpacker top(scales.top), bottom(scales.bottom);
+  const ScalePair& scales = ((const ScalePair*)(slot + 64))[t * CHUNK_COLUMNS / GROUP_COLUMNS * 8 + g];
+  const auto unpacker = [&](const Scale& scale) { return Unpacker(GROUP > 0 ? ChunkScale(scale, t) : ChunkScale()); };
+  const Unpacker top = unpacker(scales.top), bottom = unpacker(scales.bottom);
   Sums unscaled = {};
   UNROLLED_FOR (int i = 0; i < PAIRS; i++) {
-    const uint4 top_run = top.run<!SCALE_SUMS>(top_chunk, i), bottom_run = bottom.run<!SCALE_SUMS>(bottom_chunk, i);
+    const uint4 top_run = unpack_run<!SCALE_SUMS>(top, top_chunk, i);
+    const uint4 bottom_run = unpack_run<!SCALE_SUMS>(bottom, bottom_chunk, i);
     UNROLLED_FOR (int n = 0; n < TOKEN_TILES; n++) {
       if (g < TOKENS) inputs[i][n] = x.at(i, 8 * n + g, t);
       mma_runs(SCALE_SUMS ? unscaled[n] : sums[n], top_run, bottom_run, inputs[i][n]);

@@ -4,7 +4,8 @@
 
 constexpr int SCALE_BLOCK = 128;  // the rows and columns that share a scale, for FP8 in blocks
 
-enum Kind { StoredBf16, StoredF16, StoredF32, Random, Codes };
+// A row of Codes has a byte for each. In Records, what each group stores follows them, and `width` counts both.
+enum Kind { StoredBf16, StoredF16, StoredF32, Random, Codes, Records };
 
 // Row-major weights, of which the columns from `first_column` on are kept.
 struct Source {
@@ -24,12 +25,8 @@ struct Source {
     const u64 at = u64(row) * width + column;
     if (kind == StoredBf16) return low(((const u16*)values)[at]);
     if (kind == StoredF32) return ((const float*)values)[at];
-    float value;
-    if (kind == StoredF16) {
-      asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(((const u16*)values)[at]));
-      return value;
-    }
-    value = float(int(hash(hash(seed, 0), first_random_row * width + at) >> 32)) / 2147483648.0f;
+    if (kind == StoredF16) return widen_half(((const u16*)values)[at]);
+    const float value = float(int(hash(hash(seed, 0), first_random_row * width + at) >> 32)) / 2147483648.0f;
     return low(to_bf16(value * (deviation * 1.7320508f)));
   }
 };

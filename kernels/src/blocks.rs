@@ -2,19 +2,18 @@
 
 use std::borrow::Cow;
 use std::ops::Range;
+use std::sync::OnceLock;
 
 use half::f16;
 
-use crate::numerics::widen_fp8;
+use crate::numerics::{hash, random_weight, widen_fp8};
 
 /// Blocks are cut, and unpacked, in runs of this many columns.
-const RUN: usize = 32;
-/// The columns that share a scale and a minimum once unpacked.
-pub(crate) const GROUP: usize = 16;
+pub(crate) const RUN: usize = 32;
 
 /// What IQ4's nibbles stand for.
 const IQ4: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
-const TWICE_E2M1: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
+pub(crate) const TWICE_E2M1: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
 /// The layout of a block. All but NVFP4 are ggml's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -72,8 +71,9 @@ impl BlockType {
         width / self.weights() * self.bytes()
     }
 
-    /// Unpacks run `r` of the block that `b` starts with, or two blocks of NVFP4. Returns each half's scale and minimum.
-    fn unpack(self, b: &[u8], r: usize, codes: &mut [i8; RUN]) -> [(f32, f32); 2] {
+    /// Unpacks run `r` of the block that `b` starts with, or two blocks of NVFP4.
+    #[inline(always)]
+    fn unpack(self, b: &[u8], r: usize, codes: &mut [i8; RUN]) -> Factors {
         #[inline(always)]
         fn fill(codes: &mut [i8; RUN], code: impl Fn(usize) -> i8) {
             *codes = std::array::from_fn(code);
@@ -108,23 +108,75 @@ impl BlockType {
             Self::MXFP4 => fill(codes, |i| TWICE_E2M1[nibble(1, i) as usize]),
             Self::NVFP4 => fill(codes, |i| TWICE_E2M1[bits(1 + i / 16 + i / 2, i % 2 * 4, 4) as usize]),
         }
-        match self {
-            Self::Q4_0 | Self::Q5_0 | Self::Q8_0 | Self::IQ4_NL => [(half(0), 0.0); 2],
-            Self::Q4_1 | Self::Q5_1 => [(half(0), -half(2)); 2],
-            Self::Q2_K => groups.map(|g| (half(80) * f32::from(bits(g, 0, 4)), half(82) * f32::from(bits(g, 4, 4)))),
+        let steps = match self {
+            Self::Q4_0 | Self::Q5_0 | Self::Q8_0 | Self::IQ4_NL => [[1.0, 0.0]; 2],
+            Self::Q4_1 | Self::Q5_1 => [[1.0, -1.0]; 2],
+            Self::Q2_K => groups.map(|g| [bits(g, 0, 4), bits(g, 4, 4)].map(f32::from)),
             Self::Q3_K => groups.map(|g| {
                 let scale = bits(96 + g % 8, g / 8 * 4, 4) | bits(104 + g % 4, g / 4 * 2, 2) << 4;
-                (half(108) * f32::from(scale - 32), 0.0)
+                [f32::from(scale - 32), 0.0]
             }),
-            Self::Q4_K | Self::Q5_K => [(half(0) * six_bits(4, 0), half(2) * six_bits(8, 4)); 2],
-            Self::Q6_K => groups.map(|g| (half(208) * f32::from(b[192 + g] as i8), 0.0)),
+            Self::Q4_K | Self::Q5_K => [[six_bits(4, 0), six_bits(8, 4)]; 2],
+            Self::Q6_K => groups.map(|g| [f32::from(b[192 + g] as i8), 0.0]),
             Self::IQ4_XS => {
                 let scale = bits(4 + r / 2, r % 2 * 4, 4) | bits(2 + r / 4, r % 4 * 2, 2) << 4;
-                [(half(0) * f32::from(scale - 32), 0.0); 2]
+                [[f32::from(scale - 32), 0.0]; 2]
             }
-            Self::MXFP4 => [(f64::from_bits((u64::from(b[0]) + 1023 - 128) << 52) as f32, 0.0); 2],
-            Self::NVFP4 => [b[0], b[9]].map(|scale| (widen_fp8(scale) / 2.0, 0.0)),
+            Self::MXFP4 => [[f64::from_bits((u64::from(b[0]) + 1023 - 128) << 52) as f32, 0.0]; 2],
+            Self::NVFP4 => [b[0], b[9]].map(|scale| [widen_fp8(scale) / 2.0, 0.0]),
+        };
+        let units = match self.units_at() {
+            Some(at) => [half(at), if self.has_minimums() { half(at + 2) } else { 0.0 }],
+            None => [1.0, 0.0],
+        };
+        Factors { units, steps }
+    }
+
+    /// Where a block has its f16 unit of scales, which that of any minimums follows.
+    fn units_at(self) -> Option<usize> {
+        match self {
+            Self::MXFP4 | Self::NVFP4 => None,
+            Self::Q2_K => Some(80),
+            Self::Q3_K => Some(108),
+            Self::Q6_K => Some(208),
+            _ => Some(0),
         }
+    }
+
+    /// With them codes start at zero; without, they are signed.
+    pub(crate) fn has_minimums(self) -> bool {
+        matches!(self, Self::Q4_1 | Self::Q5_1 | Self::Q2_K | Self::Q4_K | Self::Q5_K)
+    }
+
+    /// Of an unpacked code.
+    pub(crate) fn code_bits(self) -> usize {
+        match self {
+            Self::Q2_K => 2,
+            Self::Q3_K => 3,
+            Self::Q4_0 | Self::Q4_1 | Self::Q4_K => 4,
+            Self::Q5_0 | Self::Q5_1 | Self::Q5_K | Self::MXFP4 | Self::NVFP4 => 5,
+            Self::Q6_K => 6,
+            Self::Q8_0 | Self::IQ4_NL | Self::IQ4_XS => 8,
+        }
+    }
+
+    /// The columns that share a scale.
+    pub(crate) fn group(self) -> usize {
+        if matches!(self, Self::Q2_K | Self::Q3_K | Self::Q6_K | Self::NVFP4) { 16 } else { RUN }
+    }
+}
+
+/// The scale and the minimum of each half of a run, as multiples of its block's units.
+#[derive(Clone, Copy)]
+pub(crate) struct Factors {
+    pub units: [f32; 2],
+    pub steps: [[f32; 2]; 2],
+}
+
+impl Factors {
+    /// A weight is `code * scale - minimum`, times the tensor's factor.
+    pub fn of_half(self, half: usize) -> [f32; 2] {
+        [0, 1].map(|which| self.units[which] * self.steps[half][which])
     }
 }
 
@@ -139,15 +191,6 @@ pub struct Blocks<'a> {
     pub(crate) kept: Vec<Range<usize>>,
     /// Multiplies every weight.
     pub(crate) factor: f32,
-}
-
-/// The kept columns of a row: a weight is `code * scale - minimum`, times the tensor's factor.
-#[derive(Default)]
-pub(crate) struct Unpacked {
-    pub codes: Vec<i8>,
-    /// For each [`GROUP`] of columns.
-    pub scales: Vec<f32>,
-    pub minimums: Vec<f32>,
 }
 
 impl<'a> Blocks<'a> {
@@ -167,32 +210,87 @@ impl<'a> Blocks<'a> {
         self.kept.iter().map(Range::len).sum()
     }
 
-    /// Replaces what `out` holds.
-    pub(crate) fn unpack_row(&self, row: usize, out: &mut Unpacked) {
-        let (kind, columns) = (self.kind, self.columns());
-        let blocks = &self.bytes[row * kind.row_bytes(self.width)..];
-        out.codes.resize(columns, 0);
-        out.scales.clear();
-        out.minimums.clear();
-        let starts = self.kept.iter().flat_map(|range| range.clone().step_by(RUN));
-        for (start, codes) in starts.zip(out.codes.as_chunks_mut().0) {
-            for (scale, minimum) in kind.unpack(&blocks[kind.row_bytes(start)..], start % kind.weights() / RUN, codes) {
-                out.scales.push(scale);
-                out.minimums.push(minimum);
+    /// Seeded weights around zero, with about this `deviation`: so many `rows` from `first_row` on.
+    pub fn random(
+        kind: BlockType,
+        seed: u64,
+        deviation: f32,
+        rows: Range<usize>,
+        width: usize,
+        kept: Vec<Range<usize>>,
+    ) -> Self {
+        let (pool, size) = (kind.random_pool(), kind.row_bytes(width));
+        let mut bytes = Vec::with_capacity(rows.len() * size);
+        for row in rows {
+            // A row is pieces of the pool, of no more than half its length.
+            for (piece, done) in (0..size).step_by(pool.bytes.len() / 2).enumerate() {
+                let first = hash(hash(seed, row as u64), piece as u64) as usize % (POOL_BLOCKS / 2) * kind.bytes();
+                bytes.extend_from_slice(&pool.bytes[first..][..(size - done).min(pool.bytes.len() / 2)]);
             }
+        }
+        Self::new(kind, bytes.into(), width, kept, deviation / pool.deviation)
+    }
+
+    /// Calls `visit` with the number, codes and factors of each kept run of a row.
+    #[inline(always)]
+    pub(crate) fn for_each_run(&self, row: usize, mut visit: impl FnMut(usize, &[i8; RUN], Factors)) {
+        let (kind, mut codes) = (self.kind, [0; RUN]);
+        let blocks = &self.bytes[row * kind.row_bytes(self.width)..];
+        for (index, start) in self.kept.iter().flat_map(|range| range.clone().step_by(RUN)).enumerate() {
+            let factors = kind.unpack(&blocks[kind.row_bytes(start)..], start % kind.weights() / RUN, &mut codes);
+            visit(index, &codes, factors);
         }
     }
 
     /// The kept weights, row after row.
     pub(crate) fn widen(&self) -> Vec<f32> {
-        let (mut row, mut out) = (Unpacked::default(), Vec::with_capacity(self.rows * self.columns()));
-        for index in 0..self.rows {
-            self.unpack_row(index, &mut row);
-            for ((codes, scale), minimum) in row.codes.chunks(GROUP).zip(&row.scales).zip(&row.minimums) {
-                out.extend(codes.iter().map(|&code| (f32::from(code) * scale - minimum) * self.factor));
-            }
+        let mut out = Vec::with_capacity(self.rows * self.columns());
+        for row in 0..self.rows {
+            self.for_each_run(row, |_, codes, factors| {
+                for (half, codes) in codes.chunks(RUN / 2).enumerate() {
+                    let [scale, minimum] = factors.of_half(half);
+                    out.extend(codes.iter().map(|&code| (f32::from(code) * scale - minimum) * self.factor));
+                }
+            });
         }
         out
+    }
+}
+
+const POOL_BLOCKS: usize = 1 << 17;
+
+/// Random blocks of one type. Making each of a large model's would take minutes.
+struct Pool {
+    bytes: Vec<u8>,
+    deviation: f32,
+}
+
+impl BlockType {
+    fn random_pool(self) -> &'static Pool {
+        static POOLS: [OnceLock<Pool>; BlockType::NVFP4 as usize + 1] = [const { OnceLock::new() }; _];
+        POOLS[self as usize].get_or_init(|| {
+            let words = 0..(POOL_BLOCKS * self.bytes() / 8) as u64;
+            let mut bytes: Vec<u8> = words.flat_map(|index| hash(1, index).to_le_bytes()).collect();
+            for (index, block) in bytes.chunks_mut(self.bytes()).enumerate() {
+                // Units of either sign, so that the mean is zero.
+                let unit =
+                    (1.0 + random_weight(2, index as u64, 0.3)).copysign(random_weight(3, index as u64, 1.0)) / 64.0;
+                let centre = (1 << (self.code_bits() - 1)) as f32 * if self.weights() == RUN { -1.0 } else { 1.0 };
+                let units = [unit, unit * centre].map(|unit| f16::from_f32(unit).to_le_bytes());
+                match self.units_at() {
+                    Some(at) if self.has_minimums() => block[at..at + 4].copy_from_slice(units.as_flattened()),
+                    Some(at) => block[at..at + 2].copy_from_slice(&units[0]),
+                    None if self == Self::MXFP4 => block[0] = 120 + block[0] % 3,
+                    // Subnormal ones too.
+                    None => block[0] %= 24,
+                }
+            }
+            let sample =
+                Blocks::new(self, bytes[..self.row_bytes(1 << 16)].into(), 1 << 16, vec![0..RUN, RUN..1 << 16], 1.0)
+                    .widen();
+            let deviation = (sample.iter().map(|weight| weight * weight).sum::<f32>() / sample.len() as f32).sqrt();
+            Pool { bytes, deviation }
+        })
     }
 }
 

@@ -120,6 +120,17 @@ impl Cuda {
             _ if tokens == 0 => Ok(()),
             ([segment], Results::Bf16(_)) => self.product(inputs, segment, results),
             ([segment], Results::F32(_)) if !segment.interleaved => self.product(inputs, segment, results),
+            // No segment's padding would fall on the next.
+            ([first @ .., _], _)
+                if matrix.stacking == Stacking::Rows
+                    && first.iter().all(|segment| segment.rows == segment.shape.rows) =>
+            {
+                let mut column = 0;
+                matrix.segments.iter().try_for_each(|segment| {
+                    column += segment.rows;
+                    self.product(inputs, segment, results.starting_at(column - segment.rows))
+                })
+            }
             _ => self.product_in_pieces(inputs, matrix, results),
         }
     }

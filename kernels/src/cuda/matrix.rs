@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::arguments;
 use super::compiler::Kernel;
 use super::driver::Allocation;
+use super::records::Record;
 use crate::{Activation, Code, Stacking};
 
 /// How a matrix's values are stored.
@@ -18,6 +19,8 @@ pub struct Format {
     pub fine_scales: bool,
     /// Whether four-bit codes are e2m1, with a byte for each scale.
     pub fp4: bool,
+    /// What stands in the place of a group's scale, for weights that came in blocks.
+    pub record: Option<Record>,
 }
 
 impl Format {
@@ -31,7 +34,7 @@ impl Format {
 
     /// Of a group's scale.
     pub fn scale_bytes(self) -> usize {
-        if self.fp4 { 1 } else { 4 }
+        self.record.map_or(if self.fp4 { 1 } else { 4 }, Record::bytes)
     }
 
     /// The columns in 64 bytes.
@@ -52,7 +55,11 @@ impl Format {
             Some(Code::Int4) => 3 + usize::from(self.fp4),
         };
         let macros = [("FORMAT", format), ("GROUP", self.group.unwrap_or(0)), ("FINE_SCALES", self.fine_scales.into())];
-        Kernel::new(name).given(macros)
+        let kernel = Kernel::new(name).given(macros);
+        match self.record {
+            Some(record) => kernel.given(record.macros()),
+            None => kernel.given([("FACTORS", 0)]),
+        }
     }
 }
 
@@ -82,7 +89,7 @@ impl Shape {
 
 /// The weights of a linear layer.
 pub struct Matrix {
-    /// One for all the parts if they agree in format and order of columns; otherwise one for each.
+    /// One for all the parts if they agree in format and order of columns; otherwise one for each run of them that do.
     pub(super) segments: Vec<Segment>,
     pub(super) stacking: Stacking,
     /// If there are any, its one segment has so many equal matrices, each padded.

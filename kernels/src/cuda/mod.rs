@@ -24,6 +24,7 @@ mod matrix;
 mod memory;
 mod nccl;
 mod nvrtc;
+mod records;
 mod residual;
 mod runs;
 mod sample;

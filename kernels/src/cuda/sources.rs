@@ -79,9 +79,11 @@ const HEADERS: &[(&str, &str)] = headers![
     "kv.cuh",
     "matrix.cuh",
     "prefill.cuh",
+    "record.cuh",
     "routes.cuh",
     "source.cuh",
-    "step.cuh"
+    "step.cuh",
+    "unpack.cuh"
 ];
 
 /// The widths of wgmma that `hopper.cuh` defines.

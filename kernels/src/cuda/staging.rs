@@ -9,8 +9,8 @@ use crate::{Pool, Result};
 
 /// Weights pass through two pinned slabs of this size: one is filled while the other is copied.
 const SLAB_BYTES: usize = 32 << 20;
-/// One thread copies from the page cache at a fraction of the bus's speed.
-const MOST_COPY_THREADS: usize = 8;
+/// One thread copies from the page cache, or unpacks blocks, at a fraction of the bus's speed.
+const MOST_COPY_THREADS: usize = 16;
 const TASK_BYTES: usize = 512 << 10;
 const ALIGNMENT: usize = 16;
 

@@ -355,7 +355,7 @@ mod tests {
             [(128, 128), (640, 640), (19_072, 3584), (3584, 18_944), (57_344, 8192), (8192, 28_672), (152_064, 896)];
         formats.into_iter().flat_map(move |(code, group)| {
             sizes.map(|(rows, columns)| Shape {
-                format: Format { code, group, fine_scales: false, fp4: false },
+                format: Format { code, group, fine_scales: false, fp4: false, record: None },
                 rows,
                 columns,
             })

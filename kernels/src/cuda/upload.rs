@@ -8,12 +8,15 @@ use super::buffers::PADDING;
 use super::compiler::Kernel;
 use super::launcher::Launch;
 use super::matrix::{Format, Matrix, Segment, Shape};
+use super::records::{self, Record};
 use super::staging::{self, Piece, Rows, Staging};
 use crate::numerics::round_to_bf16;
 use crate::parallel::map_in_parallel;
 use crate::profile::Cost;
 use crate::quantize::{GROUP_SIZES, Grouping, NO_COLUMN, SCALE_BLOCK, Settled};
-use crate::{AnyPart, Code, Dense, Dtype, Error, Lent, MatrixForm, Part, Quant, Quantized, Result, Values, Weights};
+use crate::{
+    AnyPart, Blocks, Code, Dense, Dtype, Error, Lent, MatrixForm, Part, Quant, Quantized, Result, Values, Weights,
+};
 
 const PANEL_ROWS: usize = 64;
 const ZERO_POINT_BITS: u32 = 31;
@@ -33,6 +36,7 @@ enum IncomingValues<'a> {
     Dense(&'a Dense<'a>),
     /// With the codes, if they are not in the first.
     Codes(Cow<'a, Quantized>, Grouping, Option<Lent<'a>>),
+    Blocks(&'a Blocks<'a>),
 }
 
 #[derive(Clone, Copy, Default)]
@@ -50,7 +54,7 @@ impl Place {
 }
 
 impl<'a> Incoming<'a> {
-    fn new(part: &'a AnyPart, form: MatrixForm) -> Result<Self> {
+    fn new(part: &'a AnyPart, form: MatrixForm) -> Self {
         let (format, values) = match part {
             AnyPart::Weights(Part { weights, .. }) => Self::on_device(weights, form).unwrap_or_else(|| {
                 let in_form = weights.in_form(form).map(|codes| Settled::Quantized(Cow::Owned(codes)));
@@ -60,14 +64,9 @@ impl<'a> Incoming<'a> {
                 Self::from_codes(codes, None, form)
             }),
             AnyPart::Lent(codes, lent, _) => Self::from_codes(Cow::Borrowed(codes), Some(*lent), form),
-            AnyPart::Blocks(blocks, _) => {
-                return Err(Error::Unsupported(format!(
-                    "the GPU kernels do not take {:?} weights\n  --device cpu does",
-                    blocks.kind
-                )));
-            }
+            AnyPart::Blocks(blocks, _) => (records::format_of(blocks), IncomingValues::Blocks(blocks)),
         };
-        Ok(Self { format, values, rows: part.rows(), bias: part.bias(), place: Place::default() })
+        Self { format, values, rows: part.rows(), bias: part.bias(), place: Place::default() }
     }
 
     fn from_codes(codes: Cow<'a, Quantized>, lent: Option<Lent<'a>>, form: MatrixForm) -> (Format, IncomingValues<'a>) {
@@ -78,6 +77,7 @@ impl<'a> Incoming<'a> {
             group: (!per_row).then_some(grouping.size),
             fine_scales: !per_row && codes.scales.iter().any(|&scale| round_to_bf16(scale) != scale),
             fp4: form.fp4 && codes.code == Code::Int4,
+            record: None,
         };
         (format, IncomingValues::Codes(codes, grouping, lent))
     }
@@ -94,14 +94,20 @@ impl<'a> Incoming<'a> {
             _ => None,
         };
         Some((
-            Format { code: dense.quant.map(Quant::code), group, fine_scales: false, fp4: form.fp4 && group.is_some() },
+            Format {
+                code: dense.quant.map(Quant::code),
+                group,
+                fine_scales: false,
+                fp4: form.fp4 && group.is_some(),
+                record: None,
+            },
             IncomingValues::Dense(dense),
         ))
     }
 
     fn order(&self) -> Option<&Vec<u32>> {
         match &self.values {
-            IncomingValues::Dense(_) => None,
+            IncomingValues::Dense(_) | IncomingValues::Blocks(_) => None,
             IncomingValues::Codes(_, grouping, _) => grouping.order.as_ref(),
         }
     }
@@ -119,6 +125,12 @@ impl<'a> Incoming<'a> {
         let rows = |bytes_each, fill| Some(Rows { count: self.rows, bytes_each, fill });
         let dense = match &self.values {
             IncomingValues::Dense(dense) => dense,
+            IncomingValues::Blocks(blocks) => {
+                let (columns, bytes) = records::sent_row(blocks, self.format);
+                let (kind, width, columns) = (Kind::Records as i32, bytes as i32, columns as i32);
+                let fill = |row, to: &mut [u8]| records::write_row(blocks, self.format, row, to);
+                return (Source { kind, width, columns, ..Default::default() }, rows(bytes, Box::new(fill)));
+            }
             IncomingValues::Codes(codes, grouping, lent) => {
                 let width = codes.group_of_column.len();
                 let Lent { bytes, stride } = lent.unwrap_or(Lent { bytes: &codes.codes, stride: width });
@@ -161,7 +173,17 @@ impl<'a> Incoming<'a> {
     }
 
     fn has_format_of(&self, other: &Self) -> bool {
-        (self.format.code, self.format.group) == (other.format.code, other.format.group)
+        self.format == Format { fine_scales: self.format.fine_scales, ..other.format }
+    }
+}
+
+/// As far as that needs no rounding.
+fn bring_to_one_format(parts: &mut [Incoming]) {
+    let are_blocks = parts.iter().all(|part| matches!(part.values, IncomingValues::Blocks(_)));
+    if are_blocks && parts.iter().any(|part| !part.has_format_of(&parts[0])) {
+        parts.iter_mut().for_each(|part| part.format = Record::WIDEST.format());
+    } else if let Some(least) = parts.iter().filter_map(|part| part.format.group).min() {
+        parts.iter_mut().for_each(|part| part.regroup(least));
     }
 }
 
@@ -172,6 +194,7 @@ enum Kind {
     StoredF32,
     Random,
     Codes,
+    Records,
 }
 
 /// A segment's values for each row or group, as far as they come from the host.
@@ -192,9 +215,13 @@ impl Constants {
                 own.bias.resize(shape.rows, 0.0);
                 own.bias[part.place.stored_row(row) - first_row] = value;
             }
+            if let IncomingValues::Blocks(blocks) = part.values {
+                own.row_scales.resize(shape.rows, 1.0);
+                (0..part.rows).for_each(|row| own.row_scales[part.place.stored_row(row) - first_row] = blocks.factor);
+            }
             let IncomingValues::Codes(codes, grouping, _) = &part.values else { continue };
             group_scales.resize(shape.group_scale_bytes() / format.scale_bytes(), 0);
-            own.row_scales.resize(shape.rows, 0.0);
+            own.row_scales.resize(shape.rows, 1.0);
             for row in 0..part.rows {
                 let (at, mut scales) = (part.place.stored_row(row) - first_row, codes.run_scales(row, &grouping.runs));
                 let Some(group) = format.group else {
@@ -225,10 +252,9 @@ impl Cuda {
         let _range = nvtx::range!("load");
         let (stacking, inputs, experts) = (form.stacking(), form.check(parts), form.experts);
         let threads = if experts > 0 { usize::MAX } else { 1 };
-        let parts = map_in_parallel(parts, threads, |part| Incoming::new(part, form));
-        let mut parts = parts.into_iter().collect::<Result<Vec<_>>>()?;
-        if let Some(least) = parts.iter().filter_map(|part| part.format.group).min().filter(|_| experts > 0) {
-            parts.iter_mut().for_each(|part| part.regroup(least));
+        let mut parts = map_in_parallel(parts, threads, |part| Incoming::new(part, form));
+        if experts > 0 {
+            bring_to_one_format(&mut parts);
         }
         let outputs =
             if form.gate.is_some() || experts > 0 { parts[0].rows } else { parts.iter().map(|part| part.rows).sum() };
@@ -249,7 +275,8 @@ impl Cuda {
             let segment = |part| {
                 Ok(Segment { activation: form.gate.unwrap_or_default(), ..self.build_segment(part, alone, inputs)? })
             };
-            parts.chunks_mut(1).map(segment).collect::<Result<_>>()?
+            let are_alike = |a: &Incoming, b: &Incoming| a.has_format_of(b) && a.order() == b.order();
+            parts.chunk_by_mut(are_alike).map(segment).collect::<Result<_>>()?
         };
         Ok(Matrix { segments, stacking, experts, inputs, outputs })
     }
@@ -292,7 +319,8 @@ impl Cuda {
         };
         let order = longest_order
             .map(|_| queue.upload(&matrices.iter().flat_map(|parts| padded_order(&parts[0])).collect::<Vec<_>>()));
-        let has_row_scales = format.code.is_some() && format.group.is_none();
+        let has_row_scales = format.code.is_some() && format.group.is_none()
+            || parts.iter().all(|part| matches!(part.values, IncomingValues::Blocks(_)));
         let has_bias = parts.iter().any(|part| part.bias.is_some());
         let segment = Segment {
             shape,
@@ -340,7 +368,7 @@ impl Cuda {
 
     fn pack(&mut self, mut source: Source, segment: &Segment, place: Place) -> Result<()> {
         if let Format { code: Some(Code::Fp8), group: Some(_), .. } = segment.shape.format
-            && source.kind != Kind::Codes as i32
+            && source.kind < Kind::Codes as i32
         {
             let [across, down] = [source.width, source.rows].map(|size| (size as usize).div_ceil(SCALE_BLOCK));
             source.block_scales = self.scratch.pieces.reserve(&self.launcher.queue, 4 * across * down)?.address;

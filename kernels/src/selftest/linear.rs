@@ -5,11 +5,12 @@ use std::fmt;
 use half::{bf16, f16};
 
 use super::{Block, noise, norm_weights};
+use crate::BlockType::{self, *};
 use crate::inspect::Inspect;
 use crate::numerics::{FP8_MAX, hash, narrow_to_fp8, random_weight, widen_fp8};
 use crate::{
-    Activation, Addend, AnyPart, Code, Dense, Dtype, Input, LayerInput, MatrixForm, Output, Part, Quant, Quantized,
-    Result, Stacking, Update, Values, Weights,
+    Activation, Addend, AnyPart, Blocks, Code, Dense, Dtype, Input, LayerInput, MatrixForm, Output, Part, Quant,
+    Quantized, Result, Stacking, Update, Values, Weights,
 };
 
 /// Tokens are drawn from this many different rows, so that the reference stays quick at any batch.
@@ -31,6 +32,8 @@ enum Kind {
     Published(Code, usize),
     /// int4 whose columns belong to groups at random.
     Shuffled,
+    /// Blocks of these types, part by part, cut from wider rows at this column.
+    Packed([BlockType; 3], usize),
     /// Each part in another format.
     Mixed,
 }
@@ -89,7 +92,20 @@ pub fn cases(real_shapes: bool) -> Vec<Case> {
         case(Kind::Random(None), Role::CappedLogits, 1001, 128, &[2, 33]),
         case(Kind::Random(None), Role::LayerGate, 300, 128, &[2, 33]),
     ];
+    let types = [
+        (Role::Qkv, [Q4_K, Q4_K, Q6_K], 128),
+        (Role::Qkv, [Q2_K, Q3_K, Q5_K], 0),
+        (Role::Qkv, [Q4_K, IQ4_XS, Q6_K], 96),
+        (Role::Qkv, [Q4_0, Q5_1, Q8_0], 32),
+        (Role::Qkv, [Q4_1, IQ4_NL, MXFP4], 0),
+        (Role::SwiGlu, [NVFP4; 3], 32),
+        (Role::Residual, [Q5_0; 3], 0),
+    ];
+    cases.extend(types.map(|(role, types, cut)| case(Kind::Packed(types, cut), role, 768, 640 - cut, &[1, 8, 130])));
     if real_shapes {
+        for (role, outputs, inputs, kind) in [(Role::SwiGlu, 14336, 4096, Q4_K), (Role::Residual, 4096, 14336, Q6_K)] {
+            cases.insert(0, case(Kind::Packed([kind; 3], 0), role, outputs, inputs, REAL_TOKENS));
+        }
         let llama_8b = [(Role::SwiGlu, 14336, 4096), (Role::Residual, 4096, 14336), (Role::Qkv, 6144, 4096)];
         let gemma_12b = [(Role::GeGlu, 15360, 3840), (Role::NormedResidual, 3840, 15360), (Role::Qkv, 8704, 3840)];
         let gemma_31b = [(Role::NormedResidual, 5376, 16384)];
@@ -198,7 +214,13 @@ impl Case {
             let codes = |code, group_of: &dyn Fn(u32) -> u32| {
                 Weights::Quantized(published(code, rows, (0..columns as u32).map(group_of).collect(), seed, deviation))
             };
+            let bias = (self.role != Role::Logits && self.tokens != REAL_TOKENS).then(|| noise(seed, rows, 0.5));
             let weights = match kind {
+                Kind::Packed(types, cut) => {
+                    let (width, kept) =
+                        ((cut + columns).next_multiple_of(256), std::iter::once(cut..cut + columns).collect());
+                    return AnyPart::Blocks(Blocks::random(types[index], seed, deviation, 0..rows, width, kept), bias);
+                }
                 Kind::Random(quant) => {
                     let values = Values::Random { seed, deviation, first_row: index };
                     Weights::Dense(Dense { values, rows, width: columns, columns: 0..columns, quant })
@@ -216,12 +238,9 @@ impl Case {
                 Kind::Published(code, size) => codes(code, &|column| column / size as u32),
                 _ => codes(Code::Int4, &|column| (hash(3, column.into()) % 5) as u32),
             };
-            Part {
-                weights,
-                bias: (self.role != Role::Logits && self.tokens != REAL_TOKENS).then(|| noise(seed, rows, 0.5)),
-            }
+            AnyPart::Weights(Part { weights, bias })
         };
-        let parts: Vec<_> = heights.iter().enumerate().map(part).map(AnyPart::Weights).collect();
+        let parts: Vec<_> = heights.iter().enumerate().map(part).collect();
         let gate = if self.role == Role::GeGlu { Some(Activation::GeluTanh) } else { MatrixForm::of(stacking).gate };
         backend.load_matrix_as(&parts, MatrixForm::new(gate, matches!(self.kind, Kind::Blocks)))
     }

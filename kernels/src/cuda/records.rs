@@ -1,0 +1,156 @@
+//! Weights in blocks, as the device keeps them: a few formats serve every type, and none rounds. See `cuda/record.cuh`.
+
+use half::f16;
+
+use super::matrix::Format;
+use crate::blocks::{RUN, TWICE_E2M1};
+use crate::{BlockType, Blocks, Code};
+
+/// `Factors` in `cuda/record.cuh`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Factors {
+    Steps = 1,
+    Halves,
+    Floats,
+    Minifloats,
+}
+
+/// What a row keeps for each step beside its codes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Record {
+    factors: Factors,
+    /// The columns that share a scale.
+    run: usize,
+    minimums: bool,
+    code_bits: usize,
+}
+
+impl Record {
+    /// Holds any type, at twelve bits a weight.
+    pub const WIDEST: Self = Self { factors: Factors::Floats, run: 16, minimums: true, code_bits: 8 };
+
+    pub fn format(self) -> Format {
+        let (code, group) = if self.code_bits == 8 { (Code::Int8, 64) } else { (Code::Int4, 128) };
+        let fp4 = self.factors == Factors::Minifloats;
+        Format { code: Some(code), group: Some(group), fine_scales: false, fp4, record: Some(self) }
+    }
+
+    pub fn macros(self) -> [(&'static str, usize); 4] {
+        let Self { factors, run, minimums, code_bits } = self;
+        [("FACTORS", factors as usize), ("RUN", run), ("MINIMUMS", minimums.into()), ("CODE_BITS", code_bits)]
+    }
+
+    pub fn bytes(self) -> usize {
+        self.sent_bytes() + if matches!(self.code_bits, 5 | 6) { 16 * (self.code_bits - 4) } else { 0 }
+    }
+
+    /// All but the high bits, which `pack` takes from the codes.
+    fn sent_bytes(self) -> usize {
+        self.first_factor() + self.format().step_columns() / self.run * self.run_bytes()
+    }
+
+    fn first_factor(self) -> usize {
+        if self.factors == Factors::Steps { 4 } else { 0 }
+    }
+
+    fn run_bytes(self) -> usize {
+        let each = match self.factors {
+            Factors::Steps | Factors::Minifloats => 1,
+            Factors::Halves => 2,
+            Factors::Floats => 4,
+        };
+        each * (1 + usize::from(self.minimums))
+    }
+}
+
+/// The smallest format that holds the blocks as they were cut.
+pub fn format_of(blocks: &Blocks) -> Format {
+    let kind = blocks.kind;
+    let record = |factors, code_bits| Record { factors, run: kind.group(), minimums: kind.has_minimums(), code_bits };
+    // A record has one pair of units, so its columns must be of one block.
+    let are_aligned = blocks.kept.iter().all(|columns| (columns.start | columns.end).is_multiple_of(128));
+    match kind {
+        BlockType::MXFP4 => Format { group: Some(RUN), record: None, ..record(Factors::Minifloats, 4).format() },
+        BlockType::NVFP4 => record(Factors::Minifloats, 4).format(),
+        _ if kind.weights() == RUN => record(Factors::Halves, kind.code_bits()).format(),
+        _ if are_aligned && kind.code_bits() < 8 => record(Factors::Steps, kind.code_bits()).format(),
+        _ => record(Factors::Floats, kind.code_bits()).format(),
+    }
+}
+
+/// The columns of a row as it is sent, and its bytes.
+pub fn sent_row(blocks: &Blocks, format: Format) -> (usize, usize) {
+    let columns = blocks.columns().next_multiple_of(format.step_columns());
+    let scale_bytes =
+        format.record.map_or(columns / RUN, |record| columns / format.step_columns() * record.sent_bytes());
+    (columns, columns + scale_bytes)
+}
+
+/// Writes a byte for each code, and then each group's scale or record.
+pub fn write_row(blocks: &Blocks, format: Format, row: usize, to: &mut [u8]) {
+    to[blocks.columns()..].fill(0);
+    let (codes, records) = to.split_at_mut(sent_row(blocks, format).0);
+    let codes = codes.as_chunks_mut::<RUN>().0;
+    let Some(record) = format.record else {
+        return blocks.for_each_run(row, |index, run, factors| {
+            codes[index] = run.map(e2m1);
+            records[index] = ((2.0 * factors.of_half(0)[0]).to_bits() >> 23) as u8;
+        });
+    };
+    let added = if record.minimums || record.code_bits == 8 { 0 } else { 1 << (record.code_bits - 1) };
+    let (step_runs, sent_bytes, run_bytes) = (format.step_columns() / RUN, record.sent_bytes(), record.run_bytes());
+    blocks.for_each_run(row, |index, run, factors| {
+        codes[index] = if format.fp4 { run.map(e2m1) } else { run.map(|code| (code + added) as u8) };
+        let own = &mut records[index / step_runs * sent_bytes..];
+        if record.factors == Factors::Steps {
+            own[..4].copy_from_slice(factors.units.map(|unit| f16::from_f32(unit).to_le_bytes()).as_flattened());
+        }
+        for half in 0..RUN / record.run {
+            let place = index % step_runs * (RUN / record.run) + half;
+            let (to, values) =
+                (&mut own[record.first_factor() + place * run_bytes..][..run_bytes], factors.of_half(half));
+            let mut write = |bytes: &[u8]| to.copy_from_slice(&bytes[..run_bytes]);
+            match record.factors {
+                Factors::Steps => write(&factors.steps[half].map(|step| (step + 128.0) as u8)),
+                Factors::Halves => write(values.map(|value| f16::from_f32(value).to_le_bytes()).as_flattened()),
+                Factors::Floats => write(values.map(f32::to_le_bytes).as_flattened()),
+                Factors::Minifloats => {
+                    // The byte has neither a zero nor a sign, so the codes take those.
+                    let (scale, codes) = (2.0 * values[0], &mut codes[index][16 * half..][..16]);
+                    if scale <= 0.0 {
+                        codes.iter_mut().for_each(|code| *code = if scale == 0.0 { 0 } else { *code ^ 8 });
+                    }
+                    write(&[(scale.abs().to_bits() >> 20).saturating_sub((127 - 16) << 3) as u8]);
+                }
+            }
+        }
+    });
+}
+
+/// The code of half an unpacked value.
+fn e2m1(twice: i8) -> u8 {
+    const CODES: [u8; 256] = {
+        let (mut codes, mut code) = ([0; 256], 16);
+        while code > 0 {
+            code -= 1;
+            codes[TWICE_E2M1[code] as u8 as usize] = code as u8;
+        }
+        codes
+    };
+    CODES[usize::from(twice as u8)]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::BlockType::*;
+
+    #[test]
+    fn the_common_types_take_under_a_tenth_more_than_their_files() {
+        for kind in [Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K, MXFP4, NVFP4] {
+            let format = format_of(&Blocks::random(kind, 0, 1.0, 0..1, 512, vec![0..128, 128..512]));
+            let bytes = super::super::matrix::Shape { format, rows: 1, columns: 512 }.bytes();
+            assert!((kind.row_bytes(512)..kind.row_bytes(512) * 11 / 10).contains(&bytes), "{kind:?}: {bytes}");
+        }
+    }
+}
