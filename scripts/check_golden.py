@@ -49,7 +49,8 @@ def check(command: list[str], golden: Path, timeout: float) -> tuple[bool, str]:
 
 def tiny_goldens(folder: Path) -> list[tuple[str, str, Path, list[str]]]:
     """For each golden file of a tiny checkpoint: a label, the model, the file and the flags that it needs."""
-    goldens: list[tuple[str, str, Path, list[str]]] = [(folder.name, str(folder), folder / "golden.jsonl", [])]
+    model = min(folder.glob("*.gguf"), default=folder)
+    goldens: list[tuple[str, str, Path, list[str]]] = [(folder.name, str(model), folder / "golden.jsonl", [])]
     if (short := folder / "golden-short.jsonl").exists():
         original = json.loads((folder / "config.json").read_bytes())["original_max_position_embeddings"]
         goldens.append((f"{folder.name} short", str(folder), short, ["--max-model-len", str(original)]))
@@ -77,7 +78,7 @@ def main() -> int:
     parser.add_argument("--timeout", type=float, default=120, help="seconds for a run (default: %(default)s)")
     args, flags = parser.parse_known_args()
 
-    folders = sorted(golden.parent for golden in FIXTURES.glob("tiny/*/golden.jsonl"))
+    folders = sorted(golden.parent for golden in FIXTURES.glob("*/*/golden.jsonl"))
     names = [folder.name for folder in folders]
     chosen = names if args.only is None else [name for name in args.only.split(",") if name]
     if unknown := [name for name in chosen if name not in names]:

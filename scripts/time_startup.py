@@ -3,6 +3,7 @@
 
 The checkpoint has random weights: Llama-3.1-8B's 16 GB of bf16, or Qwen3.6-35B-A3B's 36 GB of FP8 in blocks, with a
 tensor for each expert's matrix as it is published. It is written to FOLDER unless it is there already.
+A FOLDER whose name ends in .gguf is a file instead, and what is written to it is Llama-3.1-8B as Q4_K_M.
 Flags that this script does not know go to the server:
 
     scripts/time_startup.py target/release/warpline /tmp/wide-8b --device cuda
@@ -21,6 +22,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import random_gguf
 from local_server import Json, serve
 
 TOKENIZER = Path(__file__).resolve().parent.parent / "tests" / "fixtures" / "tiny" / "llama"

@@ -142,7 +142,7 @@ impl<'a> Config<'a> {
     /// Puts the RoPE's parameters under `object`.
     pub fn rope(&mut self, object: &str) -> Result<()> {
         let ours = |key: &str| format!("{object}.{key}");
-        self.set(object, json!({"rope_theta": 10_000}));
+        self.set(object, json!({"rope_theta": 10_000, "partial_rotary_factor": 1}));
         self.copy(&ours("rope_theta"), "rope.freq_base");
         let factor =
             if self.get("rope.scaling.factor").is_some() { "rope.scaling.factor" } else { "rope.scale_linear" };

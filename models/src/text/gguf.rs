@@ -1,5 +1,6 @@
 //! A tokenizer, its chat templates and its stop tokens, from the keys of a GGUF file.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
@@ -46,7 +47,7 @@ enum Role {
 pub(crate) struct Vocabulary<'a> {
     file: &'a File,
     model: &'a str,
-    tokens: Vec<(&'a str, Role)>,
+    tokens: Vec<(Cow<'a, str>, Role)>,
 }
 
 /// What a [`Tokenizer`](super::Tokenizer) is made of.
@@ -66,7 +67,7 @@ impl<'a> Vocabulary<'a> {
                 .refuse("tokenizer.ggml.model", "the supported tokenizers are gpt2, llama and gemma4"));
         }
         let texts = file.texts(TOKENS)?;
-        let types = of_tokens(file, "tokenizer.ggml.token_type", texts.len())?;
+        let types = file.numbers("tokenizer.ggml.token_type", texts.len())?;
         // The converter marks Gemma 4's tags as text so that llama.cpp prints them. A message must not spell one.
         let is_tag = |text: &str| model == "gemma4" && (text.starts_with("<|") || text.ends_with("|>"));
         let role = |text: &str, kind: f64| match kind as i32 {
@@ -76,7 +77,14 @@ impl<'a> Vocabulary<'a> {
             4 => Role::UserDefined,
             _ => Role::Ordinary,
         };
-        let tokens = texts.into_iter().zip(types).map(|(text, kind)| (text, role(text, kind))).collect();
+        let tokens = texts
+            .into_iter()
+            .zip(types)
+            .map(|(text, kind)| {
+                let role = role(&text, kind);
+                (text, role)
+            })
+            .collect();
         Ok(Self { file, model, tokens })
     }
 
@@ -89,7 +97,7 @@ impl<'a> Vocabulary<'a> {
     }
 
     pub fn stop_ids(&self) -> Result<Vec<u32>> {
-        let find = |text: &str| self.tokens.iter().position(|&token| token == (text, Role::Control));
+        let find = |text: &str| self.tokens.iter().position(|(own, role)| *role == Role::Control && own == text);
         // In Harmony, `<|end|>` closes one message of a reply.
         let is_harmony = find("<|return|>").is_some() && find("<|call|>").is_some();
         let by_text = STOPS.into_iter().filter(|&text| !(is_harmony && text == "<|end|>")).map(find);
@@ -101,7 +109,7 @@ impl<'a> Vocabulary<'a> {
     pub(super) fn named_tokens(&self) -> Result<BTreeMap<String, String>> {
         let mut named = BTreeMap::new();
         for (variable, key) in [("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")] {
-            named.extend(self.named(key)?.map(|id| (format!("{variable}_token"), self.tokens[id].0.to_owned())));
+            named.extend(self.named(key)?.map(|id| (format!("{variable}_token"), self.tokens[id].0.to_string())));
         }
         Ok(named)
     }
@@ -120,7 +128,7 @@ impl<'a> Vocabulary<'a> {
         let flag =
             |name: &str, usual: bool| Ok::<_, Error>(keys.flag(&format!("tokenizer.ggml.{name}"))?.unwrap_or(usual));
         let (mut stages, mut whole_words) = (json!({"version": "1.0", "model": BPE::default()}), false);
-        let mut normalizers = Vec::from_iter(flag("normalizer.nfc", false)?.then(|| json!({"type": "NFC"})));
+        let mut normalizers = Vec::new();
         if self.model == "gpt2" {
             let byte_level =
                 json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
@@ -148,9 +156,7 @@ impl<'a> Vocabulary<'a> {
         stages["post_processor"] = self.adding(bos, eos);
 
         let (merges, scores) = match self.model {
-            "llama" => {
-                (Vec::new(), Some(Scores::new(&of_tokens(self.file, "tokenizer.ggml.scores", self.tokens.len())?)))
-            }
+            "llama" => (Vec::new(), Some(Scores::new(&self.file.numbers("tokenizer.ggml.scores", self.tokens.len())?))),
             _ => (self.merges()?, None),
         };
         let added = self.added_tokens()?;
@@ -164,7 +170,7 @@ impl<'a> Vocabulary<'a> {
         });
         let inner =
             inner.map_err(|error| Error::damaged(self.file.path(), format!("its tokenizer is not valid: {error}")))?;
-        Ok(Built { inner, scores, opening: bos.map(|id| self.tokens[id].0.to_owned()) })
+        Ok(Built { inner, scores, opening: bos.map(|id| self.tokens[id].0.to_string()) })
     }
 
     fn merges(&self) -> Result<Vec<(String, String)>> {
@@ -173,7 +179,7 @@ impl<'a> Vocabulary<'a> {
             let (at, _) = merge.match_indices(' ').find(|&(at, _)| at > 0)?;
             Some((merge[..at].to_owned(), merge[at + 1..].to_owned()))
         };
-        let pairs = self.file.texts(KEY)?.into_iter().map(pair).collect::<Option<_>>();
+        let pairs = self.file.texts(KEY)?.iter().map(|merge| pair(merge)).collect::<Option<_>>();
         pairs.ok_or_else(|| self.file.keys().refuse(KEY, "each must be two tokens with a space between them"))
     }
 
@@ -181,9 +187,9 @@ impl<'a> Vocabulary<'a> {
         // Phi-3's tags swallow the white space after them, which only the model's name tells.
         let name = self.file.keys().text("general.name")?.unwrap_or_default().to_lowercase();
         let is_phi3 = name.contains("phi-3") || name.contains("phi3");
-        let added = self.tokens.iter().filter(|(_, role)| *role != Role::Ordinary).map(|&(text, role)| {
-            let swallows = is_phi3 && !["<unk>", "<s>", "<|endoftext|>"].contains(&text);
-            AddedToken::from(text, role == Role::Control).normalized(false).rstrip(swallows)
+        let added = self.tokens.iter().filter(|(_, role)| *role != Role::Ordinary).map(|(text, role)| {
+            let swallows = is_phi3 && !["<unk>", "<s>", "<|endoftext|>"].contains(&&**text);
+            AddedToken::from(&**text, *role == Role::Control).normalized(false).rstrip(swallows)
         });
         Ok(added.collect())
     }
@@ -197,15 +203,6 @@ impl<'a> Vocabulary<'a> {
             |id: usize| (id.to_string(), json!({"id": id.to_string(), "ids": [id], "tokens": [self.tokens[id].0]}));
         let defined: Value = bos.into_iter().chain(eos).map(define).collect();
         json!({"type": "TemplateProcessing", "single": single, "pair": [], "special_tokens": defined})
-    }
-}
-
-/// A number for each token; zeros if the file has none.
-fn of_tokens(file: &File, key: &str, count: usize) -> Result<Vec<f64>> {
-    match file.numbers(key)? {
-        none if none.is_empty() => Ok(vec![0.0; count]),
-        numbers if numbers.len() >= count => Ok(numbers),
-        _ => Err(file.keys().refuse(key, format!("expected a number for each of {count} tokens"))),
     }
 }
 

@@ -1,5 +1,6 @@
 //! Whatever a folder or a chat holds, the result is a model, a prompt or an error: never a panic.
 
+use gguf_rs_lib::format::{MetadataArray, MetadataValue};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
@@ -8,6 +9,8 @@ use serde_json::{Value, json};
 use warpline_kernels::{Batch, Cpu};
 use warpline_models::{Chat, Quantize, Scheme, Shard};
 
+use crate::gguf::{ARCHITECTURES, FILE, converted, text};
+use crate::nvfp4::NVFP4;
 use crate::support::*;
 
 /// The same few cases in every run, unless PROPTEST_CASES asks for a search.
@@ -58,12 +61,73 @@ fn exercise(folder: &Folder, ranks: usize, quantize: Quantize) {
     }
 }
 
+fn odd_gguf_value() -> impl Strategy<Value = Option<MetadataValue>> {
+    use MetadataValue::*;
+    let list =
+        |values: Vec<MetadataValue>| Array(Box::new(MetadataArray::new(values[0].value_type(), values).unwrap()));
+    let numbers = [0, 1, 2, 3, 4, 8, 32, 64, 100, 256, 1024, 1 << 22, u32::MAX].map(U32);
+    let others = [I32(-1), U64(u64::MAX), F32(0.0), F32(1e-38), F32(1e30), F32(f32::NAN), Bool(true), Bool(false)];
+    let texts = ["", "llama", "gemma4", "qwen35", "phi3", "gpt2", "yarn", "longrope", "proportional"].map(text);
+    let lists = [vec![U32(0); 8], vec![Bool(true); 8], vec![Bool(false); 8], vec![text(" ")], vec![list(vec![U32(1)])]]
+        .map(list);
+    prop::option::weighted(0.9, select([&numbers[..], &others, &texts, &lists].concat()))
+}
+
+fn exercise_tokenizer(folder: &Folder) {
+    if let Ok(tokenizer) = folder.open().and_then(|model| model.tokenizer(None)) {
+        let text = "The é <|im_end|></s>";
+        let messages = vec![json!({"role": "user", "content": text})];
+        tokenizer.encode_chat(&Chat { messages, ..Chat::default() }).ok();
+        tokenizer.decode(&tokenizer.encode(text, true).unwrap_or_default(), false).ok();
+    }
+}
+
 proptest! {
     #![proptest_config(budget(100))]
 
     #[test]
+    fn any_gguf_keys_and_shapes_load_or_are_refused(
+        name in select(&ARCHITECTURES[..]).prop_filter("it is one file", |&name| name != "qwen3"),
+        changes in prop::collection::vec((any::<Index>(), odd_gguf_value()), 0..3),
+        damage in prop::option::weighted(0.4, (any::<Index>(), 0..6, 0..42u32)),
+        ranks in 1..5usize,
+    ) {
+        let folder = converted(name).gguf(|file| {
+            let mut keys: Vec<_> = file.keys.keys().cloned().collect();
+            keys.sort();
+            for (place, value) in changes {
+                file.keys.remove(&keys[place.index(keys.len())]);
+                value.into_iter().for_each(|value| file.set(&keys[place.index(keys.len())], value));
+            }
+            let Some((victim, damage, number)) = damage else { return };
+            let name = file.tensors.keys().nth(victim.index(file.tensors.len())).unwrap().clone();
+            let (info, bytes) = file.tensors.get_mut(&name).unwrap();
+            match damage {
+                0 => drop(file.tensors.remove(&name)),
+                1 => info.dimensions.reverse(),
+                2 => info.dimensions = vec![info.element_count()],
+                3 => info.dimensions.insert(number as usize % 2, u64::from(number % 3)),
+                4 => (info.tensor_type, *bytes) = (number, vec![0; 4 * info.element_count() as usize]),
+                _ => bytes.fill(255 - 6 * number as u8),
+            }
+        });
+        exercise(&folder, ranks, Quantize::default());
+        exercise_tokenizer(&folder);
+    }
+
+    #[test]
+    fn any_bytes_in_a_gguf_header_load_or_are_refused(
+        name in select(&["llama", "mixtral", "gemma4"][..]),
+        changes in prop::collection::vec((0..12_000usize, prop_oneof![Just(0), Just(255), any::<u8>()]), 1..4),
+    ) {
+        let folder = converted(name).bytes(FILE, |bytes| changes.into_iter().for_each(|(at, byte)| bytes[at] = byte));
+        exercise(&folder, 1, Quantize::default());
+        exercise_tokenizer(&folder);
+    }
+
+    #[test]
     fn any_config_loads_or_is_refused(
-        name in select([&PLAIN[..], &QUANTIZED[..], &VARIED[..]].concat()),
+        name in select([&PLAIN[..], &QUANTIZED[..], &VARIED[..], &NVFP4[..]].concat()),
         changes in prop::collection::vec((any::<Index>(), odd_value()), 1..3),
         ranks in 1..5usize,
         int4 in prop::bool::weighted(0.2),
@@ -79,17 +143,12 @@ proptest! {
         changes in prop::collection::vec((any::<Index>(), odd_value()), 1..3),
     ) {
         let folder = Folder::of(name).edit(file, |json| replace_values(json, changes));
-        if let Ok(tokenizer) = folder.open().unwrap().tokenizer(None) {
-            let text = "The é <|im_end|></s>";
-            let messages = vec![json!({"role": "user", "content": text})];
-            tokenizer.encode_chat(&Chat { messages, ..Chat::default() }).ok();
-            tokenizer.decode(&tokenizer.encode(text, true).unwrap_or_default(), false).ok();
-        }
+        exercise_tokenizer(&folder);
     }
 
     #[test]
     fn any_quantized_layout_loads_or_is_refused(
-        name in select(&QUANTIZED[..]),
+        name in select([&QUANTIZED[..], &NVFP4[..]].concat()),
         victim in any::<Index>(),
         damage in 0..6,
         noise in prop::collection::vec(any::<u8>(), 1..9),

@@ -3,6 +3,8 @@
 mod broken;
 mod families;
 mod fuzz;
+mod gguf;
+mod nvfp4;
 mod quantized;
 mod scores;
 mod support;

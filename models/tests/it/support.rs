@@ -129,8 +129,11 @@ impl Folder {
         self.write("model.safetensors", safetensors::serialize(views, None).unwrap())
     }
 
+    /// Its first GGUF file, if it has any.
     pub fn open(&self) -> Result<Model> {
-        Model::open(self.0.path().to_str().unwrap(), &NoProgress)
+        let files = std::fs::read_dir(self.0.path()).unwrap().map(|entry| entry.unwrap().path());
+        let gguf = files.filter(|file| file.extension().is_some_and(|extension| extension == "gguf")).min();
+        Model::open(gguf.as_deref().unwrap_or(self.0.path()).to_str().unwrap(), &NoProgress)
     }
 
     pub fn checkpoint(&self) -> Result<Checkpoint> {

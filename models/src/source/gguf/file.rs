@@ -1,26 +1,21 @@
 //! The GGUF container: keys and tensors, in one file or in several parts.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use gguf_rs_lib::GGUFError;
-use gguf_rs_lib::format::{GGUFHeader, Metadata, MetadataValue, TensorInfo};
-use serde_json::Value;
-
+use super::header::{Entry, Fault, Header, List};
 use super::kind::Kind;
 use crate::json::{Fields, JsonFile};
 use crate::source::mapped::MappedFile;
 use crate::{Error, Result};
 
-pub(crate) const MAGIC: &[u8; 4] = b"GGUF";
-/// Longer lists are the tokenizer's, and are not copied among the [keys](File::keys).
-const MOST_LISTED: usize = 1 << 10;
-
 pub(crate) struct File {
-    metadata: Metadata,
+    first: Arc<MappedFile>,
+    lists: BTreeMap<String, List>,
     keys: JsonFile,
     pub(super) tensors: BTreeMap<String, Tensor>,
 }
@@ -67,52 +62,36 @@ impl File {
         let file = Arc::new(MappedFile::open(path.to_owned(), missing)?);
         let length = file.map.len();
         let cut = |end: &str| Error::damaged(path, format!("the file is cut short: its {length} bytes end {end}"));
-        let invalid = |error| match error {
-            GGUFError::Io(_) | GGUFError::UnexpectedEof => cut("inside its header"),
-            GGUFError::InvalidMagic { .. } => Error::damaged(path, "this is not a GGUF file"),
-            GGUFError::UnsupportedVersion(version) if version.swap_bytes() < 256 => {
-                Error::in_file(path, "this GGUF file is big-endian; use a little-endian one")
-            }
-            GGUFError::UnsupportedVersion(version) => {
-                Error::in_file(path, format!("this is GGUF version {version}; versions 2 and 3 are supported"))
-            }
-            error => Error::damaged(path, format!("this is not a valid GGUF file ({})", printable(error))),
-        };
-        let (start, mut rest) = file.map.split_first_chunk::<24>().ok_or_else(|| cut("inside its header"))?;
-        // The third version added only the choice of byte order.
-        let mut start = *start;
-        start[4] += u8::from(start[4..8] == [2, 0, 0, 0]);
-        let header = GGUFHeader::read_from(&mut &start[..]).map_err(invalid)?;
-        header.validate_comprehensive().map_err(invalid)?;
-        let metadata = Metadata::read_from(&mut rest, header.metadata_kv_count).map_err(invalid)?;
-        let infos = (0..header.tensor_count).map(|_| read_info(&mut rest)).collect::<Option<Vec<_>>>();
-        let infos = infos.ok_or_else(|| Error::damaged(path, "its list of tensors is cut short or damaged"))?;
-        let data_start = (length - rest.len()).next_multiple_of(metadata.tensor_alignment().map_err(invalid)?);
+        let header = Header::read(&file.map).map_err(|fault| match fault {
+            Fault::Cut => cut("inside its header"),
+            Fault::Damaged(cause) => Error::damaged(path, cause),
+            Fault::Unsupported(cause) => Error::in_file(path, cause),
+        })?;
+        let keys = JsonFile::of(path, header.keys, BTreeMap::new());
+        let alignment = keys.fields().integer("general.alignment", 1..=1 << 30)?.unwrap_or(32);
+        let data_start = header.bytes.next_multiple_of(alignment);
 
         let mut tensors = BTreeMap::new();
-        for TensorInfo { name, dimensions, tensor_type, offset, .. } in infos {
-            let (shown, shape) =
-                (printable(&name), dimensions.iter().rev().map(|&size| size as usize).collect::<Vec<_>>());
-            let kind = Kind::of(tensor_type).map_err(|why| Error::in_file(path, format!("tensor {shown} {why}")))?;
-            let misshapen = || Error::damaged(path, format!("tensor {shown} cannot be {kind} of shape {shape:?}"));
-            let (start, bytes) =
-                (data_start.saturating_add(offset as usize), kind.bytes(&shape).ok_or_else(misshapen)?);
+        for Entry { name, shape, kind, offset } in header.tensors {
+            let kind = Kind::of(kind).map_err(|why| Error::in_file(path, format!("tensor {name} {why}")))?;
+            let damaged = |why: String| Error::damaged(path, format!("tensor {name} {why}"));
+            let bytes = kind.bytes(&shape).ok_or_else(|| damaged(format!("cannot be {kind} of shape {shape:?}")))?;
+            let start = data_start.saturating_add(offset);
             let end = start.checked_add(bytes).filter(|&end| end <= length);
-            let span = start..end.ok_or_else(|| cut(&format!("before tensor {shown} does")))?;
-            if tensors.insert(name.clone(), Tensor { name, kind, shape, file: file.clone(), span }).is_some() {
-                return Err(Error::damaged(path, format!("there are two tensors {shown}")));
+            let span = start..end.ok_or_else(|| cut(&format!("before tensor {name} does")))?;
+            if !offset.is_multiple_of(alignment) || tensors.contains_key(&name) {
+                return Err(damaged(format!("is listed twice, or does not start at a multiple of {alignment}")));
             }
+            tensors.insert(name.clone(), Tensor { name, kind, shape, file: file.clone(), span });
         }
         let mut in_order: Vec<_> = tensors.values().collect();
         in_order.sort_by_key(|tensor| tensor.span.start);
         if let Some([first, second]) =
             in_order.array_windows().find(|[first, second]| first.span.end > second.span.start)
         {
-            let (first, second) = (printable(&first.name), printable(&second.name));
-            return Err(Error::damaged(path, format!("tensors {first} and {second} overlap")));
+            return Err(Error::damaged(path, format!("tensors {} and {} overlap", first.name, second.name)));
         }
-        let keys = metadata.iter().map(|(key, value)| (key.clone(), to_json(value, true))).collect();
-        Ok(Self { keys: JsonFile::of(path, keys, BTreeMap::new()), metadata, tensors })
+        Ok(Self { first: file, lists: header.lists, keys, tensors })
     }
 
     /// Of the first part.
@@ -124,25 +103,18 @@ impl File {
         self.keys.fields()
     }
 
-    pub fn texts(&self, key: &str) -> Result<Vec<&str>> {
-        self.list(key, "strings", MetadataValue::as_str)
+    pub fn texts(&self, key: &str) -> Result<Vec<Cow<'_, str>>> {
+        let texts = self.lists.get(key).and_then(|list| list.texts(&self.first.map));
+        texts.ok_or_else(|| self.keys().refuse(key, "expected a list of strings"))
     }
 
-    /// Empty if there is no such key.
-    pub fn numbers(&self, key: &str) -> Result<Vec<f64>> {
-        if self.keys().has(key) {
-            self.list(key, "numbers", |value| to_json(value, false).as_f64())
-        } else {
-            Ok(Vec::new())
-        }
-    }
-
-    fn list<'a, T>(&'a self, key: &str, of: &str, read: impl Fn(&'a MetadataValue) -> Option<T>) -> Result<Vec<T>> {
-        let items = match self.metadata.get(key) {
-            Some(MetadataValue::Array(list)) => list.iter().map(read).collect(),
-            _ => None,
+    /// A number for each of `count` tokens; zeros if there is no such key.
+    pub fn numbers(&self, key: &str, count: usize) -> Result<Vec<f64>> {
+        let numbers = match self.lists.get(key) {
+            Some(list) => list.numbers(&self.first.map).filter(|numbers| numbers.len() >= count),
+            None => (!self.keys().has(key)).then(|| vec![0.0; count]),
         };
-        items.ok_or_else(|| self.keys().refuse(key, format!("expected a list of {of}")))
+        numbers.ok_or_else(|| self.keys().refuse(key, format!("expected a number for each of {count} tokens")))
     }
 
     pub fn find(&self, name: &str) -> Option<&Tensor> {
@@ -155,38 +127,6 @@ impl File {
     }
 }
 
-/// The library's own reader would refuse a type that is new to it without naming the tensor.
-fn read_info(rest: &mut &[u8]) -> Option<TensorInfo> {
-    let number = |rest: &mut &[u8], bytes: usize| {
-        Some(rest.split_off(..bytes)?.iter().rfold(0, |number, &byte| number << 8 | u64::from(byte)))
-    };
-    let length = number(rest, 8).filter(|&length| length <= 64)?;
-    let name = String::from_utf8(rest.split_off(..length as usize)?.to_vec()).ok()?;
-    let dimensions =
-        (0..number(rest, 4).filter(|&count| count <= 4)?).map(|_| number(rest, 8)).collect::<Option<_>>()?;
-    Some(TensorInfo::new(name, dimensions, number(rest, 4)? as u32, number(rest, 8)?))
-}
-
-fn printable(text: impl Display) -> String {
-    text.to_string().chars().take(200).map(|c| if c.is_control() { '?' } else { c }).collect()
-}
-
-fn to_json(value: &MetadataValue, may_be_list: bool) -> Value {
-    match value {
-        MetadataValue::Bool(flag) => (*flag).into(),
-        MetadataValue::String(text) => text.as_str().into(),
-        MetadataValue::Array(list) if may_be_list && list.len() <= MOST_LISTED => {
-            list.iter().map(|item| to_json(item, false)).collect()
-        }
-        MetadataValue::Array(list) => format!("a list of {} values", list.len()).into(),
-        number => match number.as_f64() {
-            Some(float) if !float.is_finite() => float.to_string().into(),
-            Some(float) => float.into(),
-            None => number.as_u64().map_or_else(|| number.as_i64().into(), Value::from),
-        },
-    }
-}
-
 impl Tensor {
     pub fn bytes(&self) -> &[u8] {
         &self.file.map[self.span.clone()]
@@ -194,7 +134,7 @@ impl Tensor {
 
     /// An error that names the file and the tensor, then says `what` is wrong with it.
     pub fn refuse(&self, what: impl Display) -> Error {
-        Error::in_file(&self.file.path, format!("tensor {} {what}", printable(&self.name)))
+        Error::in_file(&self.file.path, format!("tensor {} {what}", self.name))
     }
 
     /// Converters drop dimensions of one, so they do not count.
@@ -203,6 +143,7 @@ impl Tensor {
         if self.shape.iter().filter(counts).eq(shape.iter().filter(counts)) && self.kind.bytes(shape).is_some() {
             return Ok(self);
         }
+        let shape: Vec<_> = shape.iter().filter(counts).collect();
         Err(self.refuse(format!("has shape {:?}, but the file's keys imply {shape:?}", self.shape)))
     }
 

@@ -2,8 +2,23 @@
 
 use std::fmt;
 
-use gguf_rs_lib::format::GGUFTensorType;
 use warpline_kernels::{BlockType, Dtype};
+
+const UNSUPPORTED: [(u32, &str); 13] = [
+    (16, "IQ2_XXS"),
+    (17, "IQ2_XS"),
+    (18, "IQ3_XXS"),
+    (19, "IQ1_S"),
+    (21, "IQ3_S"),
+    (22, "IQ2_S"),
+    (29, "IQ1_M"),
+    (34, "TQ1_0"),
+    (35, "TQ2_0"),
+    (40, "NVFP4"),
+    (41, "Q1_0"),
+    (42, "Q2_0"),
+    (43, "F8_E4M3"),
+];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -33,7 +48,10 @@ impl Kind {
             23 => IQ4_XS,
             39 => MXFP4,
             _ => {
-                let name = GGUFTensorType::from_u32(number).map_or(number.to_string(), |kind| kind.name().to_owned());
+                let name = UNSUPPORTED
+                    .iter()
+                    .find(|known| known.0 == number)
+                    .map_or(number.to_string(), |known| known.1.into());
                 let nearest = nearest_supported(&name).unwrap_or("Q4_K_M");
                 return Err(format!("has type {name}, which is not supported\n  use the model's {nearest} file"));
             }

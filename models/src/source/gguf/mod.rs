@@ -1,6 +1,7 @@
 //! A GGUF file's tensors, by the names and in the order that they had before llama.cpp converted them.
 
 mod file;
+mod header;
 mod kind;
 mod layout;
 
@@ -13,7 +14,8 @@ use sha2::{Digest, Sha256};
 use warpline_kernels::{AnyPart, Blocks, Dense, Part, Quant, Values, Weights};
 
 use self::file::Tensor;
-pub(crate) use self::file::{File, MAGIC, part_names};
+pub(crate) use self::file::{File, part_names};
+pub(crate) use self::header::MAGIC;
 pub(crate) use self::kind::{Kind, nearest_supported};
 use self::layout::split_layer;
 pub(crate) use self::layout::{Layout, Names, Transposed};
