@@ -27,7 +27,7 @@ pub struct ModelFlags {
     /// Threads of the CPU backend [default: one for each core]
     #[arg(long, value_name = "N", value_parser = positive)]
     threads: Option<usize>,
-    /// Quantize the weights while they load; a quantized checkpoint needs no flag
+    /// Quantize the weights while they load; a quantized checkpoint needs no flag. nvfp4 and q4_k_m are for random: models
     #[arg(long, value_enum, default_value_t = QuantFlag::None)]
     quant: QuantFlag,
     /// Weights that share a scale under --quant int4 [default: 128, else 64 or 32, whichever divides the width]
@@ -119,6 +119,9 @@ enum QuantFlag {
     Int4,
     Fp8,
     Fp8Block,
+    Nvfp4,
+    #[value(name = "q4_k_m", alias = "Q4_K_M")]
+    Q4KM,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -135,9 +138,20 @@ enum SpeculateFlag {
 
 impl ModelFlags {
     /// The engine's configuration for `model`.
-    pub fn config(&self, model: &str) -> Config {
-        Config {
-            model: model.to_owned(),
+    pub fn config(&self, model: &str) -> anyhow::Result<Config> {
+        let format = match self.quant {
+            QuantFlag::Nvfp4 => Some("nvfp4"),
+            QuantFlag::Q4KM => Some("q4_k_m"),
+            _ => None,
+        };
+        if let Some(format) = format.filter(|_| !model.starts_with("random:")) {
+            anyhow::bail!(
+                "--quant {format} is only for `random:` models\n  \
+                 a checkpoint that was published in that format needs no flag; to round another, try --quant int4"
+            );
+        }
+        Ok(Config {
+            model: format.map_or(model.to_owned(), |format| format!("{model}:{format}")),
             device: match self.device {
                 DeviceFlag::Auto => DeviceChoice::Auto,
                 DeviceFlag::Cpu => DeviceChoice::Cpu,
@@ -147,7 +161,7 @@ impl ModelFlags {
             tp: self.tp.or(self.devices.as_ref().map(Vec::len)).unwrap_or(1),
             threads: self.threads,
             quant: match self.quant {
-                QuantFlag::None => None,
+                QuantFlag::None | QuantFlag::Nvfp4 | QuantFlag::Q4KM => None,
                 QuantFlag::Int8 => Some(Scheme::Int8),
                 QuantFlag::Int4 => Some(Scheme::Int4),
                 QuantFlag::Fp8 | QuantFlag::Fp8Block => Some(Scheme::Fp8),
@@ -174,7 +188,7 @@ impl ModelFlags {
             chat_template: self.chat_template.clone(),
             max_queue: None,
             ranks: self.ranks.options(),
-        }
+        })
     }
 }
 

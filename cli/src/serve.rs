@@ -49,7 +49,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    let config = Config { max_queue: Some(args.max_queue), ..args.flags.config(&args.model) };
+    let config = Config { max_queue: Some(args.max_queue), ..args.flags.config(&args.model)? };
     let (model_name, mut options) = args.options.for_model(&args.model);
     options.stream_tool_calls = args.stream_tool_calls;
     if args.api_key.is_empty() && std::env::var_os("VLLM_API_KEY").is_some() {

@@ -80,7 +80,7 @@ fn run_workloads(args: Args) -> Result<()> {
         check_writable(path).with_context(|| cannot_write(path))?;
     }
 
-    let mut config = Config { no_prefix_cache: true, ..args.flags.config(&args.model) };
+    let mut config = Config { no_prefix_cache: true, ..args.flags.config(&args.model)? };
     let largest_batch = args.workload.iter().chain(&Workload::defaults(true)).map(|workload| workload.batch).max();
     config.max_num_seqs = config.max_num_seqs.or(largest_batch);
     config.ranks.shard_alone = args.shard_alone;

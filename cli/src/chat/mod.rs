@@ -48,7 +48,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let mut conversation = Conversation {
-        engine: crate::load(&args.flags.config(&args.model))?,
+        engine: crate::load(&args.flags.config(&args.model)?)?,
         sampling: args.sampling.params(TEMPERATURE),
         max_tokens: args.max_tokens,
         system: args.system,

@@ -88,3 +88,20 @@ fn a_line_that_cannot_be_scored_is_named() {
         assert!(stderr.contains(cause), "{stderr}");
     }
 }
+
+#[test]
+fn gguf_files_agree_with_their_dequantized_weights() {
+    for (name, file) in [("qwen3", "model-00001-of-00003.gguf"), ("qwen35", "model.gguf")] {
+        let folder = crate::support::fixtures().join(format!("blocks/gguf-{name}"));
+        check(folder.join(file).to_str().unwrap(), &folder.join("golden.jsonl"), "cpu");
+    }
+}
+
+#[test]
+fn published_formats_are_made_only_for_random_models() {
+    let (folder, line) = (tiny("llama"), r#"{"tokens": [1, 2, 3]}"#);
+    let score = |quant| succeed(&["score", &format!("random:{folder}"), "--json", "--device=cpu", quant], line).0;
+    assert!(score("--quant=nvfp4") != score("--quant=q4_k_m") && score("--quant=nvfp4") != score("--quant=none"));
+    let message = crate::support::refusal(&["score", &folder, "--quant=q4_k_m"], line);
+    assert!(message.contains("only for `random:` models"), "{message}");
+}

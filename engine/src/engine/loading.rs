@@ -64,8 +64,13 @@ fn serve(
     let mut eos_token_ids = model.eos_token_ids().to_vec();
     let is_new = |id: &u32| (*id as usize) < limits.vocabulary && !model.eos_token_ids().contains(id);
     eos_token_ids.extend(tokenizer.eos_token_id().filter(is_new));
+    // A random model's format is given as the end of its name, but reported as any other's is.
+    let format = model.quant_method().filter(|_| model.is_random());
     let info = Info {
-        model: config.model.clone(),
+        model: format
+            .and_then(|format| config.model.strip_suffix(&format!(":{format}")))
+            .unwrap_or(&config.model)
+            .to_owned(),
         is_random: model.is_random(),
         device: started.device,
         device_reason: started.device_reason,

@@ -66,7 +66,7 @@ impl<B: Backend> Attention<B> {
         };
         let (qkv, out) = (loader.matrix(projections)?, loader.matrix(out)?);
         // Training gives the query norm the weights that suit the scale of the scores; random ones need telling.
-        let scale = if matches!(loader.source, Source::Random) { form.query_gain.recip() } else { 1.0 };
+        let scale = if matches!(loader.source, Source::Random(_)) { form.query_gain.recip() } else { 1.0 };
         let qk_norm = match &op.qk_norm {
             Some([query, key]) => {
                 let key = (form.projected != Projected::QueriesOnly).then(|| loader.norm(key)).transpose()?;

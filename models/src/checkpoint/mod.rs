@@ -15,7 +15,7 @@ use crate::json::JsonFile;
 use crate::loader::{EMBEDDING, HEAD, loaded_bytes};
 use crate::shard::Rectangle;
 use crate::source::gguf::{self, Gguf};
-use crate::source::{Format, Source};
+use crate::source::{Format, Recipe, Source};
 use crate::{Error, Progress, Quantize, Result, Shard, Tokenizer, blocks, layout, shard};
 
 type Check<'a> = &'a (dyn Fn(Preview) -> std::result::Result<(), String> + Sync);
@@ -36,7 +36,7 @@ pub struct Model {
 
 impl Model {
     /// Opens a folder, a GGUF file, a hub id (`org/name[:TYPE][@revision]`, downloaded unless it is cached) or
-    /// `random:SHAPE`.
+    /// `random:SHAPE`, which `:nvfp4` or `:q4_k_m` puts in that format.
     pub fn open(model: &str, progress: &dyn Progress) -> Result<Self> {
         Self::open_checked(model, progress, &|_| Ok(()))
     }
@@ -44,7 +44,9 @@ impl Model {
     /// The same, but before any weights are downloaded `check` may refuse the model.
     pub fn open_checked(model: &str, progress: &dyn Progress, check: Check) -> Result<Self> {
         if let Some(shape) = model.strip_prefix("random:") {
-            return Self::with_random_weights(&shapes::config(shape)?);
+            let split = shape.rsplit_once(':').filter(|(_, recipe)| Recipe::NAMES.contains(recipe));
+            let (shape, recipe) = split.map_or((shape, None), |(shape, recipe)| (shape, Some(recipe)));
+            return Self::with_random_weights(&shapes::config(shape)?, recipe);
         }
         let path = Path::new(model);
         let is_local = path.exists() || has_gguf_extension(path) && !model.contains(':');
@@ -65,16 +67,16 @@ impl Model {
 
     /// Seeded random weights in the shape that the text of a `config.json` describes.
     pub fn random(config_json: &str) -> Result<Self> {
-        Self::with_random_weights(&JsonFile::parse(Path::new("config.json"), config_json)?)
+        Self::with_random_weights(&JsonFile::parse(Path::new("config.json"), config_json)?, None)
     }
 
-    fn with_random_weights(file: &JsonFile) -> Result<Self> {
+    fn with_random_weights(file: &JsonFile, recipe: Option<&str>) -> Result<Self> {
         let mut settings = Settings::parse(&file.fields())?;
         // MXFP4 is the one published format that no --quant makes.
-        if let Some(format) = settings.format.take_if(|format| !format.is_fp4()) {
+        if let Some(format) = settings.format.take_if(|format| !format.is_fp4()).filter(|_| recipe.is_none()) {
             tracing::warn!("random weights are not in the config's {} format; use --quant", format.name());
         }
-        Ok(Self { settings, source: Source::Random })
+        Ok(Self { source: Source::Random(recipe.map(|name| Recipe::new(name, &settings.spec))), settings })
     }
 
     /// Rows of the embedding table and of the output head. The tokenizer may end earlier.
@@ -109,7 +111,7 @@ impl Model {
         match &self.source {
             Source::Safetensors { .. } | Source::Absent => self.settings.format.as_ref().map(Format::name),
             Source::Gguf(gguf) => gguf.quant_method(),
-            Source::Random => None,
+            Source::Random(recipe) => recipe.map(Recipe::name),
         }
     }
 
@@ -162,7 +164,7 @@ impl Model {
 
     /// Whether the weights are random, and so good only for measuring.
     pub fn is_random(&self) -> bool {
-        matches!(self.source, Source::Random)
+        matches!(self.source, Source::Random(_))
     }
 
     /// A digest of the config and of a sample of every tensor. Copies of a model agree on it wherever they lie.
@@ -177,7 +179,7 @@ impl Model {
         match &self.source {
             Source::Safetensors { folder, .. } => Tokenizer::read(folder, chat_template),
             Source::Gguf(gguf) => Tokenizer::of_gguf(&gguf.file, chat_template),
-            Source::Random | Source::Absent => Tokenizer::of_bytes(self.vocabulary(), chat_template),
+            Source::Random(_) | Source::Absent => Tokenizer::of_bytes(self.vocabulary(), chat_template),
         }
     }
 }

@@ -19,6 +19,7 @@ use warpline_kernels::{AnyPart, BlockType, Blocks, Dense, Part, Quant, Values, W
 
 pub(crate) use self::format::{Format, MODEL_OPT_FILE};
 use self::gguf::{Gguf, Kind};
+pub(crate) use self::random::Recipe;
 use self::safetensors::Tensors;
 pub(crate) use self::stacks::FP4_GROUP;
 use self::stacks::Stack;
@@ -31,7 +32,7 @@ pub(crate) enum Source {
         tensors: Tensors,
     },
     Gguf(Box<Gguf>),
-    Random,
+    Random(Option<Recipe>),
     /// Not downloaded yet, and never loaded.
     Absent,
 }
@@ -45,14 +46,14 @@ impl Source {
         match self {
             Self::Safetensors { folder, .. } => Some(folder),
             Self::Gguf(gguf) => gguf.file.path().parent(),
-            Self::Random | Self::Absent => None,
+            Self::Random(_) | Self::Absent => None,
         }
     }
 
     fn tensors(&self) -> Option<&Tensors> {
         match self {
             Self::Safetensors { tensors, .. } => Some(tensors),
-            Self::Gguf(_) | Self::Random | Self::Absent => None,
+            Self::Gguf(_) | Self::Random(_) | Self::Absent => None,
         }
     }
 
@@ -71,6 +72,9 @@ impl Source {
             return gguf.part(part, quant, spare);
         }
         let values = match self.tensors().map(|tensors| (tensors, Stack::of(tensors, part), format)) {
+            None if let Storage::Blocks(kind) = self.storage(part, format) => {
+                return Ok(AnyPart::Blocks(random::blocks(part, kind)?, bias()?));
+            }
             None => random::matrix(part),
             Some((tensors, _, Some(format))) if format.has_nvfp4() && nvfp4::holds(tensors, part) => {
                 return Ok(AnyPart::Blocks(nvfp4::blocks(tensors, part)?, bias()?));
@@ -105,6 +109,7 @@ impl Source {
             }
             (Self::Absent, Some(format)) if !format.is_fp4() && !part.exact => format.usual_storage(),
             (_, Some(format)) if format.is_fp4() && part.stacked.is_some() => Storage::Packed,
+            (Self::Random(Some(recipe)), _) => recipe.kind(part).map_or(Storage::Plain, Storage::Blocks),
             _ => Storage::Plain,
         }
     }
@@ -122,7 +127,7 @@ impl Source {
         match self {
             Self::Safetensors { tensors, .. } => tensors.get(name)?.shaped(shape)?.floats(),
             Self::Gguf(gguf) => gguf.vector(name, shape),
-            Self::Random | Self::Absent => Ok(random::vector(name, shape.iter().product(), centre)),
+            Self::Random(_) | Self::Absent => Ok(random::vector(name, shape.iter().product(), centre)),
         }
     }
 
@@ -156,7 +161,7 @@ impl Source {
                 tensors.release(&part.name);
             }
             (Self::Gguf(gguf), _) => gguf.release(part),
-            (Self::Random | Self::Absent, _) => {}
+            (Self::Random(_) | Self::Absent, _) => {}
         }
     }
 
@@ -164,7 +169,7 @@ impl Source {
         match self {
             Self::Safetensors { tensors, .. } => tensors.sample_into(digest),
             Self::Gguf(gguf) => gguf.sample_into(digest),
-            Self::Random | Self::Absent => {}
+            Self::Random(_) | Self::Absent => {}
         }
     }
 }

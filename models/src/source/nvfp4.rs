@@ -48,7 +48,7 @@ pub(super) fn blocks(tensors: &Tensors, part: &Rectangle) -> Result<Blocks<'stat
             }
         }
     });
-    Ok(Blocks::new(kind, bytes.into(), columns.len(), Vec::from_iter(Some(0..columns.len())), factor))
+    Ok(Blocks::new(kind, bytes.into(), columns.len(), Vec::from([0..columns.len(); 1]), factor))
 }
 
 /// The factor that a tensor of one value stands for.

@@ -405,3 +405,26 @@ fn ranks_that_would_cut_a_block_s_run_are_refused() {
         &["ffn_down_exps", "--tp"],
     );
 }
+
+#[test]
+fn random_weights_in_a_published_format_have_its_size_and_split_alike() {
+    let open = |name: &str| Model::open(&format!("random:{name}"), &NoProgress).unwrap();
+    // Half of the 32 layers have their values and down projections in Q6_K, and so has the head.
+    let (table, finer, rest) = (128_256 * 4096, 4096 * (1024 + 14_336), 4096 * (2 * 4096 + 1024 + 2 * 14_336));
+    let bytes = |name| open(name).weight_bytes(Shard::WHOLE, Quantize::default());
+    assert_eq!(bytes("llama-3.1-8b:q4_k_m"), ((table + 16 * finer) * (144 + 210) + 32 * rest * 144) / 256);
+    assert_eq!(bytes("llama-3.1-8b:nvfp4"), 4 * table + 32 * (finer + rest) * 9 / 16);
+
+    for (name, format) in
+        ["llama", "gpt-oss", "qwen3_5-moe-fp8", "gemma4-e"].iter().flat_map(|name| [(name, "q4_k_m"), (name, "nvfp4")])
+    {
+        let model = open(&format!("{}:{format}", fixture(&format!("tiny/{name}")).display()));
+        assert_eq!(model.quant_method(), Some(format));
+        let [one, two] = [1, 2].map(|ranks| {
+            let picks = score(&model, &[&[5, 80, 200, 9, 383, 41]], ranks, Quantize::default());
+            picks.iter().map(|picked| picked.logprob.unwrap()).collect::<Vec<_>>()
+        });
+        assert!(mean_difference(&one, &two) < 0.01, "{name} in {format}: {one:?} and {two:?}");
+        assert!(one.iter().any(|logprob| (logprob - one[0]).abs() > 0.5), "{name} in {format}: {one:?}");
+    }
+}
