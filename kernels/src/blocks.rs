@@ -13,7 +13,20 @@ pub(crate) const RUN: usize = 32;
 
 /// What IQ4's nibbles stand for.
 const IQ4: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
-pub(crate) const TWICE_E2M1: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
+const TWICE_E2M1: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
+
+/// The e2m1 code of an unpacked FP4 value, which is twice its own.
+pub(crate) fn e2m1(twice: i8) -> u8 {
+    const CODES: [u8; 256] = {
+        let (mut codes, mut code) = ([0; 256], 16);
+        while code > 0 {
+            code -= 1;
+            codes[TWICE_E2M1[code] as u8 as usize] = code as u8;
+        }
+        codes
+    };
+    CODES[usize::from(twice as u8)]
+}
 
 /// The layout of a block. All but NVFP4 are ggml's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -208,6 +221,11 @@ impl<'a> Blocks<'a> {
 
     pub(crate) fn columns(&self) -> usize {
         self.kept.iter().map(Range::len).sum()
+    }
+
+    /// The most columns, up to a K type's block, at whose multiples all cuts lie.
+    pub(crate) fn cut_columns(&self) -> usize {
+        1 << self.kept.iter().fold(256, |bits, columns| bits | columns.start | columns.end).trailing_zeros()
     }
 
     /// Seeded weights around zero, with about this `deviation`: so many `rows` from `first_row` on.

@@ -37,3 +37,8 @@ pub fn map_in_parallel<'a, T: Sync, R: Send + Sync>(
     });
     results.into_iter().filter_map(OnceLock::into_inner).collect()
 }
+
+/// Calls `job` on every item, in any order, on at most `most_threads` threads, the caller's included.
+pub fn for_each_in_parallel<T>(items: impl Iterator<Item = T> + Send, most_threads: usize, job: impl Fn(T) + Sync) {
+    crate::Pool::new(cores().min(most_threads)).for_each(items, job);
+}

@@ -3,7 +3,7 @@
 use half::f16;
 
 use super::matrix::Format;
-use crate::blocks::{RUN, TWICE_E2M1};
+use crate::blocks::{RUN, e2m1};
 use crate::{BlockType, Blocks, Code};
 
 /// `Factors` in `cuda/record.cuh`.
@@ -68,7 +68,7 @@ pub fn format_of(blocks: &Blocks) -> Format {
     let kind = blocks.kind;
     let record = |factors, code_bits| Record { factors, run: kind.group(), minimums: kind.has_minimums(), code_bits };
     // A record has one pair of units, so its columns must be of one block.
-    let are_aligned = blocks.kept.iter().all(|columns| (columns.start | columns.end).is_multiple_of(128));
+    let are_aligned = blocks.cut_columns() >= 128;
     match kind {
         BlockType::MXFP4 => Format { group: Some(RUN), record: None, ..record(Factors::Minifloats, 4).format() },
         BlockType::NVFP4 => record(Factors::Minifloats, 4).format(),
@@ -125,19 +125,6 @@ pub fn write_row(blocks: &Blocks, format: Format, row: usize, to: &mut [u8]) {
             }
         }
     });
-}
-
-/// The code of half an unpacked value.
-fn e2m1(twice: i8) -> u8 {
-    const CODES: [u8; 256] = {
-        let (mut codes, mut code) = ([0; 256], 16);
-        while code > 0 {
-            code -= 1;
-            codes[TWICE_E2M1[code] as u8 as usize] = code as u8;
-        }
-        codes
-    };
-    CODES[usize::from(twice as u8)]
 }
 
 #[cfg(test)]

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::cache::{Cache, Place};
 use super::delta::Recurrence;
 use super::rows::{Rope, Rows};
-use crate::{Activation, Pick, Picked, Weights};
+use crate::{Activation, Blocks, Pick, Picked, Weights};
 
 /// All that the CPU backend and the reference compute each in their own way. Nothing here is generic, so that it is
 /// compiled with this crate's optimization, and not in the caller's crate.
@@ -13,12 +13,13 @@ pub trait Arithmetic {
     type Weights;
     /// `fp4` is as in [`MatrixForm`](crate::MatrixForm).
     fn load(weights: &Weights, fp4: bool) -> Self::Weights;
+    fn load_blocks(blocks: &Blocks) -> Self::Weights;
     fn bytes(weights: &Self::Weights) -> usize;
     fn row(weights: &Self::Weights, row: usize, out: &mut [f32]);
     /// The products of each input with the matrix's `rows` rows.
     fn multiply(&mut self, weights: &Self::Weights, rows: usize, input: &Rows) -> Rows;
     /// `gate = activation(gate) * up`.
-    fn gate(activation: Activation, gate: &mut [f32], up: &[f32]);
+    fn gate(&mut self, activation: Activation, gate: &mut [f32], up: &[f32]);
     /// RMSNorm, with weights or without.
     fn normalize(row: &mut [f32], weights: Option<&[f32]>, epsilon: f32);
     /// Turns consecutive heads of `size`. The angle is rounded to f32, as it is in the models' training.

@@ -1,24 +1,32 @@
 //! The arithmetic of the CPU backend: threads and SIMD, summing in an order that no batch changes.
 
+use std::borrow::Cow;
+
 use super::arithmetic::{Arithmetic, Draw, Query};
 use super::delta::Recurrence;
-use super::packed::{Packed, Product, TILE_ROWS};
+use super::packed::{Number, Packed};
+use super::product::{BLOCK_ROWS, Product, Row, TILE_TOKENS};
 use super::rows::{Rope, Rows};
-use super::simd::{Isa, Kernel, LANES, dispatch, dots};
-use crate::{Activation, DELTA_TAPS, Picked, Pool, Weights};
+use super::simd::{Isa, Kernel, LANES, STRANDS, dispatch, total};
+use crate::{Activation, Blocks, DELTA_TAPS, KvDtype, PAGE_TOKENS, Picked, Pool, Weights};
 
 /// The inputs that one pass over a matrix multiplies; they should stay in the L2 cache.
-const INPUT_BYTES_PER_PASS: usize = 256 << 10;
+const INPUT_BYTES_PER_PASS: usize = 640 << 10;
+/// Unless they are fewer than this: unpacking the matrix again costs more.
+const LEAST_PASS_TOKENS: usize = 96;
 /// Enough tasks that a thread which starts late or runs slowly evens out.
 const TASKS_PER_THREAD: usize = 6;
+const GATE_TASK_VALUES: usize = 512;
 
 pub struct Threaded {
     pool: Pool,
+    /// A product's results, as its tasks leave them.
+    by_block: Vec<f32>,
 }
 
 impl Threaded {
     pub fn new(threads: usize) -> Self {
-        Self { pool: Pool::new(threads) }
+        Self { pool: Pool::new(threads), by_block: Vec::new() }
     }
 }
 
@@ -29,13 +37,17 @@ impl Arithmetic for Threaded {
         Packed::new(weights, fp4)
     }
 
+    fn load_blocks(blocks: &Blocks) -> Packed {
+        Packed::from_blocks(blocks)
+    }
+
     fn bytes(weights: &Packed) -> usize {
         weights.bytes()
     }
 
     fn row(weights: &Packed, row: usize, out: &mut [f32]) {
         let mut stored = vec![0.0; weights.stride];
-        weights.widen(row, &mut stored);
+        dispatch(Row { matrix: weights, row, out: &mut stored });
         for (index, value) in stored.into_iter().enumerate() {
             if let Some(to) = out.get_mut(weights.order.as_ref().map_or(index, |order| order[index] as usize)) {
                 *to = value;
@@ -44,45 +56,52 @@ impl Arithmetic for Threaded {
     }
 
     fn multiply(&mut self, matrix: &Packed, rows: usize, input: &Rows) -> Rows {
-        let mut inputs = vec![0.0; input.count() * matrix.stride];
-        for (to, from) in inputs.chunks_mut(matrix.stride).zip(input.iter()) {
-            match &matrix.order {
-                None => to[..from.len()].copy_from_slice(from),
-                Some(order) => {
-                    to.iter_mut().zip(order).for_each(|(to, &at)| *to = from.get(at as usize).copied().unwrap_or(0.0));
-                }
-            }
+        let mut inputs = Cow::Borrowed(&input.values[..]);
+        if matrix.order.is_some() || matrix.stride != input.width {
+            let source = |column: usize| matrix.order.as_ref().map_or(column, |order| order[column] as usize);
+            let arranged =
+                |row| (0..matrix.stride).map(move |column| *<[f32]>::get(row, source(column)).unwrap_or(&0.0));
+            inputs = input.iter().flat_map(arranged).collect();
         }
-        let task_rows = rows.div_ceil(self.pool.threads() * TASKS_PER_THREAD).next_multiple_of(TILE_ROWS);
-        let pass_tokens = (INPUT_BYTES_PER_PASS / (4 * matrix.stride)).max(12).next_multiple_of(3);
-        let mut out = Rows::new(rows);
+        let task_rows = rows.div_ceil(self.pool.threads() * TASKS_PER_THREAD).next_multiple_of(BLOCK_ROWS);
+        let pass_tokens =
+            (INPUT_BYTES_PER_PASS / (4 * matrix.stride)).max(LEAST_PASS_TOKENS).next_multiple_of(TILE_TOKENS);
+        let mut out = Rows { width: rows, values: Vec::with_capacity(rows * input.count()) };
         for inputs in inputs.chunks(pass_tokens * matrix.stride) {
             let tokens = inputs.len() / matrix.stride;
-            let mut by_row = vec![0.0; rows.next_multiple_of(TILE_ROWS) * tokens];
-            self.pool.for_each(by_row.chunks_mut(task_rows * tokens).enumerate(), |(task, out)| {
-                dispatch(Product { matrix, first_row: task * task_rows, inputs, out });
+            let length = rows.next_multiple_of(BLOCK_ROWS) * tokens;
+            self.by_block.resize(self.by_block.len().max(length), 0.0);
+            let tasks = (0..rows).step_by(task_rows).zip(self.by_block[..length].chunks_mut(task_rows * tokens));
+            self.pool.for_each(tasks, |(first, out)| {
+                dispatch(Product { matrix, rows: first..rows.min(first + task_rows), inputs, out });
             });
             for token in 0..tokens {
-                out.values.extend(by_row[token..].iter().step_by(tokens).take(rows));
+                for first in (0..rows).step_by(BLOCK_ROWS) {
+                    out.values.extend_from_slice(
+                        &self.by_block[first * tokens + token * BLOCK_ROWS..][..BLOCK_ROWS.min(rows - first)],
+                    );
+                }
             }
         }
         out
     }
 
-    fn gate(activation: Activation, gate: &mut [f32], up: &[f32]) {
-        for (x, mut up) in gate.iter_mut().zip(up.iter().copied()) {
-            // Every activation is x times a sigmoid.
-            let opening = match activation {
-                Activation::Silu => *x,
-                Activation::GeluTanh => *x * (1.595_769 + 0.071_354_82 * *x * *x),
-                Activation::Clamped(thousandths) => {
-                    let limit = thousandths as f32 / 1000.0;
-                    (*x, up) = (x.clamp(f32::NEG_INFINITY, limit), up.clamp(-limit, limit) + 1.0);
-                    1.702 * *x
-                }
-            };
-            *x = *x / (1.0 + (-opening).exp()) * up;
-        }
+    fn gate(&mut self, activation: Activation, gate: &mut [f32], up: &[f32]) {
+        self.pool.for_each(gate.chunks_mut(GATE_TASK_VALUES).zip(up.chunks(GATE_TASK_VALUES)), |(gate, up)| {
+            for (x, mut up) in gate.iter_mut().zip(up.iter().copied()) {
+                // Every activation is x times a sigmoid.
+                let opening = match activation {
+                    Activation::Silu => *x,
+                    Activation::GeluTanh => *x * (1.595_769 + 0.071_354_82 * *x * *x),
+                    Activation::Clamped(thousandths) => {
+                        let limit = thousandths as f32 / 1000.0;
+                        (*x, up) = (x.clamp(f32::NEG_INFINITY, limit), up.clamp(-limit, limit) + 1.0);
+                        1.702 * *x
+                    }
+                };
+                *x = *x / (1.0 + (-opening).exp()) * up;
+            }
+        });
     }
 
     fn normalize(row: &mut [f32], weights: Option<&[f32]>, epsilon: f32) {
@@ -127,39 +146,74 @@ impl Arithmetic for Threaded {
 impl Kernel for Query<'_> {
     #[inline(always)]
     fn run(self, isa: impl Isa) {
-        let size = self.cache.heads().size;
-        let padded = size.next_multiple_of(LANES);
-        let mut queries = vec![0.0; self.heads.len() / size * padded];
-        for (to, from) in queries.chunks_mut(padded).zip(self.heads.chunks(size)) {
-            to.iter_mut().zip(from).for_each(|(to, from)| *to = from / (size as f32).sqrt());
+        match self.cache.dtype() {
+            KvDtype::Bf16 => self.attend(isa, Number::Bf16),
+            KvDtype::Fp8 => self.attend(isa, Number::Fp8),
         }
+    }
+}
 
-        let length = self.visible.len();
-        let mut cached = vec![0.0; padded];
-        let mut weights = vec![0.0; self.heads.len() / size * length];
-        for (index, position) in self.visible.clone().enumerate() {
-            self.cache.key(self.place, position, self.kv_head, &mut cached);
-            for (head, query) in queries.chunks_exact(padded).enumerate() {
-                weights[head * length + index] = dots(isa, [&cached[..]], [query])[0][0];
+impl Query<'_> {
+    #[inline(always)]
+    fn attend(self, isa: impl Isa, number: Number) {
+        const { assert!(PAGE_TOKENS == LANES) };
+        let Self { cache, place, kv_head, visible, heads, sinks, out } = self;
+        let (size, first) = (cache.heads().size, visible.start / PAGE_TOKENS * PAGE_TOKENS);
+        let mut query = vec![0.0; size];
+        let mut scores = vec![[0.0; LANES]; (visible.end - first).div_ceil(PAGE_TOKENS)];
+        for (head, (values, out)) in heads.chunks(size).zip(out.chunks_mut(size)).enumerate() {
+            query.iter_mut().zip(values).for_each(|(to, from)| *to = from / (size as f32).sqrt());
+            for (position, scores) in (first..).step_by(PAGE_TOKENS).zip(&mut scores) {
+                *scores = score_page(isa, number, cache.page(place, position, kv_head), &query);
             }
-        }
-        for (head, weights) in weights.chunks_mut(length).enumerate() {
+            let weights = &mut scores.as_flattened_mut()[visible.start - first..visible.end - first];
             let largest = weights.iter().copied().fold(f32::NEG_INFINITY, f32::max);
             // The floor keeps subnormal weights, which are slow, out of the sums.
             weights.iter_mut().for_each(|weight| *weight = (*weight - largest).max(-60.0).exp());
-            let total = weights.iter().sum::<f32>() + self.sinks.get(head).map_or(0.0, |sink| (sink - largest).exp());
+            let total = weights.iter().sum::<f32>() + sinks.get(head).map_or(0.0, |sink| (sink - largest).exp());
             weights.iter_mut().for_each(|weight| *weight /= total);
-        }
-        for (index, position) in self.visible.enumerate() {
-            self.cache.value(self.place, position, self.kv_head, &mut cached);
-            for (head, out) in self.out.chunks_exact_mut(size).enumerate() {
-                let weight = weights[head * length + index];
-                for (sum, value) in out.iter_mut().zip(&cached) {
-                    *sum += weight * value;
+
+            const VECTORS: usize = 4;
+            for (column, out) in (0..).step_by(VECTORS * LANES).zip(out.chunks_mut(VECTORS * LANES)) {
+                let (mut sums, mut page) = ([isa.splat(0.0); VECTORS], &[][..]);
+                for (position, &weight) in visible.clone().zip(&*weights) {
+                    if page.is_empty() || position % PAGE_TOKENS == 0 {
+                        page = cache.page(place, position, cache.heads().kv + kv_head);
+                    }
+                    let values = &page[(position % PAGE_TOKENS * size + column) * number.size()..]
+                        [..VECTORS * LANES * number.size()];
+                    for (index, sum) in sums.iter_mut().enumerate() {
+                        *sum = isa.add(
+                            *sum,
+                            isa.mul(isa.splat(weight), number.load(isa, &values[index * LANES * number.size()..])),
+                        );
+                    }
+                }
+                for (out, sum) in out.chunks_mut(LANES).zip(sums) {
+                    out.copy_from_slice(&isa.unload(sum)[..out.len()]);
                 }
             }
         }
     }
+}
+
+#[inline(always)]
+fn score_page(isa: impl Isa, number: Number, keys: &[u8], query: &[f32]) -> [f32; LANES] {
+    let (mut sums, line, (whole, rest)) =
+        ([isa.splat(0.0); STRANDS], LANES * number.size(), query.as_chunks::<STRANDS>());
+    for (query, keys) in whole.iter().zip(keys.chunks_exact(STRANDS * line)) {
+        for strand in 0..STRANDS {
+            sums[strand] =
+                isa.mul_add(number.load(isa, &keys[strand * line..]), isa.splat(query[strand]), sums[strand]);
+        }
+    }
+    for (strand, sum) in sums.iter_mut().enumerate() {
+        if let Some(&query) = rest.get(strand) {
+            *sum =
+                isa.mul_add(number.load(isa, &keys[(whole.len() * STRANDS + strand) * line..]), isa.splat(query), *sum);
+        }
+    }
+    isa.unload(total(isa, sums))
 }
 
 impl Kernel for Recurrence<'_> {

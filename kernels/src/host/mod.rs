@@ -8,12 +8,15 @@ mod cpu;
 mod delta;
 pub(crate) mod machine;
 mod packed;
+mod product;
 mod reference;
 mod routing;
 mod rows;
 mod sample;
 mod simd;
 mod step;
+#[cfg(target_arch = "x86_64")]
+mod x86;
 
 use std::sync::atomic::Ordering;
 use std::time::Instant;
@@ -27,9 +30,9 @@ use step::Step;
 
 use crate::profile::{Cost, Profile};
 use crate::{
-    Activation, Addend, AnyPart, Attend, Attention, AttentionForm, Backend, Batch, CacheGroup, Delta, Dense, Device,
-    Dtype, Exchange, Experts, Input, KernelTime, KvShape, LayerInput, Limits, Mask, MatrixForm, Memory, Mixed, Output,
-    Part, Picked, Result, Stacking, Token, Update, Values, Weights, Work,
+    Activation, Addend, AnyPart, Attend, Attention, AttentionForm, Backend, Batch, CacheGroup, Delta, Device, Exchange,
+    Experts, Input, KernelTime, KvShape, LayerInput, Limits, Mask, MatrixForm, Memory, Mixed, Output, Part, Picked,
+    Result, Stacking, Token, Update, Weights, Work,
 };
 
 /// The CPU backend. A token's result does not depend on its batch, nor on the number of threads.
@@ -115,11 +118,12 @@ impl<A: Arithmetic> Host<A> {
         let rows = parts.iter().map(|part| part.rows).sum();
         let result = match (matrix.gate, &mut outputs[..]) {
             (Some(activation), [gate, up]) => {
-                A::gate(activation, &mut gate.values, &up.values);
+                self.arithmetic.gate(activation, &mut gate.values, &up.values);
                 outputs.swap_remove(0)
             }
+            (_, [_]) => outputs.swap_remove(0),
             _ => {
-                let mut result = Rows::new(rows);
+                let mut result = Rows { width: rows, values: Vec::with_capacity(rows * input.count()) };
                 for token in 0..input.count() {
                     outputs.iter().for_each(|output| result.values.extend_from_slice(output.row(token)));
                 }
@@ -174,12 +178,7 @@ impl<A: Arithmetic> Backend for Host<A> {
                     A::load(weights.in_form(form).map(Weights::Quantized).as_ref().unwrap_or(weights), form.fp4)
                 }
                 AnyPart::Lent(codes, lent, _) => A::load(&lent.fill(codes), false),
-                AnyPart::Blocks(blocks, _) => {
-                    let widened = blocks.widen();
-                    let values = Values::Stored { dtype: Dtype::F32, bytes: bytemuck::cast_slice(&widened) };
-                    let dense = Dense { values, rows: blocks.rows, width: columns, columns: 0..columns, quant: None };
-                    A::load(&Weights::Dense(dense), false)
-                }
+                AnyPart::Blocks(blocks, _) => A::load_blocks(blocks),
             };
             LoadedPart { weights, rows: part.rows(), bias: part.bias().map(<[f32]>::to_vec) }
         };
@@ -376,7 +375,7 @@ impl<A: Arithmetic> Backend for Host<A> {
             let mut own = projected[columns.clone()].to_vec();
             A::normalize(&mut own, Some(&input.norm.weights), input.norm.epsilon);
             own.iter_mut().zip(&looked_up[columns.clone()]).for_each(|(sum, value)| *sum += input.scale * value);
-            A::gate(Activation::GeluTanh, gate, &own);
+            self.arithmetic.gate(Activation::GeluTanh, gate, &own);
         }
         Ok(())
     }

@@ -1,44 +1,185 @@
-//! The CPU's weights: kept in the checkpoint's precision or as packed codes, and widened a few rows at a time.
+//! The CPU's weights: in the checkpoint's precision or as codes, in panels of [`LANES`] rows.
+//!
+//! A panel is one piece of memory: its scales and minimums, then its codes. In each, the rows' values for one column lie
+//! side by side. Codes of under eight bits come in a word for each row and eight columns, and after every four such, a
+//! word for each further bit.
 
 use half::f16;
-use half::slice::HalfFloatSliceExt;
 
-use super::simd::{Isa, Kernel, Weight, dots};
-use crate::numerics::{widen_bf16, widen_fp4, widen_fp8};
+use super::simd::{Isa, LANES, STRANDS};
+use crate::blocks::{RUN, e2m1};
+use crate::numerics::narrow_to_fp8;
+use crate::parallel::for_each_in_parallel;
 use crate::quantize::Settled;
-use crate::{Code, Dense, Dtype, Quantized, Values, Weights};
+use crate::{BlockType, Blocks, Code, Dense, Dtype, Quantized, Values, Weights};
 
-/// Rows that one call of `dots` takes; matrices are padded to a multiple.
-pub const TILE_ROWS: usize = 4;
-/// With four rows, three tokens fill the sixteen vector registers of AVX2.
-const TILE_TOKENS: usize = 3;
-/// Rows are padded to a multiple of this, the columns of one int4 block.
-const BLOCK_COLUMNS: usize = 32;
+const LINE_BYTES: usize = 64;
+/// How far ahead of its use a panel is asked for.
+const PREFETCH_BYTES: usize = 4096;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Number {
+    F32,
+    F16,
+    Bf16,
+    Int8,
+    Fp8,
+    Power,
+}
+
+impl Number {
+    #[inline(always)]
+    pub fn size(self) -> usize {
+        match self {
+            Self::F32 => 4,
+            Self::F16 | Self::Bf16 => 2,
+            Self::Int8 | Self::Fp8 | Self::Power => 1,
+        }
+    }
+
+    #[inline(always)]
+    pub fn load<I: Isa>(self, isa: I, bytes: &[u8]) -> I::Floats {
+        match self {
+            Self::F32 => isa.floats(bytemuck::pod_read_unaligned(&bytes[..4 * LANES])),
+            Self::F16 => isa.f16s(bytes),
+            Self::Bf16 => isa.bf16s(bytes),
+            Self::Int8 => isa.i8s(bytes),
+            Self::Fp8 => isa.fp8s(bytes),
+            Self::Power => isa.powers(bytes),
+        }
+    }
+
+    /// The type holds the value exactly.
+    #[inline(always)]
+    fn store(self, value: f32, to: &mut [u8]) {
+        match self {
+            Self::F32 => to[..4].copy_from_slice(&value.to_le_bytes()),
+            Self::F16 => to[..2].copy_from_slice(&f16::from_f32(value).to_le_bytes()),
+            Self::Bf16 => to[..2].copy_from_slice(&value.to_le_bytes()[2..]),
+            Self::Int8 => to[0] = value as i8 as u8,
+            Self::Fp8 => to[0] = narrow_to_fp8(value),
+            Self::Power => to[0] = (value.to_bits() >> 23) as u8,
+        }
+    }
+}
+
+/// A number for each row of a panel and every `1 << shift` columns.
+#[derive(Clone, Copy)]
+struct Plane {
+    number: Number,
+    shift: u32,
+    offset: usize,
+}
+
+impl Plane {
+    #[inline(always)]
+    fn at(self, column: usize) -> usize {
+        self.offset + (column >> self.shift) * LANES * self.number.size()
+    }
+
+    #[inline(always)]
+    fn get<I: Isa>(self, isa: I, panel: &[u8], column: usize) -> I::Floats {
+        self.number.load(isa, &panel[self.at(column)..])
+    }
+
+    #[inline(always)]
+    fn set(self, panel: &mut [u8], lane: usize, column: usize, value: f32) {
+        self.number.store(value, &mut panel[self.at(column) + lane * self.number.size()..]);
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Codes {
+    Numbers(Number),
+    /// Unsigned, of four bits and so many more.
+    Nibbles(usize),
+    Fp4,
+}
+
+/// A weight is `(code - zero) * scale * unit - minimum * unit`, times the factor. What is absent changes nothing.
+#[derive(Clone, Copy, Default)]
+struct Scaling {
+    scales: Option<Plane>,
+    zeros: Option<Plane>,
+    /// Stands for every zero.
+    centre: f32,
+    minimums: Option<Plane>,
+    /// Of scales and of minimums.
+    units: [Option<Plane>; 2],
+    factor: f32,
+}
 
 pub struct Packed {
-    /// Stored columns in a row.
+    /// Stored columns in a row: a multiple of [`RUN`].
     pub stride: usize,
     /// The input that each stored column meets, if they were reordered.
     pub order: Option<Vec<u32>>,
-    values: Stored,
+    codes: Codes,
+    scaling: Scaling,
+    first_code: usize,
+    bytes: Vec<u8>,
 }
 
-enum Stored {
-    Bf16(Vec<u16>),
-    F16(Vec<f16>),
-    F32(Vec<f32>),
-    /// In an int4 block, byte `i` holds columns `i` and `i + 16`, so that each half widens with one mask.
-    Codes {
-        code: Code,
-        fp4: bool,
-        bytes: Vec<u8>,
-        run: usize,
-        scales: Vec<f32>,
-        zeros: Vec<u8>,
-    },
+/// Takes a panel's weights, [`STRANDS`] columns at a time.
+pub trait Sink<I: Isa> {
+    fn take(&mut self, isa: I, first_column: usize, weights: [I::Floats; STRANDS]);
 }
 
 impl Packed {
+    fn empty(columns: usize, codes: Codes) -> Self {
+        let (stride, scaling) = (columns.next_multiple_of(RUN), Scaling { factor: 1.0, ..Scaling::default() });
+        Self { stride, order: None, codes, scaling, first_code: 0, bytes: Vec::new() }
+    }
+
+    /// Makes room for a plane with a number for every so many `columns`.
+    fn plane(&mut self, number: Number, columns: usize) -> Plane {
+        let plane = Plane { number, shift: columns.ilog2(), offset: self.first_code };
+        self.first_code = plane.at(self.stride.next_multiple_of(columns));
+        plane
+    }
+
+    #[inline(always)]
+    fn run_bytes(codes: Codes) -> usize {
+        LANES
+            * match codes {
+                Codes::Numbers(number) => RUN * number.size(),
+                Codes::Nibbles(high_bits) => RUN / 8 * (4 + high_bits),
+                Codes::Fp4 => RUN / 2,
+            }
+    }
+
+    #[inline(always)]
+    fn panel_bytes(&self) -> usize {
+        self.first_code + self.stride / RUN * Self::run_bytes(self.codes)
+    }
+
+    /// Calls `write` with each row's panel, lane and number.
+    fn filled(self, rows: usize, write: impl Fn(&Self, &mut [u8], usize, usize) + Sync) -> Self {
+        let mut bytes = vec![0; rows.div_ceil(LANES) * self.panel_bytes()];
+        let threads = bytes.len().div_ceil(256 << 10);
+        for_each_in_parallel(bytes.chunks_mut(self.panel_bytes()).enumerate(), threads, |(index, panel)| {
+            (index * LANES..rows.min((index + 1) * LANES)).for_each(|row| write(&self, panel, row % LANES, row));
+        });
+        Self { bytes, ..self }
+    }
+
+    /// Stores a run of a row's codes, which have a byte each.
+    fn set_codes(&self, panel: &mut [u8], lane: usize, run: usize, codes: &[u8; RUN]) {
+        let to = &mut panel[self.first_code + run * Self::run_bytes(self.codes)..][..Self::run_bytes(self.codes)];
+        if let Codes::Numbers(_) = self.codes {
+            return to[lane..].iter_mut().step_by(LANES).zip(codes).for_each(|(to, &code)| *to = code);
+        }
+        let high_bits = to.len() / (4 * LANES) - 4;
+        let joined = |codes: &[u8], shift: u32, bits: usize| {
+            codes.iter().rev().fold(0, |word, code| word << bits | u32::from(code >> shift) & ((1 << bits) - 1))
+        };
+        let low = codes.chunks(8).map(|codes| joined(codes, 0, 4));
+        let high = codes.chunks(RUN / high_bits.max(1)).map(|codes| joined(codes, 4, high_bits));
+        for (line, word) in to.chunks_mut(4 * LANES).zip(low.chain(high)) {
+            line[4 * lane..][..4].copy_from_slice(&word.to_le_bytes());
+        }
+    }
+
     pub fn new(weights: &Weights, fp4: bool) -> Self {
         match weights.settle() {
             Settled::Dense(dense) => Self::from_dense(dense),
@@ -47,144 +188,188 @@ impl Packed {
     }
 
     fn from_dense(dense: &Dense) -> Self {
-        fn narrow<T: Clone + Default>(dense: &Dense, stride: usize, convert: impl Fn(f32) -> T) -> Vec<T> {
-            let mut out = vec![T::default(); dense.rows.next_multiple_of(TILE_ROWS) * stride];
-            for (row, stored) in out.chunks_mut(stride).take(dense.rows).enumerate() {
-                let values = dense.whole_row(row);
-                stored.iter_mut().zip(&values[dense.columns.clone()]).for_each(|(to, &from)| *to = convert(from));
-            }
-            out
-        }
-        let stride = dense.columns.len().next_multiple_of(BLOCK_COLUMNS);
-        let values = match dense.values {
-            Values::Stored { dtype: Dtype::F32, .. } => Stored::F32(narrow(dense, stride, |value| value)),
-            Values::Stored { dtype: Dtype::F16, .. } => Stored::F16(narrow(dense, stride, f16::from_f32)),
-            _ => Stored::Bf16(narrow(dense, stride, |value| (value.to_bits() >> 16) as u16)),
+        let number = match dense.values {
+            Values::Stored { dtype: Dtype::F32, .. } => Number::F32,
+            Values::Stored { dtype: Dtype::F16, .. } => Number::F16,
+            _ => Number::Bf16,
         };
-        Self { stride, order: None, values }
+        let plane = Plane { number, shift: 0, offset: 0 };
+        Self::empty(dense.columns.len(), Codes::Numbers(number)).filled(dense.rows, |_, panel, lane, row| {
+            let values = &dense.whole_row(row)[dense.columns.clone()];
+            values.iter().enumerate().for_each(|(column, &value)| plane.set(panel, lane, column, value));
+        })
     }
 
     fn from_codes(quantized: &Quantized, fp4: bool) -> Self {
         let grouping = quantized.grouping();
-        let stride = grouping.runs.len() * grouping.size;
-        let (mut bytes, mut scales, mut zeros) = (Vec::new(), Vec::new(), Vec::new());
-        for row in (0..quantized.rows.next_multiple_of(TILE_ROWS)).map(|row| row.min(quantized.rows - 1)) {
+        let codes = match quantized.code {
+            Code::Int4 if fp4 => Codes::Fp4,
+            Code::Int4 => Codes::Nibbles(0),
+            Code::Int8 => Codes::Numbers(Number::Int8),
+            Code::Fp8 => Codes::Numbers(Number::Fp8),
+        };
+        let mut packed = Self::empty(grouping.order.as_ref().map_or(quantized.group_of_column.len(), Vec::len), codes);
+        let are_bf16 = quantized.scales.iter().all(|scale| scale.to_bits() << 16 == 0);
+        let number = if codes == Codes::Fp4 {
+            Number::Power
+        } else if are_bf16 {
+            Number::Bf16
+        } else {
+            Number::F32
+        };
+        let scales = packed.plane(number, grouping.size);
+        let zeros = (codes == Codes::Nibbles(0)).then(|| packed.plane(Number::Int8, grouping.size));
+        packed.scaling = Scaling { scales: Some(scales), zeros, ..packed.scaling };
+        let packed = packed.filled(quantized.rows, |packed, panel, lane, row| {
             let mut codes = quantized.ordered_row(row, &grouping).into_owned();
-            codes.resize(stride, 0);
-            if quantized.code == Code::Int4 {
-                let blocks = codes.chunks(BLOCK_COLUMNS);
-                bytes.extend(blocks.flat_map(|block| (0..16).map(|i| block[i] | block[i + 16] << 4)));
-            } else {
-                bytes.extend(codes);
+            codes.resize(packed.stride, 0);
+            codes.as_chunks().0.iter().enumerate().for_each(|(run, codes)| packed.set_codes(panel, lane, run, codes));
+            for (group, (scale, zero)) in quantized.run_scales(row, &grouping.runs).enumerate() {
+                scales.set(panel, lane, group * grouping.size, scale);
+                zeros.inspect(|zeros| zeros.set(panel, lane, group * grouping.size, zero.into()));
             }
-            for (scale, zero) in quantized.run_scales(row, &grouping.runs) {
-                scales.push(scale);
-                zeros.push(zero);
-            }
-        }
-        bytes.shrink_to_fit();
-        let values = Stored::Codes { code: quantized.code, fp4, bytes, run: grouping.size, scales, zeros };
-        Self { stride, order: grouping.order, values }
+        });
+        Self { order: grouping.order, ..packed }
+    }
+
+    pub fn from_blocks(blocks: &Blocks) -> Self {
+        let kind = blocks.kind;
+        let (codes, number) = match (kind, kind.code_bits()) {
+            (BlockType::MXFP4, _) => (Codes::Fp4, Number::Power),
+            (BlockType::NVFP4, _) => (Codes::Fp4, Number::Fp8),
+            (_, bits) => (
+                if bits == 8 { Codes::Numbers(Number::Int8) } else { Codes::Nibbles(bits.saturating_sub(4)) },
+                if kind.weights() == RUN { Number::F16 } else { Number::Int8 },
+            ),
+        };
+        let mut packed = Self::empty(blocks.columns(), codes);
+        let (kinds, unit_columns) = (1 + usize::from(kind.has_minimums()), blocks.cut_columns());
+        let steps = [0, 1].map(|which| (which < kinds).then(|| packed.plane(number, kind.group())));
+        let units = [0, 1]
+            .map(|which| (which < kinds && number == Number::Int8).then(|| packed.plane(Number::F16, unit_columns)));
+        let centre = if matches!(codes, Codes::Nibbles(_)) && kinds == 1 { 1 << (kind.code_bits() - 1) } else { 0 };
+        let [scales, minimums] = steps;
+        packed.scaling =
+            Scaling { scales, zeros: None, centre: f32::from(centre), minimums, units, factor: blocks.factor };
+        packed.filled(blocks.rows, |packed, panel, lane, row| {
+            blocks.for_each_run(row, |run, values, factors| {
+                let fp4 = codes == Codes::Fp4;
+                packed.set_codes(
+                    panel,
+                    lane,
+                    run,
+                    &values.map(|code| if fp4 { e2m1(code) } else { (code + centre) as u8 }),
+                );
+                for (half, which) in (0..RUN / kind.group()).flat_map(|half| (0..kinds).map(move |which| (half, which)))
+                {
+                    let (column, whole) = (run * RUN + half * kind.group(), factors.of_half(half)[which]);
+                    let step =
+                        units[which].map_or(if fp4 { 2.0 * whole } else { whole }, |_| factors.steps[half][which]);
+                    steps[which].inspect(|steps| steps.set(panel, lane, column, step));
+                    units[which].inspect(|units| units.set(panel, lane, column, factors.units[which]));
+                }
+            });
+        })
     }
 
     pub fn bytes(&self) -> usize {
-        match &self.values {
-            Stored::Bf16(values) => size_of_val(&values[..]),
-            Stored::F16(values) => size_of_val(&values[..]),
-            Stored::F32(values) => size_of_val(&values[..]),
-            Stored::Codes { bytes, scales, zeros, .. } => bytes.len() + size_of_val(&scales[..]) + zeros.len(),
-        }
+        self.bytes.len()
     }
 
-    /// Fills `out` with whole stored rows, starting at `first_row`.
+    /// Gives `sink` every column of a panel, in order.
     #[inline(always)]
-    pub fn widen(&self, first_row: usize, out: &mut [f32]) {
-        let span = first_row * self.stride..first_row * self.stride + out.len();
-        match &self.values {
-            Stored::Bf16(values) => out.iter_mut().zip(&values[span]).for_each(|(to, &from)| *to = widen_bf16(from)),
-            Stored::F16(values) => values[span].convert_to_f32_slice(out),
-            Stored::F32(values) => out.copy_from_slice(&values[span]),
-            Stored::Codes { code, fp4, bytes, run, scales, zeros } => {
-                for (index, out) in out.as_chunks_mut::<BLOCK_COLUMNS>().0.iter_mut().enumerate() {
-                    let at = span.start + index * BLOCK_COLUMNS;
-                    let (scale, zero) = (scales[at >> run.ilog2()], i32::from(zeros[at >> run.ilog2()]));
-                    match code {
-                        Code::Int4 if *fp4 => {
-                            for (i, byte) in bytes[at / 2..][..16].iter().enumerate() {
-                                (out[i], out[i + 16]) = (widen_fp4(byte & 15) * scale, widen_fp4(byte >> 4) * scale);
-                            }
-                        }
-                        Code::Int4 => {
-                            let block: [u8; 16] = *bytes[at / 2..].first_chunk().expect("rows are whole blocks");
-                            for i in 0..16 {
-                                out[i] = ((i32::from(block[i]) & 15) - zero) as f32 * scale;
-                                out[i + 16] = ((i32::from(block[i]) >> 4) - zero) as f32 * scale;
-                            }
-                        }
-                        Code::Int8 => widen_block(&bytes[at..], out, |code| f32::from(code as i8) * scale),
-                        Code::Fp8 => widen_block(&bytes[at..], out, |code| widen_fp8(code) * scale),
+    pub fn unpack<I: Isa>(&self, isa: I, panel: usize, sink: &mut impl Sink<I>) {
+        // Each arm is compiled for its own codes.
+        macro_rules! for_codes {
+            ($($variant:ident $(($($inner:tt)*))?),*) => {
+                match self.codes {
+                    $(Codes::$variant $(($($inner)*))? => self.unpack_as(Codes::$variant $(($($inner)*))?, isa, panel, sink),)*
+                    _ => unreachable!("no codes are stored so"),
+                }
+            };
+        }
+        use Number::*;
+        for_codes!(
+            Numbers(F32),
+            Numbers(F16),
+            Numbers(Bf16),
+            Numbers(Int8),
+            Numbers(Fp8),
+            Nibbles(0),
+            Nibbles(1),
+            Nibbles(2),
+            Fp4
+        )
+    }
+
+    #[inline(always)]
+    fn unpack_as<I: Isa>(&self, codes: Codes, isa: I, panel: usize, sink: &mut impl Sink<I>) {
+        let panel = &self.bytes[panel * self.panel_bytes()..][..self.panel_bytes()];
+        let is_scaled = !matches!(codes, Codes::Numbers(Number::F32 | Number::F16 | Number::Bf16));
+        let shift = self.scaling.scales.map_or(0, |scales| scales.shift);
+        let (mut ahead, step) = (panel.as_ptr().wrapping_add(PREFETCH_BYTES), panel.len() / (self.stride / RUN));
+        let mut factors = [isa.splat(0.0); 2];
+        for (run, bytes) in panel[self.first_code..].chunks_exact(Self::run_bytes(codes)).enumerate() {
+            for line in 0..step.div_ceil(LINE_BYTES) {
+                isa.prefetch(ahead.wrapping_add(line * LINE_BYTES));
+            }
+            ahead = ahead.wrapping_add(step);
+            macro_rules! quarter {
+                ($($first:literal),*) => {$(
+                    if is_scaled && $first % 16 == 0 && (run * RUN + $first).trailing_zeros() >= shift {
+                        factors = self.scaling.at(isa, panel, run * RUN + $first);
                     }
-                }
+                    let mut weights = [isa.splat(0.0); STRANDS];
+                    for (column, weight) in ($first..).zip(&mut weights) {
+                        *weight = code(codes, isa, bytes, column);
+                        if is_scaled {
+                            *weight = isa.mul_add(*weight, factors[0], factors[1]);
+                        }
+                    }
+                    sink.take(isa, run * RUN + $first, weights);
+                )*};
             }
+            quarter!(0_usize, 8_usize, 16_usize, 24_usize);
         }
     }
 }
 
+/// One column of a run.
 #[inline(always)]
-fn widen_block(bytes: &[u8], out: &mut [f32; BLOCK_COLUMNS], value: impl Fn(u8) -> f32) {
-    let block: [u8; BLOCK_COLUMNS] = *bytes.first_chunk().expect("rows are whole blocks");
-    for i in 0..BLOCK_COLUMNS {
-        out[i] = value(block[i]);
+fn code<I: Isa>(codes: Codes, isa: I, run: &[u8], column: usize) -> I::Floats {
+    if let Codes::Numbers(number) = codes {
+        return number.load(isa, &run[column * LANES * number.size()..]);
+    }
+    let low = isa.field(isa.words(&run[column / 8 * 4 * LANES..]), column as u32 % 8 * 4, 15);
+    match codes {
+        Codes::Nibbles(bits @ 1..) => {
+            let words = isa.words(&run[(4 + column * bits / 32) * 4 * LANES..]);
+            isa.integers(isa.or(low, isa.field(words, (column * bits + 28) as u32 % 32, ((1 << bits) - 1) << 4)))
+        }
+        Codes::Fp4 => isa.fp4s(low),
+        _ => isa.integers(low),
     }
 }
 
-/// Some rows of a matrix times every token.
-pub struct Product<'a> {
-    pub matrix: &'a Packed,
-    pub first_row: usize,
-    /// `[tokens, stride]`.
-    pub inputs: &'a [f32],
-    /// `[rows, tokens]`, in whole tiles of rows.
-    pub out: &'a mut [f32],
-}
-
-impl Kernel for Product<'_> {
+impl Scaling {
+    /// What multiplies the codes from `column` on, and what is then added.
     #[inline(always)]
-    fn run(self, isa: impl Isa) {
-        let stride = self.matrix.stride;
-        let tokens = self.inputs.len() / stride;
-        let mut widened = Vec::new();
-        for (tile, out) in self.out.chunks_mut(TILE_ROWS * tokens).enumerate() {
-            let row = self.first_row + tile * TILE_ROWS;
-            match &self.matrix.values {
-                Stored::Bf16(values) if tokens <= TILE_TOKENS => {
-                    multiply_tile(isa, &values[row * stride..], self.inputs, stride, out);
-                }
-                _ => {
-                    widened.resize(TILE_ROWS * stride, 0.0);
-                    self.matrix.widen(row, &mut widened);
-                    multiply_tile(isa, &widened, self.inputs, stride, out);
-                }
-            }
-        }
+    fn at<I: Isa>(&self, isa: I, panel: &[u8], column: usize) -> [I::Floats; 2] {
+        let scale = self.product(isa, panel, column, self.scales, 0);
+        let subtracted = match self.zeros {
+            _ if self.minimums.is_some() => self.product(isa, panel, column, self.minimums, 1),
+            Some(zeros) => isa.mul(zeros.get(isa, panel, column), scale),
+            None => isa.mul(isa.splat(self.centre), scale),
+        };
+        [scale, isa.mul(subtracted, isa.splat(-1.0))]
     }
-}
 
-#[inline(always)]
-fn multiply_tile<W: Weight>(isa: impl Isa, weights: &[W], inputs: &[f32], stride: usize, out: &mut [f32]) {
-    let tokens = inputs.len() / stride;
-    let rows: [&[W]; TILE_ROWS] = std::array::from_fn(|row| &weights[row * stride..][..stride]);
-    let input = |token: usize| &inputs[token * stride..][..stride];
-    let tiled = tokens - tokens % TILE_TOKENS;
-    for token in (0..tiled).step_by(TILE_TOKENS) {
-        let sums = dots(isa, rows, [input(token), input(token + 1), input(token + 2)]);
-        for (row, sums) in sums.iter().enumerate() {
-            out[row * tokens + token..][..TILE_TOKENS].copy_from_slice(sums);
+    #[inline(always)]
+    fn product<I: Isa>(&self, isa: I, panel: &[u8], column: usize, steps: Option<Plane>, which: usize) -> I::Floats {
+        let mut product = isa.splat(self.factor);
+        for plane in [steps, self.units[which]].into_iter().flatten() {
+            product = isa.mul(product, plane.get(isa, panel, column));
         }
-    }
-    for token in tiled..tokens {
-        for (row, [sum]) in dots(isa, rows, [input(token)]).into_iter().enumerate() {
-            out[row * tokens + token] = sum;
-        }
+        product
     }
 }

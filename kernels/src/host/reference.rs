@@ -8,7 +8,7 @@ use super::delta::Recurrence;
 use super::rows::{Rope, Rows};
 use crate::numerics::{gumbel, noise_key};
 use crate::quantize::Settled;
-use crate::{Activation, DELTA_TAPS, Picked, Sampling, Weights};
+use crate::{Activation, Blocks, DELTA_TAPS, Picked, Sampling, Weights};
 
 #[derive(Default)]
 pub struct Obvious;
@@ -33,6 +33,10 @@ impl Arithmetic for Obvious {
         out
     }
 
+    fn load_blocks(blocks: &Blocks) -> Rows {
+        Rows { width: blocks.columns(), values: blocks.widen() }
+    }
+
     fn bytes(weights: &Rows) -> usize {
         size_of_val(&weights.values[..])
     }
@@ -46,7 +50,7 @@ impl Arithmetic for Obvious {
         Rows { width: rows, values }
     }
 
-    fn gate(activation: Activation, gate: &mut [f32], up: &[f32]) {
+    fn gate(&mut self, activation: Activation, gate: &mut [f32], up: &[f32]) {
         for (gate, &up) in gate.iter_mut().zip(up) {
             let (x, mut up) = (f64::from(*gate), f64::from(up));
             let activated = match activation {
@@ -156,7 +160,7 @@ impl Arithmetic for Obvious {
                 }
                 Self::normalize(out, Some(&layer.norm.weights), layer.norm.epsilon);
                 let mut z = layer.z(row, head).to_vec();
-                Self::gate(Activation::Silu, &mut z, out);
+                Obvious.gate(Activation::Silu, &mut z, out);
                 out.copy_from_slice(&z);
             }
         }

@@ -1,18 +1,55 @@
-//! Eight f32 lanes, with the instruction set chosen at run time.
+//! Sixteen lanes at a time, in the best instructions that the processor has.
+//!
+//! Lanes are rows of a matrix, or positions of a page. No sum runs across them, so the width of the processor's
+//! vectors changes no result.
 
-use crate::numerics::widen_bf16;
+use bytemuck::{cast, pod_read_unaligned as read};
+use half::f16;
 
-pub const LANES: usize = 8;
+use crate::numerics::{widen_bf16, widen_fp4, widen_fp8};
 
-/// The operations of one instruction set. A value of the type proves that the processor has it.
+pub const LANES: usize = 16;
+/// A dot product is this many sums, each of every so-manyth term, and then their [`total`].
+pub const STRANDS: usize = 8;
+
+/// Operations on [`LANES`] values. Those that load take the first of `bytes` that they need.
 pub trait Isa: Copy {
-    type Lanes: Copy;
-    fn load(self, values: &[f32; LANES]) -> Self::Lanes;
-    fn load_bf16(self, values: &[u16; LANES]) -> Self::Lanes;
-    fn mul_add(self, a: Self::Lanes, b: Self::Lanes, sum: Self::Lanes) -> Self::Lanes;
-    fn unload(self, lanes: Self::Lanes) -> [f32; LANES];
+    type Floats: Copy;
+    type Words: Copy;
+    /// Whether the registers hold four vectors of sums for each of six tokens.
+    const IS_WIDE: bool = false;
+
+    fn floats(self, values: [f32; LANES]) -> Self::Floats;
+    fn unload(self, lanes: Self::Floats) -> [f32; LANES];
+    fn words(self, bytes: &[u8]) -> Self::Words;
+    fn bf16s(self, bytes: &[u8]) -> Self::Floats;
+    fn f16s(self, bytes: &[u8]) -> Self::Floats;
+    fn fp8s(self, bytes: &[u8]) -> Self::Floats;
+    fn i8s(self, bytes: &[u8]) -> Self::Floats;
+    /// The powers of two whose exponents, as an f32 has them, are the bytes.
+    fn powers(self, bytes: &[u8]) -> Self::Floats;
+    /// The `mask`ed bits of each word once it is turned right by `shift`.
+    fn field(self, words: Self::Words, shift: u32, mask: u32) -> Self::Words;
+    fn or(self, a: Self::Words, b: Self::Words) -> Self::Words;
+    fn integers(self, words: Self::Words) -> Self::Floats;
+    /// Of codes in e2m1.
+    fn fp4s(self, words: Self::Words) -> Self::Floats;
+    fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn mul_add(self, a: Self::Floats, b: Self::Floats, sum: Self::Floats) -> Self::Floats;
+
     /// Hints that the cache line at `address` will be read soon.
-    fn prefetch<T>(self, _address: *const T) {}
+    fn prefetch(self, _address: *const u8) {}
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Self::Floats {
+        self.floats([value; LANES])
+    }
+}
+
+#[inline(always)]
+pub fn total<I: Isa>(isa: I, [a, b, c, d, e, f, g, h]: [I::Floats; STRANDS]) -> I::Floats {
+    isa.add(isa.add(isa.add(a, e), isa.add(c, g)), isa.add(isa.add(b, f), isa.add(d, h)))
 }
 
 /// Code to be compiled once for each instruction set. `run`, and all it calls, must be `#[inline(always)]`.
@@ -23,156 +60,95 @@ pub trait Kernel {
 /// Runs `kernel` with the best instruction set that the processor has.
 pub fn dispatch(kernel: impl Kernel) {
     #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
-        // SAFETY: both features were just detected.
-        return unsafe { avx2::run(kernel) };
+    if super::x86::has_avx512() {
+        // SAFETY: the features were just detected.
+        return unsafe { super::x86::run_avx512(kernel) };
+    } else if super::x86::has_avx2() {
+        // SAFETY: likewise.
+        return unsafe { super::x86::run_avx2(kernel) };
     }
     kernel.run(Portable);
 }
 
-/// A weight that loads into lanes.
-pub trait Weight: Copy {
-    fn load<I: Isa>(isa: I, values: &[Self; LANES]) -> I::Lanes;
-}
+/// Arrays, which the compiler turns into the target's baseline vectors (SSE2, NEON).
+#[derive(Clone, Copy)]
+pub struct Portable;
 
-impl Weight for f32 {
-    #[inline(always)]
-    fn load<I: Isa>(isa: I, values: &[f32; LANES]) -> I::Lanes {
-        isa.load(values)
-    }
-}
-
-impl Weight for u16 {
-    #[inline(always)]
-    fn load<I: Isa>(isa: I, values: &[u16; LANES]) -> I::Lanes {
-        isa.load_bf16(values)
-    }
-}
-
-/// Every dot product of `R` rows with `T` tokens, all of one length, a multiple of [`LANES`].
-///
-/// Each is summed in the same order whatever `R` and `T`, which makes results independent of the batch.
 #[inline(always)]
-pub fn dots<I: Isa, W: Weight, const R: usize, const T: usize>(
-    isa: I,
-    rows: [&[W]; R],
-    tokens: [&[f32]; T],
-) -> [[f32; T]; R] {
-    let steps = tokens[0].len() / LANES;
-    let mut row_lanes: [&[[W; LANES]]; R] = [&[]; R];
-    let mut token_lanes: [&[[f32; LANES]]; T] = [&[]; T];
-    for r in 0..R {
-        row_lanes[r] = &rows[r].as_chunks().0[..steps];
-    }
-    for t in 0..T {
-        token_lanes[t] = &tokens[t].as_chunks().0[..steps];
-    }
-    let mut sums = [[isa.load(&[0.0; LANES]); T]; R];
-    for step in 0..steps {
-        if T == 1 {
-            // One token is bound by memory, and R short streams defeat the hardware's prefetcher: walk the rows
-            // of the call after next, which lie in one piece.
-            isa.prefetch(rows[0].as_ptr().wrapping_add(R * LANES * (2 * steps + step)));
+fn each<T>(lane: impl FnMut(usize) -> T) -> [T; LANES] {
+    std::array::from_fn(lane)
+}
+
+/// Implements methods that are one expression each.
+macro_rules! inlined {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty = $body:expr;)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $type),*) -> $result {
+            $body
         }
-        for r in 0..R {
-            let weights = W::load(isa, &row_lanes[r][step]);
-            for t in 0..T {
-                sums[r][t] = isa.mul_add(weights, isa.load(&token_lanes[t][step]), sums[r][t]);
+    )*};
+}
+#[cfg(target_arch = "x86_64")]
+pub(super) use inlined;
+
+impl Isa for Portable {
+    type Floats = [f32; LANES];
+    type Words = [u32; LANES];
+
+    inlined! {
+        fn floats(values: [f32; LANES]) -> Self::Floats = values;
+        fn unload(lanes: Self::Floats) -> [f32; LANES] = lanes;
+        fn words(bytes: &[u8]) -> Self::Words = read(&bytes[..4 * LANES]);
+        fn bf16s(bytes: &[u8]) -> Self::Floats = read::<[u16; LANES]>(&bytes[..2 * LANES]).map(widen_bf16);
+        fn f16s(bytes: &[u8]) -> Self::Floats = read::<[f16; LANES]>(&bytes[..2 * LANES]).map(f16::to_f32_const);
+        fn fp8s(bytes: &[u8]) -> Self::Floats = read::<[u8; LANES]>(&bytes[..LANES]).map(widen_fp8);
+        fn i8s(bytes: &[u8]) -> Self::Floats = read::<[i8; LANES]>(&bytes[..LANES]).map(f32::from);
+        fn powers(bytes: &[u8]) -> Self::Floats = cast(each(|i| u32::from(bytes[i]) << 23));
+        fn field(words: Self::Words, shift: u32, mask: u32) -> Self::Words = words.map(|word| word.rotate_right(shift) & mask);
+        fn or(a: Self::Words, b: Self::Words) -> Self::Words = each(|i| a[i] | b[i]);
+        fn integers(words: Self::Words) -> Self::Floats = words.map(|word| word as i32 as f32);
+        fn fp4s(words: Self::Words) -> Self::Floats = words.map(|word| widen_fp4(word as u8));
+        fn add(a: Self::Floats, b: Self::Floats) -> Self::Floats = each(|i| a[i] + b[i]);
+        fn mul(a: Self::Floats, b: Self::Floats) -> Self::Floats = each(|i| a[i] * b[i]);
+        fn mul_add(a: Self::Floats, b: Self::Floats, sum: Self::Floats) -> Self::Floats = each(|i| a[i] * b[i] + sum[i]);
+    }
+}
+
+#[cfg(all(test, target_arch = "x86_64"))]
+mod tests {
+    use super::*;
+    use crate::host::x86;
+
+    /// Every operation, on every byte but FP8's and F16's NaNs.
+    struct Everything<'a>(&'a mut Vec<[f32; LANES]>);
+
+    impl Kernel for Everything<'_> {
+        #[inline(always)]
+        fn run(self, isa: impl Isa) {
+            let bytes: Vec<u8> =
+                (0..=255).chain(0..64).map(|byte| if byte & 0x7c == 0x7c { byte - 4 } else { byte }).collect();
+            for bytes in bytes.windows(4 * LANES) {
+                let (words, small) = (isa.words(bytes), isa.i8s(bytes));
+                let joined = isa.integers(isa.or(isa.field(words, 12, 15), isa.field(words, 29, 48)));
+                let loaded = [isa.bf16s(bytes), isa.f16s(bytes), isa.fp8s(bytes), isa.powers(bytes), small, joined];
+                let sums = isa.mul_add(small, joined, isa.add(small, isa.mul(joined, isa.splat(0.5))));
+                for lanes in loaded.into_iter().chain([sums, isa.fp4s(isa.field(words, 0, 15))]) {
+                    self.0.push(isa.unload(lanes));
+                }
             }
         }
     }
-    let mut out = [[0.0; T]; R];
-    for r in 0..R {
-        for t in 0..T {
-            let [a, b, c, d, e, f, g, h] = isa.unload(sums[r][t]);
-            out[r][t] = ((a + e) + (c + g)) + ((b + f) + (d + h));
-        }
-    }
-    out
-}
-
-/// Arrays, which the compiler turns into the target's baseline vectors (SSE2, NEON).
-#[derive(Clone, Copy)]
-struct Portable;
-
-impl Isa for Portable {
-    type Lanes = [f32; LANES];
-
-    #[inline(always)]
-    fn load(self, values: &[f32; LANES]) -> Self::Lanes {
-        *values
-    }
-
-    #[inline(always)]
-    fn load_bf16(self, values: &[u16; LANES]) -> Self::Lanes {
-        values.map(widen_bf16)
-    }
-
-    #[inline(always)]
-    fn mul_add(self, a: Self::Lanes, b: Self::Lanes, sum: Self::Lanes) -> Self::Lanes {
-        std::array::from_fn(|lane| a[lane] * b[lane] + sum[lane])
-    }
-
-    #[inline(always)]
-    fn unload(self, lanes: Self::Lanes) -> [f32; LANES] {
-        lanes
-    }
-}
-
-#[cfg(target_arch = "x86_64")]
-mod avx2 {
-    use std::arch::x86_64::*;
-
-    use super::{Isa, Kernel, LANES};
-
-    #[derive(Clone, Copy)]
-    struct Avx2;
-
-    #[target_feature(enable = "avx2,fma")]
-    pub fn run(kernel: impl Kernel) {
-        kernel.run(Avx2);
-    }
-
-    impl Isa for Avx2 {
-        type Lanes = __m256;
-
-        #[inline(always)]
-        fn load(self, values: &[f32; LANES]) -> __m256 {
-            bytemuck::cast(*values)
-        }
-
-        #[inline(always)]
-        fn load_bf16(self, values: &[u16; LANES]) -> __m256 {
-            // SAFETY: an `Avx2` is made only by `run`, which has the features.
-            unsafe { _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(bytemuck::cast(*values)), 16)) }
-        }
-
-        #[inline(always)]
-        fn mul_add(self, a: __m256, b: __m256, sum: __m256) -> __m256 {
-            // SAFETY: an `Avx2` is made only by `run`, which has the features.
-            unsafe { _mm256_fmadd_ps(a, b, sum) }
-        }
-
-        #[inline(always)]
-        fn unload(self, lanes: __m256) -> [f32; LANES] {
-            bytemuck::cast(lanes)
-        }
-
-        #[inline(always)]
-        fn prefetch<T>(self, address: *const T) {
-            // SAFETY: a prefetch reads nothing and never faults.
-            unsafe { _mm_prefetch(address.cast(), _MM_HINT_T0) }
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
 
     #[test]
-    fn the_portable_lanes_give_the_dot_product() {
-        let weights: Vec<u16> = (0..16).map(|i| half::bf16::from_f32(i as f32).to_bits()).collect();
-        assert_eq!(dots(Portable, [&weights[..]], [&[1.0; 16][..], &[-2.0; 16][..]]), [[120.0, -240.0]]);
+    fn every_instruction_set_gives_the_portable_results() {
+        let (mut expected, mut best, mut narrow) = (Vec::new(), Vec::new(), Vec::new());
+        Everything(&mut expected).run(Portable);
+        dispatch(Everything(&mut best));
+        assert_eq!(best, expected);
+        if x86::has_avx2() {
+            // SAFETY: the features were just detected.
+            unsafe { x86::run_avx2(Everything(&mut narrow)) };
+            assert_eq!(narrow, expected);
+        }
     }
 }

@@ -1,0 +1,178 @@
+//! The CPU's matrix product. A few tokens meet each panel as it is unpacked; for more, a block of panels is unpacked once.
+//! Both sum in the same order, so a token's result does not depend on its batch.
+
+use std::cell::RefCell;
+
+use super::packed::{Packed, Sink};
+use super::simd::{Isa, Kernel, LANES, STRANDS, total};
+
+/// The rows that are unpacked together.
+pub const BLOCK_ROWS: usize = BLOCK_PANELS * LANES;
+const BLOCK_PANELS: usize = 4;
+pub const TILE_TOKENS: usize = 6;
+/// Up to this many, unpacking for each token is faster than a tile.
+const FEW_TOKENS: usize = 3;
+
+#[derive(Clone, Copy)]
+#[repr(align(64))]
+struct Line([f32; LANES]);
+
+thread_local! {
+    /// A block as `[strand][column of the strand][panel]`.
+    static UNPACKED: RefCell<Vec<[Line; BLOCK_PANELS]>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Some rows of a matrix times every token.
+pub struct Product<'a> {
+    pub matrix: &'a Packed,
+    /// From a multiple of [`BLOCK_ROWS`].
+    pub rows: std::ops::Range<usize>,
+    /// `[tokens, stride]`.
+    pub inputs: &'a [f32],
+    /// `[block, tokens, BLOCK_ROWS]`.
+    pub out: &'a mut [f32],
+}
+
+impl Kernel for Product<'_> {
+    #[inline(always)]
+    fn run(self, isa: impl Isa) {
+        let Self { matrix, rows, inputs, out } = self;
+        let (stride, mut unpacked) = (matrix.stride, UNPACKED.take());
+        let tokens = inputs.len() / stride;
+        for (first_row, out) in rows.clone().step_by(BLOCK_ROWS).zip(out.chunks_mut(tokens * BLOCK_ROWS)) {
+            let out = out.as_chunks_mut::<LANES>().0.as_chunks_mut::<BLOCK_PANELS>().0;
+            let panels = (first_row / LANES..rows.end.div_ceil(LANES)).take(BLOCK_PANELS).enumerate();
+            if tokens <= FEW_TOKENS {
+                for (place, panel) in panels {
+                    for (inputs, out) in inputs.chunks(stride).zip(&mut *out) {
+                        out[place] = times_one_token(isa, matrix, panel, inputs);
+                    }
+                }
+                continue;
+            }
+            unpacked.resize(unpacked.len().max(stride), [Line([0.0; LANES]); BLOCK_PANELS]);
+            for (place, panel) in panels {
+                matrix.unpack(isa, panel, &mut Keep { block: &mut unpacked[..stride], place });
+            }
+            for (inputs, out) in inputs.chunks(TILE_TOKENS * stride).zip(out.chunks_mut(TILE_TOKENS)) {
+                match out.len() {
+                    ..=2 => times_tile::<_, 2>(isa, &unpacked[..stride], inputs, out),
+                    3..=4 => times_tile::<_, 4>(isa, &unpacked[..stride], inputs, out),
+                    _ => times_tile::<_, TILE_TOKENS>(isa, &unpacked[..stride], inputs, out),
+                }
+            }
+        }
+        UNPACKED.set(unpacked);
+    }
+}
+
+struct Dot<'a, I: Isa> {
+    inputs: &'a [f32],
+    sums: [I::Floats; STRANDS],
+}
+
+impl<I: Isa> Sink<I> for Dot<'_, I> {
+    #[inline(always)]
+    fn take(&mut self, isa: I, first_column: usize, weights: [I::Floats; STRANDS]) {
+        let inputs = &self.inputs[first_column..][..STRANDS];
+        for strand in 0..STRANDS {
+            self.sums[strand] = isa.mul_add(weights[strand], isa.splat(inputs[strand]), self.sums[strand]);
+        }
+    }
+}
+
+#[inline(always)]
+fn times_one_token(isa: impl Isa, matrix: &Packed, panel: usize, inputs: &[f32]) -> [f32; LANES] {
+    let mut dot = Dot { inputs, sums: [isa.splat(0.0); STRANDS] };
+    matrix.unpack(isa, panel, &mut dot);
+    isa.unload(total(isa, dot.sums))
+}
+
+struct Keep<'a> {
+    block: &'a mut [[Line; BLOCK_PANELS]],
+    place: usize,
+}
+
+impl<I: Isa> Sink<I> for Keep<'_> {
+    #[inline(always)]
+    fn take(&mut self, isa: I, first_column: usize, weights: [I::Floats; STRANDS]) {
+        let length = self.block.len() / STRANDS;
+        for (strand, weights) in weights.into_iter().enumerate() {
+            self.block[strand * length + first_column / STRANDS][self.place] = Line(isa.unload(weights));
+        }
+    }
+}
+
+type Results = [[f32; LANES]; BLOCK_PANELS];
+
+/// For up to `T` tokens.
+#[inline(always)]
+fn times_tile<I: Isa, const T: usize>(isa: I, block: &[[Line; BLOCK_PANELS]], inputs: &[f32], out: &mut [Results]) {
+    if I::IS_WIDE {
+        return times_panels::<I, BLOCK_PANELS, T>(isa, block, 0, inputs, out);
+    }
+    for place in 0..BLOCK_PANELS {
+        times_panels::<I, 1, T>(isa, block, place, inputs, out);
+    }
+}
+
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "only constant indices keep the sums in registers")]
+fn times_panels<I: Isa, const P: usize, const T: usize>(
+    isa: I,
+    block: &[[Line; BLOCK_PANELS]],
+    first: usize,
+    inputs: &[f32],
+    out: &mut [Results],
+) {
+    let length = block.len() / STRANDS;
+    let mut tokens: [&[[f32; STRANDS]]; T] = [&[]; T];
+    for t in 0..T {
+        tokens[t] = &inputs[t.min(out.len() - 1) * block.len()..].as_chunks().0[..length];
+    }
+    let mut strands = [[[isa.splat(0.0); STRANDS]; P]; T];
+    for strand in 0..STRANDS {
+        let (lines, mut sums) = (&block[strand * length..][..length], [[isa.splat(0.0); P]; T]);
+        for step in 0..length {
+            for t in 0..T {
+                let input = isa.splat(tokens[t][step][strand]);
+                for p in 0..P {
+                    sums[t][p] = isa.mul_add(isa.floats(lines[step][first + p].0), input, sums[t][p]);
+                }
+            }
+        }
+        for t in 0..T {
+            for p in 0..P {
+                strands[t][p][strand] = sums[t][p];
+            }
+        }
+    }
+    for (out, strands) in out.iter_mut().zip(&strands) {
+        for p in 0..P {
+            out[first + p] = isa.unload(total(isa, strands[p]));
+        }
+    }
+}
+
+/// One stored row of a matrix.
+pub struct Row<'a> {
+    pub matrix: &'a Packed,
+    pub row: usize,
+    pub out: &'a mut [f32],
+}
+
+impl Kernel for Row<'_> {
+    #[inline(always)]
+    fn run(mut self, isa: impl Isa) {
+        self.matrix.unpack(isa, self.row / LANES, &mut self);
+    }
+}
+
+impl<I: Isa> Sink<I> for Row<'_> {
+    #[inline(always)]
+    fn take(&mut self, isa: I, first_column: usize, weights: [I::Floats; STRANDS]) {
+        for (to, weights) in self.out[first_column..].iter_mut().zip(weights) {
+            *to = isa.unload(weights)[self.row % LANES];
+        }
+    }
+}
