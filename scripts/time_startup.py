@@ -138,8 +138,11 @@ def main() -> None:
     parser.add_argument("--shape", choices=CONFIGS, default="llama-3.1-8b", help="default: %(default)s")
     parser.add_argument("--tokenizer", type=Path, default=TOKENIZER, help="a folder with the tokenizer's two files")
     args, flags = parser.parse_known_args()
-    weights = args.folder / "model.safetensors"
-    if not weights.exists():
+    is_gguf = args.folder.suffix == ".gguf"
+    weights = args.folder if is_gguf else args.folder / "model.safetensors"
+    if not weights.exists() and is_gguf:
+        random_gguf.write(weights)
+    elif not weights.exists():
         write_checkpoint(args.folder, CONFIGS[args.shape], args.tokenizer)
     print(f"checkpoint: {weights.stat().st_size / 1e9:.2f} GB")
 
