@@ -1,7 +1,11 @@
 //! The JSON lines that `score` reads.
 
+use std::io::BufRead;
+
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
+
+use crate::text_file;
 
 const FORMAT: &str = r#"each line must be one object, {"text": "…"} or {"tokens": [ids]}"#;
 
@@ -14,35 +18,21 @@ pub enum Sample {
 
 /// The samples in `input`, each with its line number. Blank lines and unknown fields are passed over.
 pub fn parse(input: &[u8]) -> Result<Vec<(usize, Sample)>> {
-    // JSON never holds a raw carriage return inside a string.
-    let text = decode(input)?.replace("\r\n", "\n");
-    let mut samples = Vec::new();
-    for (number, line) in (1..).zip(text.split(['\n', '\r'])) {
-        // Files that were joined keep their byte-order marks.
-        let line = line.trim_start_matches('\u{feff}');
-        if !line.trim().is_empty() {
-            samples.push((number, parse_line(line).with_context(|| format!("line {number}"))?));
+    let (mut samples, mut number) = (Vec::new(), 0);
+    for text in text_file::decoded(input).lines() {
+        let text = text.with_context(|| format!("line {}: not valid UTF-8; save the file as UTF-8", number + 1))?;
+        // JSON never holds a raw carriage return inside a string.
+        for line in text.split('\r') {
+            number += 1;
+            // Files that were joined keep their byte-order marks.
+            let line = line.trim_start_matches('\u{feff}');
+            if !line.trim().is_empty() {
+                samples.push((number, parse_line(line).with_context(|| format!("line {number}"))?));
+            }
         }
     }
     ensure!(!samples.is_empty(), "stdin holds nothing to score; {FORMAT}");
     Ok(samples)
-}
-
-/// Reads UTF-8, or UTF-16 with a byte-order mark, which is what Windows PowerShell writes.
-fn decode(input: &[u8]) -> Result<String> {
-    let unit = match input {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => {
-            return String::from_utf8(input.to_vec()).or_else(|error| {
-                let before = &input[..error.utf8_error().valid_up_to()];
-                bail!("line {}: not valid UTF-8; save the file as UTF-8", before.split(|&byte| byte == b'\n').count())
-            });
-        }
-    };
-    let (pairs, rest) = input.as_chunks();
-    let text = String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>());
-    text.ok().filter(|_| rest.is_empty()).context("stdin starts as UTF-16 but does not go on so; save it as UTF-8")
 }
 
 fn parse_line(line: &str) -> Result<Sample> {
