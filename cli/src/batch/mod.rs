@@ -10,7 +10,7 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::Value;
 use warpline_engine::Engine;
@@ -43,12 +43,13 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let model = args.model.map_or_else(|| first_model(&args.input_file), Ok)?;
+    let first = first_request(&args.input_file)?;
+    let named = || first.body.get("model").and_then(Value::as_str).unwrap_or(crate::DEFAULT_MODEL).to_owned();
+    let model = args.model.unwrap_or_else(named);
     let (name, options) = args.options.for_model(&model);
     let lines = || Lines::open(&args.input_file, &name);
     let mut missing = lines()?.map(|line| Ok(line?.0.digest)).collect::<Result<HashSet<_>>>()?;
     let total = missing.len();
-    ensure!(total > 0, "{} holds no request", args.input_file.display());
     let mut output = Output::open(&args.output_file, &mut missing)?;
     if missing.len() < total {
         tracing::info!("{} of {total} results are kept from an earlier run", total - missing.len());
@@ -84,13 +85,16 @@ pub fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
-fn first_model(input: &Path) -> Result<String> {
+/// A file with none is in another format. Rows of errors for it would only stand in the way of the mended file's results.
+fn first_request(input: &Path) -> Result<Request> {
+    let mut first_fault = None;
     for line in Lines::open(input, "")? {
-        if let Ok(request) = line?.1 {
-            return Ok(request.body.get("model").and_then(Value::as_str).unwrap_or(crate::DEFAULT_MODEL).to_owned());
+        match line? {
+            (_, Ok(request)) => return Ok(request),
+            (label, Err(cause)) => first_fault = first_fault.or(Some(format!("\n  line {}: {cause}", label.line))),
         }
     }
-    bail!("{} has no valid request that could name the model; give MODEL", input.display())
+    bail!("{} holds no request{}", input.display(), first_fault.unwrap_or_default())
 }
 
 struct Batch<'a> {

@@ -147,6 +147,18 @@ fn an_output_that_is_not_this_inputs_is_left_alone() {
 }
 
 #[test]
+fn a_file_in_another_format_is_refused_and_leaves_no_output() {
+    let list = Value::from(json_lines(&completions(2)));
+    for (input, cause) in [(format!("\n{list:#}"), "line 2: it is not JSON"), (list.to_string(), "line 1: it has no")] {
+        let batch = Batch::new(input);
+        let stderr = refusal(&batch.arguments(), "");
+        assert!(stderr.contains("holds no request") && stderr.contains(cause), "{stderr}");
+        fs::write(&batch.input, completions(2)).unwrap();
+        assert_eq!(batch.run().len(), 2);
+    }
+}
+
+#[test]
 fn with_no_model_the_first_request_names_it() {
     let batch = Batch::new(line("a", "/v1/completions", json!({"model": tiny("llama"), "prompt": "Hi"})));
     succeed(&["run-batch", "--input_file", &batch.input, "--output-file", &batch.output, "--device=cpu"], "");
