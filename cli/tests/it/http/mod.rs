@@ -9,6 +9,7 @@ mod histories;
 mod messages;
 mod metered;
 mod operation;
+mod published;
 mod refusals;
 pub mod scripted;
 pub mod server;
