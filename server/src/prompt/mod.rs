@@ -103,7 +103,9 @@ impl Conversation {
         }
         let last = messages.last().ok_or_else(|| request.get(param).invalid("must hold at least one message"))?;
         let others = COPIED.into_iter().filter_map(|key| request.get(key).value()).map(text_bytes);
-        if messages.iter().map(Message::text_bytes).chain(others).sum::<usize>() > MAX_TEXT_BYTES {
+        // Tools may come among the turns too.
+        let offered: usize = tools.offered().iter().map(|tool| text_bytes(&tool.definition)).sum();
+        if messages.iter().map(Message::text_bytes).sum::<usize>() + offered.max(others.sum()) > MAX_TEXT_BYTES {
             let message =
                 format!("a context holds at most {} MiB of text, with its tools: shorten it", MAX_TEXT_BYTES >> 20);
             return Err(ApiError::context_length(message).at(param));

@@ -156,6 +156,11 @@ fn responses_take_the_tools_that_codex_offers() {
     let deltas = events.iter().filter(|event| event["type"] == "response.custom_tool_call_input.delta");
     assert_eq!(deltas.map(|event| event["delta"].as_str().unwrap()).collect::<Vec<_>>(), ["a", "\n", "🌍\\"]);
 
+    let input =
+        json!([{"type": "additional_tools", "tools": unenforceable["tools"]}, {"role": "user", "content": "Go"}]);
+    let later = server.ask(RESPONSES, &merged(&unenforceable, json!({"input": input, "tools": null})));
+    assert_eq!([&later["output"][0]["input"], &later["output"][1]["namespace"]], ["a\n🌍\\", "sums"]);
+
     let direct = scripted::serve(PLAIN, &[]);
     let held =
         direct.ask(RESPONSES, &merged(&request(json!({"const": 7})), json!({"chat_template_kwargs": {"cue": "H"}})));

@@ -91,7 +91,7 @@ fn messages(request: &Field, tools: &Tools, allowance: &mut Allowance) -> Result
     Ok(turns)
 }
 
-/// `None` for the work of a tool that is left out.
+/// `None` for an offer of tools, and for the work of a tool that is left out.
 fn item(item: &Field, tools: &Tools, allowance: &mut Allowance) -> Result<Option<Message>> {
     const KINDS: [&str; 6] = [
         "message",
@@ -102,7 +102,7 @@ fn item(item: &Field, tools: &Tools, allowance: &mut Allowance) -> Result<Option
         "custom_tool_call_output",
     ];
     item.required(Field::object)?;
-    if tools::is_hosted(item) && item.get("output").value().is_none() {
+    if tools::is_offer(item) || tools::is_hosted(item) && item.get("output").value().is_none() {
         return Ok(None);
     }
     media::refuse(item)?;

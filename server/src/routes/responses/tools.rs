@@ -1,11 +1,13 @@
 //! The kinds of tool that a response may be offered, as functions for the model.
 
-use serde_json::json;
+use std::cell::Cell;
+
+use serde_json::{Value, json};
 
 use super::lark;
 use crate::error::Result;
 use crate::field::Field;
-use crate::prompt::{MAX_TOOLS, Strictness, Tool, Tools, unanchored};
+use crate::prompt::{MAX_TOOLS, Message, Strictness, Tool, Tools, unanchored};
 
 /// The one parameter of a `custom` tool.
 pub(super) const INPUT: &str = "input";
@@ -28,7 +30,18 @@ pub(super) fn is_hosted(object: &Field) -> bool {
     kind.is_some_and(|kind| kind != "computer_screenshot" && HOSTED.iter().any(|start| kind.starts_with(start)))
 }
 
+/// Whether an item of `input` offers tools, as Codex's first does for some models.
+pub(super) fn is_offer(item: &Field) -> bool {
+    item.get("type").value().is_some_and(|kind| kind == "additional_tools")
+}
+
 pub(super) fn parse(request: &Field) -> Result<Tools> {
+    // A grammar grows as it is read, so they are counted before that.
+    let count = Cell::new(0);
+    let callable = |tool: &Field| match count.replace(count.get() + 1) {
+        MAX_TOOLS => Err(request.get("tools").invalid(format!("has over the limit of {MAX_TOOLS} functions"))),
+        _ => callable(tool),
+    };
     let read = |tool: &Field| {
         tool.required(Field::object)?;
         if is_hosted(tool) {
@@ -49,10 +62,16 @@ pub(super) fn parse(request: &Field) -> Result<Tools> {
         }
         Ok(members)
     };
-    let mut list: Vec<_> = request.get("tools").list(MAX_TOOLS, read)?.into_iter().flatten().flatten().collect();
+    let offered = |holder: &Field| Ok(holder.get("tools").list(MAX_TOOLS, read)?.into_iter().flatten().flatten());
+    let (mut list, input): (Vec<_>, _) = (offered(request)?.collect(), request.get("input"));
+    if input.value().is_some_and(Value::is_array) {
+        input.list(Message::MAX_COUNT, |item| {
+            if is_offer(item) { offered(item).map(|more| list.extend(more)) } else { Ok(()) }
+        })?;
+    }
     // A function keeps its own name unless another has it too.
-    let names: Vec<_> = list.iter().take(MAX_TOOLS).map(|tool| tool.name.clone()).collect();
-    for tool in list.iter_mut().take(MAX_TOOLS) {
+    let names: Vec<_> = list.iter().map(|tool| tool.name.clone()).collect();
+    for tool in &mut list {
         let is_shared = names.iter().filter(|name| **name == tool.name).count() > 1;
         if let Some((namespace, name)) = tool.origin.as_ref().filter(|_| is_shared) {
             tool.name = format!("{namespace}.{name}");
