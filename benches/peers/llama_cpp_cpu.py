@@ -1,13 +1,13 @@
 #!/usr/bin/env python3
-"""Compares batch-1 decode on the CPU with llama.cpp at 16 bits: the same weights and threads, in alternating runs.
+"""Compares decode and prefill on the CPU with llama.cpp: the same GGUF files and threads, in alternating runs.
 
-Both produce 256 tokens after 128 positions. warpline's time includes sampling and detokenizing; llama-bench does
-neither. llama.cpp runs in F16 and in BF16, and its faster one counts. Needs gguf, huggingface_hub and torch.
+Both decode 256 tokens after 128 positions, and read a prompt of 256. warpline's times include sampling and detokenizing;
+llama-bench does neither. Give a llama-bench that was built for this machine: packaged ones may use no AVX at all.
 
-conda-forge's build 9222 uses no AVX. To compare with llama.cpp at its best, give a llama-bench built for this machine.
-
-    micromamba create -y -p /tmp/llama -c conda-forge 'llama.cpp=*=cpu*'
-    benches/peers/llama_cpp_cpu.py target/release/warpline /tmp/llama/bin/llama-bench
+    cmake -S llama.cpp -B build -DGGML_NATIVE=ON && cmake --build build --target llama-bench llama-quantize
+    python llama.cpp/convert_hf_to_gguf.py SmolLM2-135M-Instruct --outtype bf16 --outfile bf16.gguf
+    build/bin/llama-quantize bf16.gguf q4_k_m.gguf Q4_K_M
+    benches/peers/llama_cpp_cpu.py target/release/warpline build/bin/llama-bench bf16.gguf q4_k_m.gguf
 """
 
 import argparse
@@ -16,54 +16,11 @@ import os
 import statistics
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
-import gguf
-import huggingface_hub
-import safetensors.torch
-import torch
-
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPT_TOKENS = 128
-
-
-def write_gguf(folder: Path, path: Path, dtype: str) -> None:
-    """Writes the checkpoint for llama-bench, which feeds token ids and so needs no tokenizer."""
-    config = json.loads((folder / "config.json").read_text())
-    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(heads)
-    writer.add_head_count_kv(kv_heads)
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_freq_base(config["rope_theta"])
-    writer.add_vocab_size(config["vocab_size"])
-    writer.add_tokenizer_model("none")
-
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for name, tensor in safetensors.torch.load_file(folder / "model.safetensors").items():
-        if name.endswith(("q_proj.weight", "k_proj.weight")):
-            # llama.cpp rotates neighbouring values of a head, where transformers pairs its two halves.
-            halves = tensor.unflatten(0, (heads if "q_proj" in name else kv_heads, 2, -1))
-            tensor = halves.transpose(1, 2).reshape(tensor.shape)
-        target = names.get_name(name, try_suffixes=(".weight",))
-        assert target is not None, f"llama.cpp has no tensor like {name}"
-        if tensor.dim() == 1:
-            writer.add_tensor(target, tensor.float().numpy())
-        elif dtype == "f16":
-            writer.add_tensor(target, tensor.half().numpy())
-        else:
-            bits = tensor.bfloat16().view(torch.uint8).numpy()
-            writer.add_tensor(target, bits, raw_dtype=gguf.GGMLQuantizationType.BF16)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+DEPTH_TOKENS = 128
+TOKENS = 256
 
 
 def run_json(*command: object) -> Any:
@@ -73,47 +30,39 @@ def run_json(*command: object) -> Any:
     return json.loads(run.stdout)
 
 
+def time_warpline(program: str, file: Path, threads: int) -> list[float]:
+    """Tokens/s of decode and of prefill."""
+    command = [program, "bench", file, "--device", "cpu", "--threads", threads, "--repeats", 1, "--json"]
+    lengths = ["--workload", f"decode_b1,ttft_{TOKENS}", "--prompt-tokens", DEPTH_TOKENS, "--tokens", TOKENS]
+    decode, first_token = run_json(*command, *lengths)["results"]
+    return [decode["value"], TOKENS / first_token["value"] * 1000]
+
+
+def time_llama_cpp(program: str, file: Path, threads: int) -> list[float]:
+    command = [program, "--model", file, "--threads", threads, "--repetitions", 1, "--output", "json"]
+    runs = [["--n-prompt", 0, "--n-depth", DEPTH_TOKENS, "--n-gen", TOKENS], ["--n-prompt", TOKENS, "--n-gen", 0]]
+    return [run_json(*command, *lengths)[0]["avg_ts"] for lengths in runs]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("warpline", help="a release build of warpline")
     parser.add_argument("llama_bench", help="llama.cpp's llama-bench")
+    parser.add_argument("files", type=Path, nargs="+", help="GGUF files")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)), help="default: %(default)s")
-    parser.add_argument("--tokens", type=int, default=256, help="timed tokens of a run (default: %(default)s)")
-    parser.add_argument("--repeats", type=int, default=3, help="runs of each (default: %(default)s)")
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each, for the median (default: %(default)s)")
     args = parser.parse_args()
 
-    folder = Path(huggingface_hub.hf_hub_download(MODEL, "config.json")).parent
-    huggingface_hub.hf_hub_download(MODEL, "model.safetensors")
-    ours = [args.warpline, "bench", MODEL, "--device", "cpu", "--threads", args.threads, "--workload", "decode_b1"]
-    ours += ["--prompt-tokens", PROMPT_TOKENS, "--tokens", args.tokens, "--repeats", 1, "--json"]
-    theirs = [args.llama_bench, "--threads", args.threads, "--n-prompt", 0, "--n-depth", PROMPT_TOKENS]
-    theirs += ["--n-gen", args.tokens, "--repetitions", 1, "--output", "json"]
-
-    runs: dict[str, list[float]] = {"warpline": [], "f16": [], "bf16": []}
-    with tempfile.TemporaryDirectory() as scratch:
-        files = {dtype: Path(scratch) / f"{dtype}.gguf" for dtype in ("f16", "bf16")}
-        for dtype, path in files.items():
-            write_gguf(folder, path, dtype)
-        for _ in range(args.repeats):
-            report = run_json(*ours)
-            runs["warpline"].append(report["results"][0]["value"])
-            for dtype, path in files.items():
-                (peer,) = run_json(*theirs, "--model", path)
-                runs[dtype].append(peer["avg_ts"])
-            print(", ".join(f"{name} {speeds[-1]:.1f}" for name, speeds in runs.items()), "tokens/s", file=sys.stderr)
-
-    medians = {name: statistics.median(speeds) for name, speeds in runs.items()}
-    summary = {
-        "device": report["device"],
-        "model": MODEL,
-        "threads": args.threads,
-        "peer": f"llama.cpp {peer['build_number']} ({peer['build_commit']})",
-        "warpline_tokens_s": medians["warpline"],
-        "llama_cpp_f16_tokens_s": medians["f16"],
-        "llama_cpp_bf16_tokens_s": medians["bf16"],
-        "ratio": medians["warpline"] / max(medians["f16"], medians["bf16"]),
-    }
-    print(json.dumps(summary))
+    for file in args.files:
+        runs = [
+            time_warpline(args.warpline, file, args.threads) + time_llama_cpp(args.llama_bench, file, args.threads)
+            for _ in range(args.repeats)
+        ]
+        medians = [statistics.median(figures) for figures in zip(*runs, strict=True)]
+        for name, ours, theirs in zip(["decode", "prefill"], medians[:2], medians[2:], strict=True):
+            figures = {"warpline_tokens_s": ours, "llama_cpp_tokens_s": theirs, "ratio": ours / theirs}
+            rounded = {key: round(value, 2) for key, value in figures.items()}
+            print(json.dumps({"file": file.name, "workload": name, "threads": args.threads, **rounded}), flush=True)
 
 
 if __name__ == "__main__":
