@@ -9,6 +9,7 @@ mod kernels;
 mod measure;
 mod profile;
 mod report;
+mod rounds;
 pub mod serve;
 mod statistics;
 mod text;
@@ -18,6 +19,7 @@ pub use kernels::{KernelRate, KernelReport};
 pub use measure::Method;
 pub use profile::{KernelShare, Profile};
 pub use report::{Bandwidth, Measurement, Report, Skipped};
+pub use rounds::Rounds;
 pub use workload::{Kind, Workload};
 
 /// The result of a benchmark.

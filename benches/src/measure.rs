@@ -24,8 +24,18 @@ pub struct Method {
     pub profile: bool,
 }
 
-/// The workload's figure in each timed run, after a warm-up, and the routed experts that a decode step read.
-pub(crate) fn runs(engine: &Engine, workload: &Workload, method: &Method) -> Result<(Vec<f64>, f64)> {
+/// A workload's timed runs.
+pub(crate) struct Runs {
+    pub figures: Vec<f64>,
+    /// The routed experts that a decode step read.
+    pub experts: f64,
+    /// In a run, on average.
+    pub drafts: f64,
+    pub accepted_drafts: f64,
+}
+
+/// They follow a warm-up.
+pub(crate) fn runs(engine: &Engine, workload: &Workload, method: &Method) -> Result<Runs> {
     let mut rng = StdRng::seed_from_u64(0);
     let vocabulary = engine.info().vocabulary as u32;
     let mut seconds = |prompt_tokens: usize, reply_tokens: usize| {
@@ -43,7 +53,7 @@ pub(crate) fn runs(engine: &Engine, workload: &Workload, method: &Method) -> Res
     seconds(prompt_tokens.min(WARM_UP_PROMPT_TOKENS.div_ceil(workload.batch)), reply_tokens.min(WARM_UP_REPLY_TOKENS))?;
 
     let timed_tokens = (workload.batch * workload.tokens) as f64;
-    let mut experts = 0.0;
+    let (mut experts, before) = (0.0, engine.stats());
     let run = |_| {
         let Seconds { first, whole, experts_read } = seconds(prompt_tokens, reply_tokens)?;
         Ok(match workload.kind {
@@ -59,7 +69,13 @@ pub(crate) fn runs(engine: &Engine, workload: &Workload, method: &Method) -> Res
         })
     };
     let figures = (0..method.repeats).map(run).collect::<Result<_>>()?;
-    Ok((figures, experts / method.repeats as f64))
+    let (after, repeats) = (engine.stats(), method.repeats as f64);
+    Ok(Runs {
+        figures,
+        experts: experts / repeats,
+        drafts: (after.draft_tokens - before.draft_tokens) as f64 / repeats,
+        accepted_drafts: (after.accepted_draft_tokens - before.accepted_draft_tokens) as f64 / repeats,
+    })
 }
 
 /// From submitting a batch until the last request has its first token, and until every reply is whole.

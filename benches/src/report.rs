@@ -115,7 +115,7 @@ impl Report {
         if let Some(reason) = workload.obstacle(engine.info()) {
             return Ok(self.skip(workload, reason));
         }
-        let (runs, experts) = measure::runs(engine, &workload, method)?;
+        let measure::Runs { figures: runs, experts, .. } = measure::runs(engine, &workload, method)?;
         let value = median(&runs);
 
         let wants_profile = method.profile || self.tp > 1;

@@ -4,13 +4,13 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
-use warpline_engine::{Config, Engine, Progress};
+use warpline_engine::{Config, Engine, Extras, Progress};
 
 /// Loads the model with progress bars, and logs which device it runs on and why.
-pub fn load(config: &Config) -> anyhow::Result<Engine> {
+pub fn load(config: &Config, extras: &Extras) -> anyhow::Result<Engine> {
     let started = Instant::now();
     let bars = Bars(Mutex::new(ProgressBar::hidden()));
-    let engine = Engine::load(config, &bars);
+    let engine = Engine::load_with(config, extras, &bars);
     bars.finish();
     let engine = engine?;
     let info = engine.info();

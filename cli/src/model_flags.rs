@@ -5,7 +5,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::ValueEnum;
-use warpline_engine::{Config, DeviceChoice, KvDtype, RankOptions, Scheme, Secret, Speculate};
+use warpline_engine::{
+    Config, DeviceChoice, DraftWith, Extras, KvDtype, OtherCard, RankOptions, Scheme, Secret, Speculate,
+};
 
 /// Where and how a model runs.
 #[derive(clap::Args)]
@@ -33,6 +35,9 @@ pub struct ModelFlags {
     /// Weights that share a scale under --quant int4 [default: 128, else 64 or 32, whichever divides the width]
     #[arg(long, value_name = "N", value_parser = positive)]
     group_size: Option<usize>,
+    /// Quantize the output head too
+    #[arg(long, value_name = "FORMAT", value_enum, default_value_t = HeadFlag::None)]
+    quant_head: HeadFlag,
     /// The most tokens in a prompt and its reply [default: the model's context, fitted to the KV cache]
     #[arg(long, value_name = "TOKENS", value_parser = positive)]
     max_model_len: Option<usize>,
@@ -51,9 +56,15 @@ pub struct ModelFlags {
     /// How keys and values are stored; auto is bf16, and fp8 holds twice the tokens
     #[arg(long, value_name = "DTYPE", value_enum, default_value_t = KvDtypeFlag::Auto)]
     kv_cache_dtype: KvDtypeFlag,
-    /// Draft tokens from the context and verify them in one step
+    /// Draft tokens and verify them in one step: from the context, by the checkpoint's MTP layer, or by --draft-model
     #[arg(long, value_name = "METHOD", value_enum, default_value_t = SpeculateFlag::Off)]
     speculate: SpeculateFlag,
+    /// A smaller model of the same vocabulary, for --speculate draft
+    #[arg(long, value_name = "MODEL", required_if_eq("speculate", "draft"))]
+    draft_model: Option<String>,
+    /// The longest draft, of which up to 7 tokens count [default: 4, and 7 for ngram]
+    #[arg(long, value_name = "N", value_parser = positive)]
+    num_speculative_tokens: Option<usize>,
     /// Make a request's output bit-identical whatever else is in its batch
     #[arg(long)]
     deterministic: bool,
@@ -66,6 +77,9 @@ pub struct ModelFlags {
     /// Use only the kernels that every supported card has
     #[arg(long)]
     portable_kernels: bool,
+    /// For testing, on Hopper: use the kernels and tiles that this card would get
+    #[arg(long, value_name = "CARD", value_enum)]
+    as_card: Option<CardFlag>,
     /// With FP8 weights on Hopper, keep the activations of large steps in bf16: closer results, slower prefill
     #[arg(long)]
     no_fp8_activations: bool,
@@ -134,9 +148,52 @@ enum KvDtypeFlag {
 enum SpeculateFlag {
     Off,
     Ngram,
+    Mtp,
+    Draft,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum HeadFlag {
+    None,
+    Int8,
+    Fp8,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum CardFlag {
+    A100,
+    Rtx3090,
+    Rtx4090,
+    Rtx5090,
+    Spark,
 }
 
 impl ModelFlags {
+    /// The engine's settings beyond its [configuration](Self::config).
+    pub fn extras(&self) -> anyhow::Result<Extras> {
+        let mut extras = Extras::default();
+        extras.draft_with = match (self.speculate, &self.draft_model) {
+            (SpeculateFlag::Draft, Some(model)) => Some(DraftWith::Model(model.clone())),
+            (_, Some(_)) => anyhow::bail!("--draft-model needs --speculate draft"),
+            (SpeculateFlag::Mtp, _) => Some(DraftWith::Mtp),
+            _ => None,
+        };
+        extras.draft_tokens = self.num_speculative_tokens;
+        extras.quant_head = match self.quant_head {
+            HeadFlag::None => None,
+            HeadFlag::Int8 => Some(Scheme::Int8),
+            HeadFlag::Fp8 => Some(Scheme::Fp8),
+        };
+        extras.as_card = self.as_card.map(|card| match card {
+            CardFlag::A100 => OtherCard::A100,
+            CardFlag::Rtx3090 => OtherCard::Rtx3090,
+            CardFlag::Rtx4090 => OtherCard::Rtx4090,
+            CardFlag::Rtx5090 => OtherCard::Rtx5090,
+            CardFlag::Spark => OtherCard::Spark,
+        });
+        Ok(extras)
+    }
+
     /// The engine's configuration for `model`.
     pub fn config(&self, model: &str) -> anyhow::Result<Config> {
         let format = match self.quant {
@@ -177,7 +234,7 @@ impl ModelFlags {
                 KvDtypeFlag::Fp8 => KvDtype::Fp8,
             },
             speculate: match self.speculate {
-                SpeculateFlag::Off => Speculate::Off,
+                SpeculateFlag::Off | SpeculateFlag::Mtp | SpeculateFlag::Draft => Speculate::Off,
                 SpeculateFlag::Ngram => Speculate::Ngram,
             },
             deterministic: self.deterministic,

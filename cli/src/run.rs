@@ -34,7 +34,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let engine = crate::load(&args.flags.config(&args.model)?)?;
+    let engine = crate::load(&args.flags.config(&args.model)?, &args.flags.extras()?)?;
     let prompt = if args.raw {
         engine.tokenizer().encode(&args.prompt, true)?
     } else {

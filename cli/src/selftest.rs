@@ -22,7 +22,7 @@ pub fn run(args: Args) -> Result<()> {
     }
     let (mut checks, mut failed) = (0, Vec::new());
     let mut printed = Ok(());
-    warpline_engine::selftest(&args.flags.config("")?, &mut |check| {
+    warpline_engine::selftest_with(&args.flags.config("")?, &args.flags.extras()?, &mut |check| {
         if printed.is_ok() {
             printed = print(&check.name, check.outcome.clone(), ("passed", ["ok", "FAIL"]), args.json);
         }

@@ -50,6 +50,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     let config = Config { max_queue: Some(args.max_queue), ..args.flags.config(&args.model)? };
+    let extras = args.flags.extras()?;
     let (model_name, mut options) = args.options.for_model(&args.model);
     options.stream_tool_calls = args.stream_tool_calls;
     if args.api_key.is_empty() && std::env::var_os("VLLM_API_KEY").is_some() {
@@ -66,7 +67,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         drain_timeout: args.drain_timeout,
     };
     let server = Server::listen_with(settings, args.api_key)?;
-    let Some(engine) = server.load(move || crate::load(&config)) else {
+    let Some(engine) = server.load(move || crate::load(&config, &extras)) else {
         // SAFETY: `_exit` has no precondition. Unlike `exit`, it does not tear down libraries that the loader is in.
         unsafe { libc::_exit(0) }
     };

@@ -14,7 +14,10 @@ pub(crate) struct Caches {
     pub windows: Vec<Window>,
     /// For recurrent states and their snapshots; none if the model has no such layers.
     pub slots: usize,
-    pub slot_bytes: usize,
+    /// Of the matrices in one slot.
+    pub state_bytes: usize,
+    /// The decoded tokens that wait, each time, for a state to be written with the next.
+    pub deferred_tokens: usize,
     /// The keys and values that are stored for one token.
     pub token_bytes: usize,
     /// For each kind of layer, its window and the bytes that all such layers read of one token.
@@ -28,12 +31,13 @@ impl Caches {
         in_use.zip(sizes).map(|(used, size)| used as f64 / size as f64).fold(0.0, f64::max)
     }
 
-    /// What a step must move for these positions of one sequence. Its state is both read and written.
+    /// What a step must move for these positions of one sequence. Its state is read, and now and then written.
     pub fn bytes_read(&self, positions: Range<usize>) -> usize {
         let first_seen =
             |window: Option<usize>| window.map_or(0, |window| (positions.start + 1).saturating_sub(window));
         self.reads.iter().map(|&(window, bytes)| (positions.end - first_seen(window)) * bytes).sum::<usize>()
-            + 2 * self.slot_bytes
+            + self.state_bytes
+            + self.state_bytes / (1 + self.deferred_tokens)
     }
 
     /// Whether so many sequences of this length can decode at once.

@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
-use warpline_kernels::KvDtype;
+use warpline_kernels::cuda::OtherCard;
+use warpline_kernels::{KvDtype, MOST_DRAFTS};
 use warpline_models::Scheme;
 
 use crate::RankOptions;
@@ -107,4 +108,36 @@ pub enum Speculate {
     Off,
     /// Where the latest tokens repeat earlier ones, draft what followed them then.
     Ngram,
+}
+
+/// Further settings, for [`Engine::load_with`](crate::Engine::load_with). The default changes nothing.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Extras {
+    /// Drafts on the device, in place of [`Config::speculate`].
+    pub draft_with: Option<DraftWith>,
+    /// The longest draft, of which up to 7 tokens count. By default 4, and 7 for n-grams.
+    pub draft_tokens: Option<usize>,
+    /// Makes every draft on the device that long, whatever it gains. For measuring.
+    pub fixed_drafts: bool,
+    /// Quantizes the output head.
+    pub quant_head: Option<Scheme>,
+    /// Runs the kernels and tiles of another card. For testing.
+    pub as_card: Option<OtherCard>,
+}
+
+impl Extras {
+    pub(crate) fn longest_draft(&self) -> usize {
+        self.draft_tokens.unwrap_or(4).clamp(1, MOST_DRAFTS)
+    }
+}
+
+/// What drafts on the device.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum DraftWith {
+    /// The checkpoint's own MTP layer.
+    Mtp,
+    /// A smaller model of the same vocabulary, named as [`Config::model`] is.
+    Model(String),
 }

@@ -15,6 +15,10 @@ pub(crate) trait Executor {
     fn sample(&mut self, masks: &[Mask]) -> Result<()>;
     /// Waits for the oldest step that was not yet collected.
     fn collect(&mut self) -> Result<Vec<Picked>>;
+    /// Queues the passes that draft after the step that was sampled last.
+    fn draft(&mut self, passes: Vec<Work>) -> Result<()>;
+    /// Waits for those passes, and gives the picks of each.
+    fn collect_drafts(&mut self) -> Result<Vec<Vec<Picked>>>;
     /// Called about every 100 ms while there is no work: fails if a rank has been lost.
     fn check_idle(&mut self) -> Result<()>;
     /// Times the kernels of `work` on rank 0. No step may be in flight.

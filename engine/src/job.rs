@@ -9,9 +9,9 @@ use warpline_kernels::{Pick, Picked, Sampling};
 use warpline_models::Tokenizer;
 use warpline_scheduler::{Prompt, Terms, Verdict};
 
+use crate::drafting::Repeats;
 use crate::event::{Message, Unread};
 use crate::grammar::{Constraint, Lexers};
-use crate::ngram::Drafter;
 use crate::queue::Ticket;
 use crate::reasoning::Course;
 use crate::text::{Scan, StopStrings};
@@ -48,11 +48,10 @@ pub(crate) struct Rules {
     markers: Vec<u32>,
     skip_special_tokens: bool,
     lexers: Option<Arc<Lexers>>,
-    drafts: bool,
 }
 
 impl Rules {
-    pub fn new(submission: &Submission, info: &Info, drafts: bool) -> Self {
+    pub fn new(submission: &Submission, info: &Info) -> Self {
         let request = &submission.request;
         let obeys_eos = !request.ignore_eos || request.grammar.is_some();
         let eos = info.eos_token_ids.iter().filter(|_| obeys_eos);
@@ -75,7 +74,6 @@ impl Rules {
             reasoning: submission.reasoning.as_ref().map(Course::new),
             markers: submission.markers.clone(),
             skip_special_tokens: request.skip_special_tokens,
-            drafts,
         }
     }
 
@@ -92,7 +90,7 @@ pub(crate) struct Job {
     pub rules: Arc<Rules>,
     pub prompt_tokens: usize,
     pub constraint: Option<Constraint>,
-    pub drafter: Option<Drafter>,
+    pub repeats: Repeats,
     /// Which of its prompt's replies it is.
     reply: usize,
     generated: usize,
@@ -119,7 +117,7 @@ impl Job {
             rules: rules.clone(),
             prompt_tokens: tokens.len(),
             constraint: rules.lexers.clone().map(Constraint::new),
-            drafter: rules.drafts.then(Drafter::new),
+            repeats: Repeats::new(),
             reply,
             generated: 0,
             sampling: rules.sampling.clone(),
@@ -184,9 +182,14 @@ impl Job {
         if self.ending.is_some() { Verdict::Finish } else { Verdict::Continue(token) }
     }
 
-    /// Whether its reasoning may have to be closed within the next steps, which then need masks and take no drafts.
+    /// Whether its reasoning may have to be closed within the next steps, which then need masks.
     pub fn is_near_budget(&self) -> bool {
         self.reasoning.as_ref().is_some_and(Course::is_near_budget)
+    }
+
+    /// Each drafted token needs a mask of its own, and only the first can close its reasoning.
+    pub fn takes_drafts(&self) -> bool {
+        !self.constraint.as_ref().is_some_and(Constraint::is_costly) && !self.is_near_budget()
     }
 
     /// Narrows the mask of its next token to the one that closes its reasoning, if that is due and allowed.

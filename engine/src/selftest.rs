@@ -9,8 +9,9 @@ use warpline_models::{Model, NoProgress, Scheme, Shard};
 
 use crate::caches::Caches;
 use crate::executor::Executor;
+use crate::models::Models;
 use crate::ranks::{self, Layout, Opened, Rank, Seat, Started};
-use crate::{Config, DeviceChoice, Result};
+use crate::{Config, DeviceChoice, Extras, Result};
 
 const VOCABULARY: usize = 1000;
 const CONTEXT_TOKENS: usize = 128;
@@ -52,6 +53,12 @@ const CPU_TOLERANCE: (f32, f32) = (0.002, 0.02);
 ///
 /// A check that fails is reported; the error is for a device that cannot be opened.
 pub fn selftest(config: &Config, report: &mut dyn FnMut(Check)) -> Result<()> {
+    selftest_with(config, &Extras::default(), report)
+}
+
+/// The same as the card that `extras` name, if any.
+pub fn selftest_with(config: &Config, extras: &Extras, report: &mut dyn FnMut(Check)) -> Result<()> {
+    let extras = &Extras { as_card: extras.as_card, ..Extras::default() };
     let card = config.devices.iter().flatten().next().copied().unwrap_or(0);
     let mut config = Config {
         device: config.device,
@@ -66,7 +73,7 @@ pub fn selftest(config: &Config, report: &mut dyn FnMut(Check)) -> Result<()> {
         ..Config::default()
     };
     // Held to the end, so that the card's context is made once.
-    let (opened, reason) = ranks::choose(&config, &Layout::new(&config)?)?;
+    let (opened, reason) = ranks::choose(&config, extras, &Layout::new(&config)?)?;
     let mut report_device =
         |kind, name| report(Check { name: "device".into(), outcome: Ok(format!("{kind} ({name}): {reason}")) });
     match &opened {
@@ -78,11 +85,11 @@ pub fn selftest(config: &Config, report: &mut dyn FnMut(Check)) -> Result<()> {
         Opened::Cuda(gpu) => {
             report_device("cuda", gpu.device().name);
             config.device = DeviceChoice::Cuda;
-            kernel_checks::check_cuda(card, report)?;
+            kernel_checks::check_cuda_as(card, extras.as_card, report)?;
         }
     }
     for (family, format, quant, kv_cache_dtype) in CASES {
-        let outcome = check_model(&Config { quant, kv_cache_dtype, ..config.clone() }, family);
+        let outcome = check_model(&Config { quant, kv_cache_dtype, ..config.clone() }, extras, family);
         let outcome = outcome.unwrap_or_else(|error| Err(error.to_string()));
         report(Check { name: format!("model {family}, {format}"), outcome });
     }
@@ -91,8 +98,8 @@ pub fn selftest(config: &Config, report: &mut dyn FnMut(Check)) -> Result<()> {
 
 type Outcome = std::result::Result<String, String>;
 
-fn check_model(config: &Config, family: &str) -> Result<Outcome> {
-    let model = tiny_model(family)?;
+fn check_model(config: &Config, extras: &Extras, family: &str) -> Result<Outcome> {
+    let model = Models::new(tiny_model(family)?, extras, &NoProgress)?;
     let seat = Seat::alone(None, None);
     let mut reference = Rank::alone(Reference::default(), config, Shard::WHOLE, seat, &model, &NoProgress)?;
     let Started { mut executor, caches, .. } = ranks::start(config, &model, &NoProgress)?;
@@ -210,7 +217,12 @@ mod tests {
 
     fn scores(family: &str, quant: Option<Scheme>) -> Vec<Picked> {
         let config = Config { device: DeviceChoice::Cpu, threads: Some(1), quant, ..Config::default() };
-        let mut started = ranks::start(&config, &tiny_model(family).unwrap(), &NoProgress).unwrap();
+        let mut started = ranks::start(
+            &config,
+            &Models::new(tiny_model(family).unwrap(), &Extras::default(), &NoProgress).unwrap(),
+            &NoProgress,
+        )
+        .unwrap();
         run(&mut *started.executor, &started.caches, false).unwrap()
     }
 

@@ -1,7 +1,7 @@
 //! What an engine is, and what it is doing.
 
 use std::ops::Range;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
@@ -106,6 +106,7 @@ pub(crate) struct Status {
     pub experts_read: AtomicU64,
     /// The bits of an `f64`.
     pub cache_usage: AtomicU64,
+    pub drafts_paused: AtomicBool,
     pub failure: OnceLock<String>,
 }
 

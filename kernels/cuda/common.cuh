@@ -1,6 +1,7 @@
 // Types, number formats and one small function per PTX instruction. No toolkit header is needed.
 //
 // Every kernel is compiled with its shapes as macros in capitals, listed under "Given" at the top of its file.
+// CAPABILITY says whose instructions it may use, which under --as-card are not all that the card has.
 // It takes one struct of arguments, whose twin in src/cuda/arguments.rs is checked against it at each compilation.
 // In tensor-core fragments, lane 4g + t holds rows g and g + 8, and columns 2t and 2t + 1 of every eight.
 #pragma once
@@ -34,13 +35,13 @@ INLINE void sync_threads(int id, int threads) { asm volatile("bar.sync %0, %1;" 
 // what no kernel of this step writes (weights, the step's tables, earlier steps' KV), and may write nothing.
 
 INLINE void wait_for_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
+#if CAPABILITY >= 90
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
 INLINE void let_next_kernel_start() {
-#if __CUDA_ARCH__ >= 900
+#if CAPABILITY >= 90
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
@@ -108,7 +109,7 @@ INLINE bf16x2 widen_fp8_pair(u32 bytes, int i) { return mul_bf16x2(shrunken_fp8_
 
 // The nearest e4m3 byte, saturating.
 INLINE u32 to_fp8(float value) {
-#if __CUDA_ARCH__ >= 890
+#if CAPABILITY >= 89
   u16 pair;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(0.0f), "f"(value));
   return pair;
@@ -210,7 +211,7 @@ INLINE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.
 
 // One thread asks for a whole range that will be read once, where the card has such an instruction.
 INLINE void prefetch_range_to_l2(const void* start, int bytes) {
-#if __CUDA_ARCH__ >= 900
+#if CAPABILITY >= 90
   asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(start), "r"(bytes),
                "l"(read_once_policy())
                : "memory");
@@ -245,7 +246,17 @@ INLINE void mma(float* c, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
       : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }
 
-// The same over 32 columns, of which a lane holds any eight, so long as they are the same in all three.
+// The same in e4m3, where a is 16 x 32 and b is 32 x 8.
+INLINE void mma_fp8(float* c, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+#if CAPABILITY >= 89
+  asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+      "{%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+#endif
+}
+
+// `mma` over 32 columns, of which a lane holds any eight, so long as they are the same in all three.
 INLINE void mma_runs(float* c, uint4 top_row, uint4 bottom_row, uint4 b) {
   mma(c, top_row.x, bottom_row.x, top_row.y, bottom_row.y, b.x, b.y);
   mma(c, top_row.z, bottom_row.z, top_row.w, bottom_row.w, b.z, b.w);

@@ -9,7 +9,7 @@
 #pragma once
 #include "common.cuh"
 
-constexpr int SIZE = 128, TAPS = 4, ENDS = 4, CHUNK_TOKENS = 32;
+constexpr int SIZE = 128, TAPS = 4, ENDS = 4, CHUNK_TOKENS = 32, LOG_TOKENS = 7;
 constexpr int SHARING = VALUE_HEADS / KEY_HEADS, CHANNELS = (2 * KEY_HEADS + VALUE_HEADS) * SIZE;
 constexpr float LENGTH_EPSILON = 1e-6f, QUERY_SCALE = 0.08838835f;
 
@@ -17,9 +17,11 @@ enum Part { Query, Key, Value };
 
 // Consecutive tokens of one sequence.
 struct Run {
-  int first_row, tokens;        // no tokens in the runs that pad a batch to its graph's size
-  int from;                     // the slot of the state before them, or negative for zeros
-  int ends[ENDS], slots[ENDS];  // the state after ends[i] tokens goes to slots[i]; zero if unused
+  int first_row, tokens;         // no tokens in the runs that pad a batch to its graph's size
+  int from;                      // the slot of the state before them, or negative for zeros
+  int ends[ENDS], slots[ENDS];   // the state after ends[i] tokens goes to slots[i]; zero if unused
+  int redone;                    // the tokens in the log of `from` that come before the run
+  int to, settled, first_entry;  // the run's tokens from `settled` on go to the log of `to`, from this entry on
 
   // A chunk ends where a state is wanted.
   INLINE int chunk_end(int start) const {
@@ -29,9 +31,16 @@ struct Run {
   }
 };
 
-struct HeadState {
+// A token that has not changed its slot's state yet.
+struct alignas(16) Logged {
+  bf16 inputs[3][SIZE];
+  float decay, beta;
+};
+
+struct alignas(128) HeadState {
   float4 matrix[SIZE / 16][SIZE / 8][32];  // S' as tensor-core sums: [16 value columns][8 key columns][lane]
   bf16 inputs[3][TAPS - 1][SIZE];          // [part][oldest first]
+  Logged log[LOG_TOKENS];
 };
 
 struct Delta {

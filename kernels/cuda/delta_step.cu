@@ -3,7 +3,9 @@
 // Given:  the heads.
 // Work:   a block takes one value head of one run, with the state in registers, fetched while the previous kernel still
 //         runs. One pass over it gives both S'k and S'q, since the updated state's S'q follows from them and k.q.
-// Bytes:  the state in and out: 133 KB a head, whatever the number of tokens.
+// Log:    the inputs of a draft go to the slot's log, and the next step redoes those that were right. Plain decoding
+//         uses it too, to write the state only every few tokens: redoing a token takes less time than writing it.
+// Bytes:  the state in, and perhaps out: 68 KB a head each way, whatever the number of tokens.
 // Order:  a token's arithmetic is the same wherever its run starts, so any chunking gives the same bits.
 #include "delta.cuh"
 
@@ -18,6 +20,7 @@ struct Shared {
   float4 taps[3][SIZE], inputs[3][SIZE];  // of the convolution, oldest first; the state leaves no registers for them
   float values[SIZE], squares[WARPS];
   Run run;
+  Logged log[LOG_TOKENS];
 };
 
 // A thread's channel of one part of the convolution.
@@ -31,7 +34,7 @@ struct Channel {
     shared.inputs[part][i] = {input(0), input(1), input(2), 0};
   }
 
-  INLINE float input(const bf16* row, int head) const { return low(row[Delta::channel(part, head) + i]); }
+  INLINE bf16 input(const bf16* row, int head) const { return row[Delta::channel(part, head) + i]; }
 
   INLINE float next(float now) const {
     const float4 past = shared.inputs[part][i];
@@ -83,10 +86,15 @@ KERNEL(THREADS, 2) delta_step(Delta layer) {
     if (blockIdx.x == 0) wait_for_previous_kernel();
     return;
   }
-  const int later = min(blockIdx.x + BLOCKS_AHEAD, gridDim.x - 1), later_slot = layer.runs[later / VALUE_HEADS].from;
+  const int later = min(blockIdx.x + BLOCKS_AHEAD, gridDim.x - 1), redone = run.redone;
+  const int later_slot = layer.runs[later / VALUE_HEADS].from, later_redone = layer.runs[later / VALUE_HEADS].redone;
   StateTile state(layer, run.from, head, warp);
-  if (threadIdx.x == 0 && later == blockIdx.x + BLOCKS_AHEAD && later_slot >= 0)
-    prefetch_range_to_l2(&layer.state(later_slot, later % VALUE_HEADS), sizeof(HeadState));
+  for (int i = threadIdx.x; i < redone * int(sizeof(Logged) / 16); i += THREADS)
+    copy_16_async((uint4*)shared.log + i, (const uint4*)layer.state(run.from, head).log + i);
+  if (threadIdx.x == 0 && later == blockIdx.x + BLOCKS_AHEAD && later_slot >= 0) {
+    const HeadState& ahead = layer.state(later_slot, later % VALUE_HEADS);
+    prefetch_range_to_l2(&ahead, (const u8*)(ahead.log + later_redone) - (const u8*)&ahead);
+  }
   // Half the threads convolve a channel of the key and of the query, and the others one of the value.
   const bool has_keys = threadIdx.x < SIZE;
   const Channel first{shared, has_keys ? Key : Value}, second{shared, Query};
@@ -95,18 +103,34 @@ KERNEL(THREADS, 2) delta_step(Delta layer) {
   const int column = 16 * warp + lane / 4, own_column = column + lane % 2 * 8;
   const float norm_weight = layer.norm_weights[own_column];
   if (threadIdx.x == 0) shared.run = run;
-  wait_for_previous_kernel();
+  wait_for_async_copies();
+  __syncthreads();
 
 #pragma unroll 1
-  for (int token = 0; token < tokens; token++) {
+  for (int token = -redone; token < tokens; token++) {
+    if (token == 0) wait_for_previous_kernel();
     const int row = first_row + token;
-    const bf16* inputs = layer.row(row);
-    const float z = low(inputs[CHANNELS + head * SIZE + own_column]);
-    const float now = first.input(inputs, head), query_now = second.input(inputs, head);
-    const float decay = __expf(layer.log_decay(row, head)), beta = layer.beta(row, head);
-    const float k = first.next(now);
+    bf16 now, query_now, z = 0;
+    float decay, beta;
+    if (token < 0) {
+      const Logged& entry = shared.log[shared.run.redone + token];
+      now = entry.inputs[first.part][first.i], query_now = entry.inputs[Query][first.i];
+      decay = entry.decay, beta = entry.beta;
+    } else {
+      const bf16* inputs = layer.row(row);
+      z = inputs[CHANNELS + head * SIZE + own_column];
+      now = first.input(inputs, head), query_now = second.input(inputs, head);
+      decay = __expf(layer.log_decay(row, head)), beta = layer.beta(row, head);
+    }
+    if (token >= shared.run.settled) {
+      Logged& entry = layer.state(shared.run.to, head).log[shared.run.first_entry + token - shared.run.settled];
+      entry.inputs[first.part][first.i] = now;
+      if (has_keys) entry.inputs[Query][first.i] = query_now;
+      if (threadIdx.x == 0) entry.decay = decay, entry.beta = beta;
+    }
+    const float k = first.next(low(now));
     if (has_keys) {
-      const float q = second.next(query_now);
+      const float q = second.next(low(query_now));
       float* to = (float*)&shared.keys_and_queries[threadIdx.x / 2] + threadIdx.x % 2;
       to[0] = k, to[2] = q;
       const float4 products = {warp_sum(k * k), warp_sum(q * q), warp_sum(k * q), 0};
@@ -117,6 +141,10 @@ KERNEL(THREADS, 2) delta_step(Delta layer) {
     __syncthreads();
 
     const float2 out = update(state, shared, column, decay, beta);
+    if (token < 0) {
+      __syncthreads();
+      continue;
+    }
 #pragma unroll 1
     for (int end = 0; end < ENDS; end++) {
       if (shared.run.ends[end] != token + 1) continue;
@@ -130,6 +158,6 @@ KERNEL(THREADS, 2) delta_step(Delta layer) {
 
     const float scale = rsqrtf(warp_sum<1, WARPS>(shared.squares[lane % WARPS]) / SIZE + layer.epsilon);
     const float normed = (lane % 2 ? out.y : out.x) * scale * norm_weight;
-    if (lane % 4 < 2) layer.result(row, head)[own_column] = to_bf16(gated<Silu>(z, normed));
+    if (lane % 4 < 2) layer.result(row, head)[own_column] = to_bf16(gated<Silu>(low(z), normed));
   }
 }

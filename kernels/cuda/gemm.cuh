@@ -1,4 +1,4 @@
-// What the two tiled matrix products share: where results go, and how K is split.
+// What the tiled matrix products share: where results go, and how K is split.
 #pragma once
 #include "unpack.cuh"
 #include "routes.cuh"

@@ -1,4 +1,4 @@
-// Y = X W' for many tokens, on the tensor cores of any supported card, through wmma.
+// Y = X W' for many tokens and few columns, on the tensor cores of any supported card, through wmma.
 //
 // Given:  the matrix's format; OUTPUT and ACTIVATION; TOKENS, the tile's width (64 or 128); ROUTED.
 // Work:   a block takes 128 rows by TOKENS tokens over one split of K, 64 columns at a time. While its eight warps

@@ -11,18 +11,6 @@ constexpr int MAX_TOP_LOGPROBS = 20;
 constexpr int NO_TOKEN = 0x7fffffff;
 constexpr float HOPELESS = -30.0f;  // no noise lifts a token this far below the best one above it
 
-struct Pick {
-  u32 noise_key[2];
-  int row, target;
-  float inverse_temperature;  // zero for greedy
-  int top_k;                  // zero for all
-  float top_p, log_min_p;
-  float repetition_penalty, frequency_penalty, presence_penalty;
-  int prompt_tokens;
-  int bias, bias_count;  // (token, value) pairs in the extras
-  int top_logprobs;      // negative for no log-probabilities at all
-};
-
 struct Picked {
   int token;
   float logprob;

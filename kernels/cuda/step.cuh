@@ -12,3 +12,15 @@ struct alignas(16) TokenRow {
   int pages;     // where in the tables the sequence's page 0 is, or would be if its window reached back to it
   int page;      // the page of this position
 };
+
+struct Pick {
+  u32 noise_key[2];
+  int row, target;
+  float inverse_temperature;  // zero for greedy
+  int top_k;                  // zero for all
+  float top_p, log_min_p;
+  float repetition_penalty, frequency_penalty, presence_penalty;
+  int prompt_tokens;
+  int bias, bias_count;  // (token, value) pairs in the extras
+  int top_logprobs;      // negative for no log-probabilities at all
+};

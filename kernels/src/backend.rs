@@ -164,9 +164,14 @@ pub trait Backend: Sized {
     fn new_grouped_step(&mut self, limits: &Limits, windows: &[CacheGroup], recurrent: bool) -> Result<Self::Step> {
         if windows.is_empty() && !recurrent { self.new_step(limits) } else { lacks("cache groups") }
     }
-    /// The width of the sums that hold a [`Delta`]'s state, a slot to a row.
-    fn state_width(&self, heads: Heads) -> usize {
-        heads.query * heads.size * (heads.size + 3 * (crate::DELTA_TAPS - 1))
+    /// A step for a pass that drafts after `main`'s. The two read each other's picks. With `limits.drafts` its runs
+    /// are as long as `main`'s, and otherwise they are single tokens. Its `windows` are longer than any sequence.
+    fn new_draft_step(&mut self, _main: &Self::Step, _limits: &Limits, _windows: &[CacheGroup]) -> Result<Self::Step> {
+        lacks("passes that draft")
+    }
+    /// The width of the sums that hold a [`Delta`]'s state and its log, a slot to a row.
+    fn state_width(&self, _heads: Heads) -> usize {
+        0
     }
     /// The memory that a page of such a cache takes.
     fn page_bytes(&self, shape: KvShape) -> usize {

@@ -1,8 +1,6 @@
 //! The forms that operations take beyond a plain Llama's. Each type here can grow.
 
-use serde::{Deserialize, Serialize};
-
-use crate::{AnyPart, Attention, Backend, Batch, Heads, PAGE_TOKENS, Stacking};
+use crate::{AnyPart, Attention, Backend, Heads, Stacking};
 
 /// What a gated matrix applies to its gate.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -45,77 +43,11 @@ impl MatrixForm {
         let each = if self.experts == 0 { parts.len() } else { 1 + usize::from(self.gate.is_some()) };
         let are_alike = parts.len() == self.experts * each && parts.iter().all(|part| size(part) == size(&parts[0]));
         assert!(self.experts == 0 || are_alike, "experts are of one shape");
-        parts.chunks(each).map(|parts| self.stacking().check(parts)).last().expect("a matrix has parts")
+        parts.chunks(each).map(|parts| self.stacking().check(parts)).max().expect("a matrix has parts")
     }
 
     pub(crate) fn stacking(self) -> Stacking {
         if self.gate.is_some() { Stacking::SwiGlu } else { Stacking::Rows }
-    }
-}
-
-/// Layers that keep their keys and values alike, and so share pages.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct CacheGroup {
-    pub heads: Heads,
-    /// Only the pages of this many positions, a token's own included, are kept.
-    pub window: Option<usize>,
-}
-
-impl CacheGroup {
-    pub fn new(heads: Heads, window: Option<usize>) -> Self {
-        Self { heads, window }
-    }
-
-    /// The first of a sequence's pages that the token at `position` sees.
-    pub fn first_page(self, position: usize) -> usize {
-        self.window.map_or(0, |window| (position + 1).saturating_sub(window) / PAGE_TOKENS)
-    }
-}
-
-/// A batch, with its pages in every cache group.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Work {
-    /// Its pages are those of the first group, which keeps everything.
-    pub batch: Batch,
-    /// For each further group and each sequence, the pages from the [first](CacheGroup::first_page) that it sees.
-    pub windows: Vec<Vec<Vec<u32>>>,
-    /// For each sequence, if the model has recurrent layers.
-    pub states: Vec<StateRun>,
-}
-
-/// The slots of recurrent state that a sequence's run of tokens reads and writes. No other run of the step uses a slot
-/// that it writes.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct StateRun {
-    /// The state before its first token; zeros without it.
-    pub from: Option<u32>,
-    /// Gets the state after its last token. May be `from`.
-    pub to: u32,
-    /// Up to three further slots, each with the position before which it gets the state, in order.
-    pub saves: Vec<(usize, u32)>,
-}
-
-impl StateRun {
-    pub fn new(from: Option<u32>, to: u32) -> Self {
-        Self { from, to, saves: Vec::new() }
-    }
-}
-
-impl Work {
-    pub(crate) fn pages(&self, group: usize, sequence: usize) -> &[u32] {
-        match group {
-            0 => &self.batch.sequences[sequence].pages,
-            _ => &self.windows[group - 1][sequence],
-        }
-    }
-}
-
-impl From<Batch> for Work {
-    fn from(batch: Batch) -> Self {
-        Self { batch, ..Self::default() }
     }
 }
 
@@ -127,6 +59,10 @@ pub enum Addend<'a, B: Backend> {
     Product(&'a B::Buffer, &'a B::Matrix),
     /// Another stream, before its norm.
     Stream(&'a B::Stream),
+    /// The first rows of a stream that an earlier pass has left, one for each token of this step.
+    LeftStream(&'a B::Step, &'a B::Stream),
+    /// The same of a buffer.
+    LeftBuffer(&'a B::Step, &'a B::Buffer),
     /// So that the stream can be read through another norm.
     Nothing,
 }

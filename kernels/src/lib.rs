@@ -20,6 +20,7 @@ mod quantize;
 pub mod selftest;
 pub mod timing;
 mod weights;
+mod work;
 
 pub use backend::{
     Attention, Backend, Device, Exchange, Heads, Input, KernelTime, KvDtype, KvShape, Limits, Memory, Options, Output,
@@ -28,9 +29,10 @@ pub use batch::{Batch, MAX_TOP_LOGPROBS, Mask, PAGE_TOKENS, Pick, Picked, Sampli
 pub use blocks::{BlockType, Blocks};
 pub use error::{Error, Result};
 pub use forms::{
-    Activation, Addend, Attend, AttentionForm, CacheGroup, DELTA_TAPS, Delta, Experts, LayerInput, MatrixForm, Mixed,
-    Projected, Routing, StateRun, Update, Work,
+    Activation, Addend, Attend, AttentionForm, DELTA_TAPS, Delta, Experts, LayerInput, MatrixForm, Mixed, Projected,
+    Routing, Update,
 };
 pub use host::{Cpu, Host, Reference};
 pub use pool::Pool;
 pub use weights::{AnyPart, Code, Dense, Dtype, Lent, Part, Quant, Quantized, Stacking, Values, Weights};
+pub use work::{CacheGroup, Cut, Drafting, MOST_DRAFTS, StateRun, Work};

@@ -66,7 +66,12 @@ pub fn random_weight(seed: u64, index: u64, deviation: f32) -> f32 {
 
 /// The key of the sampling noise at one position of one request.
 pub fn noise_key(seed: u64, position: usize) -> u64 {
-    hash(hash(seed, 0), position as u64)
+    hash(noise_seed(seed), position as u64)
+}
+
+/// What all of a seed's keys are made from.
+pub fn noise_seed(seed: u64) -> u64 {
+    hash(seed, 0)
 }
 
 /// Gumbel noise: the largest of `logit + noise` is a sample of the softmax. Lies between -2.9 and 22.9.

@@ -8,7 +8,7 @@ use crate::config::Settings;
 use crate::shard::Rectangle;
 use crate::source::{self, FP4_GROUP, Format, Source, Storage};
 use crate::spec::{Norm, Rope};
-use crate::{Progress, Quantize, Result, Shard};
+use crate::{Model, Progress, Quantize, Result, Scheme, Setup, Shard};
 
 pub(crate) const EMBEDDING: &str = "model.embed_tokens";
 pub(crate) const HEAD: &str = "lm_head";
@@ -43,14 +43,26 @@ pub(crate) struct Loader<'a, B: Backend> {
 }
 
 impl<'a, B: Backend> Loader<'a, B> {
-    /// An embedding table or the head. Neither is quantized while loading.
+    pub fn new(b: &'a mut B, model: &'a Model, setup: &Setup, progress: &'a dyn Progress) -> Self {
+        let (Model { settings, source }, Setup { shard, quantize, context_tokens, .. }) = (model, *setup);
+        let (ropes, expert_bytes) = Default::default();
+        Self { b, settings, source, shard, quantize, context_tokens, progress, ropes, layer_bytes: 0, expert_bytes }
+    }
+
+    /// An embedding table or the head, as it is stored.
     pub fn table(&mut self, name: &str, width: usize) -> Result<B::Matrix> {
+        self.table_in(name, width, None)
+    }
+
+    /// The same, rounded by a `scheme`.
+    pub fn table_in(&mut self, name: &str, width: usize, scheme: Option<Scheme>) -> Result<B::Matrix> {
         let part = self.shard.table(name, self.settings.spec.vocabulary, width);
-        let spare = OnceLock::new();
-        let read = self.source.part(&part, self.settings.format.as_ref().filter(|_| name == HEAD), None, &spare)?;
+        let (quantize, spare) = (Quantize { scheme, group_size: None }, OnceLock::new());
+        let format = self.settings.format.as_ref().filter(|_| name == HEAD);
+        let read = self.source.part(&part, format, quantize.for_width(width), &spare)?;
         let table = self.b.load_matrix_as(&[read], MatrixForm::default())?;
         self.source.release(&part);
-        self.progress.advance(loaded_bytes(self.settings, self.source, &part, Quantize::default()) as u64);
+        self.progress.advance(loaded_bytes(self.settings, self.source, &part, quantize) as u64);
         Ok(table)
     }
 

@@ -2,7 +2,7 @@
 
 use warpline_kernels::{self as kernels, Backend, KernelTime, KvDtype, Limits, Mask, Picked, Work};
 
-use crate::{Decoder, LayerGroup, Model, Progress, Quantize, Result, Scratch, Shard};
+use crate::{Decoder, LayerGroup, Model, Progress, Result, Scratch, Setup};
 
 /// One rank's forward pass, with its own buffers, caches and recordings. Several can share a backend.
 ///
@@ -10,30 +10,23 @@ use crate::{Decoder, LayerGroup, Model, Progress, Quantize, Result, Scratch, Sha
 /// [`sample`](Self::sample); two may be queued before the older is [collected](Self::collect).
 pub struct Program<B: Backend> {
     // Fields drop in order: recordings go before what they name.
-    step: B::Step,
+    pub(crate) step: B::Step,
     caches: Vec<B::Kv>,
     states: Vec<B::Sums>,
-    scratch: Scratch<B>,
-    decoder: Decoder<B>,
-    dtype: KvDtype,
+    pub(crate) scratch: Scratch<B>,
+    pub(crate) decoder: Decoder<B>,
+    pub(crate) dtype: KvDtype,
 }
 
 impl<B: Backend> Program<B> {
     /// Loads the weights, compiles the kernels, and allocates everything but the caches.
-    pub fn load(
-        b: &mut B,
-        model: &Model,
-        shard: Shard,
-        quantize: Quantize,
-        limits: &Limits,
-        dtype: KvDtype,
-        progress: &dyn Progress,
-    ) -> Result<Self> {
-        let decoder = Decoder::load_for(b, model, (shard, quantize), limits.context_tokens, progress)?;
-        let windows: Vec<_> = decoder.groups[1..].iter().map(|layers| layers.group).collect();
+    pub fn load(b: &mut B, model: &Model, setup: &Setup, limits: &Limits, progress: &dyn Progress) -> Result<Self> {
+        let decoder = Decoder::load_for(b, model, setup, progress)?;
+        let windows: Vec<_> = decoder.layers.groups[1..].iter().map(|layers| layers.group).collect();
         let (scratch, step) =
             (decoder.scratch(b, limits)?, b.new_grouped_step(limits, &windows, model.is_recurrent())?);
-        let mut program = Self { step, caches: Vec::new(), states: Vec::new(), scratch, decoder, dtype };
+        let mut program =
+            Self { step, caches: Vec::new(), states: Vec::new(), scratch, decoder, dtype: setup.kv_dtype };
         program.new_caches(b, &vec![1; 1 + windows.len()], 1)?;
         let Self { step, caches, states, scratch, decoder, .. } = &mut program;
         b.prepare(step, |b, step| decoder.run(b, step, (caches, states), scratch))?;
@@ -44,12 +37,13 @@ impl<B: Backend> Program<B> {
 
     /// The groups that each need a cache. The first keeps every position.
     pub fn groups(&self) -> &[LayerGroup] {
-        &self.decoder.groups
+        &self.decoder.layers.groups
     }
 
-    /// The bytes of one sequence's recurrent state; zero if no layer has any.
-    pub fn state_bytes(&self) -> usize {
-        size_of::<f32>() * self.decoder.needs.states.iter().sum::<usize>()
+    /// The bytes of a slot for one sequence's recurrent state, and of the matrices in it; zeros if no layer has any.
+    pub fn state_bytes(&self) -> (usize, usize) {
+        let needs = &self.decoder.layers.needs;
+        (size_of::<f32>() * needs.states.iter().sum::<usize>(), size_of::<f32>() * needs.state_values)
     }
 
     /// The bytes of one routed expert of each layer that has any.
@@ -100,9 +94,9 @@ impl<B: Backend> Program<B> {
     }
 
     fn new_caches(&mut self, b: &mut B, pages: &[usize], slots: usize) -> kernels::Result<()> {
-        let shapes = self.decoder.groups.iter().zip(pages).map(|(layers, &pages)| layers.shape(self.dtype, pages));
+        let shapes = self.groups().iter().zip(pages).map(|(layers, &pages)| layers.shape(self.dtype, pages));
         self.caches = shapes.map(|shape| b.new_cache(shape)).collect::<kernels::Result<_>>()?;
-        let states = self.decoder.needs.states.iter().map(|&width| b.new_sums(slots, width));
+        let states = self.decoder.layers.needs.states.iter().map(|&width| b.new_sums(slots, width));
         self.states = states.collect::<kernels::Result<_>>()?;
         Ok(())
     }

@@ -24,6 +24,21 @@ pub(crate) struct Spec {
     pub context_tokens: usize,
     /// The longest that a user may ask for.
     pub longest_context_tokens: usize,
+    /// A layer that drafts, if the family has one. A checkpoint may still lack its tensors.
+    pub mtp: Option<Box<Mtp>>,
+}
+
+/// From the model's final state at a token and the embedding of the next, the state that predicts the one after.
+#[derive(Clone, Debug)]
+pub(crate) struct Mtp {
+    /// Of the embedding and of the state.
+    pub norms: [Norm; 2],
+    /// Takes the two side by side, and starts the stream.
+    pub join: Linear,
+    /// Its blocks and final norm. The embedding table and the head are the model's.
+    pub spec: Spec,
+    /// Starts of its names, each with what safetensors files have in its place.
+    pub renamed: Vec<(String, &'static str)>,
 }
 
 impl Spec {

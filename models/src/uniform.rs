@@ -6,7 +6,7 @@ use std::path::Path;
 use warpline_kernels::{Backend, Heads};
 
 use crate::shard::check_split;
-use crate::{Decoder, Error, Model, Progress, Quantize, Result, Scratch, Shard, Tokenizer};
+use crate::{Decoder, Error, Model, Progress, Quantize, Result, Scratch, Setup, Shard, Tokenizer};
 
 /// An architecture that a [`Config`] can describe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -152,7 +152,7 @@ impl<B: Backend> Decoder<B> {
         progress: &dyn Progress,
     ) -> Result<Self> {
         // No window is shorter than a context of none, so every layer is in the first group.
-        Self::load_for(b, &checkpoint.model, (shard, quantize), 0, progress)
+        Self::load_for(b, &checkpoint.model, &Setup::new(shard, quantize, 0), progress)
     }
 
     /// Runs the step's tokens through the model, and leaves the logits of its picks in `s`.

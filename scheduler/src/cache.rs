@@ -187,6 +187,15 @@ impl Cache {
             .for_each(|(group, held)| group.grow(held, positions.div_ceil(PAGE_TOKENS)));
     }
 
+    /// The first group's pages for so many `positions` of a sequence, unless too few are available.
+    pub fn reserve<'a>(&mut self, held: &'a mut Holding, positions: usize) -> Option<&'a [PageId]> {
+        let (group, held, pages) = (&mut self.groups[0], &mut held.groups[0], positions.div_ceil(PAGE_TOKENS));
+        (pages <= held.end() + group.pages.available()).then(|| {
+            group.grow(held, pages);
+            &held.pages[..pages]
+        })
+    }
+
     /// Lets others find a sequence's page number `page`, and returns the prefix that ends with it.
     pub fn publish(&mut self, held: &mut Holding, page: usize, key: Key) -> Prefix {
         for (group, held) in self.groups.iter_mut().zip(&held.groups).skip(1) {
@@ -198,15 +207,15 @@ impl Cache {
         self.groups[0].pages.publish(held.groups[0].pages[page], key)
     }
 
-    /// Gives back the pages that no token from `position` on sees.
-    pub fn release_behind(&mut self, held: &mut Holding, position: usize) {
+    /// Gives back the pages that no token from `position` on sees, and the slots of a step that ran up to `end`.
+    pub fn release_behind(&mut self, held: &mut Holding, position: usize, end: usize) {
         for (group, held) in self.groups.iter_mut().zip(&mut held.groups) {
             let behind = group.first_page(position) - held.first;
             group.pages.release(held.pages.drain(..behind).as_slice());
             held.first += behind;
         }
         if let Some((states, state)) = self.states.as_mut().zip(held.state.as_mut()) {
-            states.release_behind(state, position);
+            states.release_behind(state, end);
         }
     }
 

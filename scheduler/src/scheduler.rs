@@ -52,6 +52,7 @@ pub struct Scheduler<T> {
     cache: Cache,
     in_flight: VecDeque<Flight>,
     preemptions: u64,
+    deferred_tokens: usize,
 }
 
 /// A step that was planned and is not yet complete.
@@ -88,7 +89,14 @@ impl<T> Scheduler<T> {
             cache: Cache::new(limits.pages, windows, state_slots),
             in_flight: VecDeque::new(),
             preemptions: 0,
+            deferred_tokens: 0,
         }
+    }
+
+    /// Has up to so many decoded tokens wait in the log of a recurrent state, which is then written once for them all.
+    /// That pays only in a batch.
+    pub fn defer_states(&mut self, tokens: usize) {
+        self.deferred_tokens = tokens;
     }
 
     /// Queues a sequence. It must [have work](Prompt::has_work), and fit the cache alone at its longest.
@@ -139,13 +147,23 @@ impl<T> Scheduler<T> {
         }
     }
 
-    /// Has the next step verify as much of `draft` as its budget allows. No step may be in flight, and the
-    /// cache may have no recurrent state, which a wrong draft would spoil.
+    /// Has the next step verify as much of `draft` as its budget allows. No step may be in flight.
     pub fn propose(&mut self, id: SequenceId, draft: Vec<u32>) {
-        assert!(self.cache.states.is_none(), "a draft can be taken back");
         let sequence = &mut self.sequences[id];
         assert!(self.in_flight.is_empty() && sequence.is_decoding(), "a draft follows the latest token");
         sequence.draft = draft;
+    }
+
+    /// The part of its draft that the step in flight verifies, to be filled in if it was proposed unseen.
+    pub fn draft_mut(&mut self, id: SequenceId) -> &mut [u32] {
+        self.sequences.get_mut(id).map_or(&mut [], |sequence| &mut sequence.draft)
+    }
+
+    /// Gives a running sequence the first group's pages for so many `positions`, for whoever drafts to write beyond its
+    /// tokens. Gives nothing if there is no room for that, or if a draft would come after its last token.
+    pub fn reserve(&mut self, id: SequenceId, positions: usize) -> Option<&[PageId]> {
+        let sequence = self.sequences.get_mut(id).filter(|sequence| sequence.may_have_drafts())?;
+        self.cache.reserve(&mut sequence.held, positions)
     }
 
     /// Plans the next step, which is then in flight.
@@ -235,7 +253,11 @@ impl<T> Scheduler<T> {
                 sequence.publish(&mut self.cache);
             }
             if goes_on {
-                self.cache.release_behind(&mut sequence.held, sequence.computed.min(entry.positions.end));
+                self.cache.release_behind(
+                    &mut sequence.held,
+                    sequence.computed.min(entry.positions.end),
+                    entry.positions.end,
+                );
             } else {
                 ended.extend(self.cancel(entry.id));
             }
@@ -398,7 +420,7 @@ impl<T> Scheduler<T> {
         *budget = Budget { tokens: budget.tokens + 1, picks: budget.picks + 1 };
         let ready = sequence.ready();
         if ready.is_empty() || sequence.paused {
-            return;
+            return sequence.draft.clear();
         }
         let most_tokens = if sequence.by_token { 1 } else { budget.tokens };
         let end = (ready.end + sequence.draft.len())
@@ -413,10 +435,12 @@ impl<T> Scheduler<T> {
         plan.entries.push(Entry { id, positions, picked, drafts, picks: first_pick..first_pick + picks });
 
         self.cache.grow(&mut sequence.held, end);
-        if let Some((states, state)) = self.cache.states.as_mut().zip(sequence.held.state.as_mut())
-            && self.limits.prefix_cache
-        {
-            states.plan_saves(state, &(ready.start..end));
+        let most_deferred = if sequence.is_decoding() { self.deferred_tokens } else { 0 };
+        if let Some((states, state)) = self.cache.states.as_mut().zip(sequence.held.state.as_mut()) {
+            state.plan_log(ready.start, drafts, most_deferred, self.running.len());
+            if self.limits.prefix_cache {
+                states.plan_saves(state, &(ready.start..end));
+            }
         }
         sequence.draft.truncate(drafts);
         sequence.computed = end;

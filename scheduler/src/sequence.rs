@@ -104,6 +104,11 @@ impl<T> Sequence<T> {
         self.computed + 1 >= self.tokens.len()
     }
 
+    /// Whether the steps in flight leave it only a token to run, with room for a draft after it.
+    pub fn may_have_drafts(&self) -> bool {
+        self.computed >= self.tokens.len() && self.tokens.len() + 1 < self.max_positions && !self.by_token
+    }
+
     /// Takes the results of its entry in a completed step, and says whether it goes on.
     pub fn record(&mut self, entry: &Entry, mut judge: impl FnMut(&mut T, Pick) -> Verdict) -> bool {
         self.steps_in_flight -= 1;
@@ -120,6 +125,9 @@ impl<T> Sequence<T> {
                 (self.computed, self.next_pick) = (position, position);
                 break;
             }
+        }
+        if let Some(state) = self.held.state.as_mut().filter(|_| entry.drafts > 0) {
+            state.accept(self.computed - (entry.positions.end - entry.drafts));
         }
         true
     }

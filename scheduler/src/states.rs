@@ -8,6 +8,9 @@
 //! - a page before its prompt's end, since a chat's next turn rewrites the reply's header and reasoning;
 //! - at its latest full page, which moves along with it. It serves the other replies to the prompt, a return from
 //!   preemption, and a next turn that keeps the reply.
+//!
+//! A sequence's own slot also has a log of tokens that have not changed its state yet: drafts, which may be wrong, and
+//! decoded tokens whose writing is put off. Its next step redoes those that stand.
 
 use std::ops::Range;
 
@@ -16,6 +19,10 @@ use crate::{PAGE_TOKENS, PageId};
 
 /// Nearer to another snapshot than this, one where prompts part saves too little.
 const LEAST_GAIN_TOKENS: usize = 3 * PAGE_TOKENS;
+/// In a smaller batch a step waits for the latency of redoing tokens, not for the bytes of states.
+const LEAST_DEFERRING: usize = 4;
+/// In one this large, sequences take turns to write, so that one's writes overlap another's arithmetic.
+const LEAST_STAGGERED: usize = 32;
 
 /// A sequence's slots.
 #[derive(Clone)]
@@ -29,6 +36,10 @@ pub(crate) struct HeldState {
     latest: Option<(PageId, Key)>,
     /// What the steps in flight save, in order of position.
     saves: Vec<(usize, PageId)>,
+    /// The tokens that the run planned last redoes, and logs.
+    log: (usize, usize),
+    /// The tokens in the log that the next run must redo.
+    standing: usize,
 }
 
 /// The slots of recurrent state that an [`Entry`](crate::Entry) reads and writes.
@@ -37,10 +48,14 @@ pub(crate) struct HeldState {
 pub struct StateUse<'a> {
     /// The state before its first position; zeros without it.
     pub from: Option<PageId>,
-    /// Gets the state after its last position.
+    /// Gets the state after its last position that is not logged.
     pub to: PageId,
     /// Up to three slots that get the state before a position, in order.
     pub saves: &'a [(usize, PageId)],
+    /// The tokens in the log of `from` that lie between its state and the first position.
+    pub redone: usize,
+    /// The last positions, which start a new log. If that is all of them, they follow the redone ones instead.
+    pub logged: usize,
 }
 
 impl HeldState {
@@ -52,7 +67,21 @@ impl HeldState {
     pub fn used_by(&self, positions: &Range<usize>) -> StateUse<'_> {
         let from = if positions.start == self.start.0 { self.start.1 } else { Some(self.own) };
         let earlier = self.saves.partition_point(|&(position, _)| position <= positions.start);
-        StateUse { from, to: self.own, saves: &self.saves[earlier..] }
+        StateUse { from, to: self.own, saves: &self.saves[earlier..], redone: self.log.0, logged: self.log.1 }
+    }
+
+    /// Decides what a run from `position` logs: its `drafts`, or else its one token while fewer than `most_deferred` wait.
+    pub fn plan_log(&mut self, position: usize, drafts: usize, most_deferred: usize, batch: usize) {
+        let is_turn = batch >= LEAST_STAGGERED && (position + self.own.0 as usize).is_multiple_of(most_deferred + 1);
+        let may_wait = batch >= LEAST_DEFERRING && !is_turn && self.standing < most_deferred;
+        let defers = drafts == 0 && may_wait && position > self.start.0;
+        self.log = (self.standing, drafts + usize::from(defers));
+        self.standing = if defers { self.standing + 1 } else { 0 };
+    }
+
+    /// Notes how many drafts of the run that was planned last were right.
+    pub fn accept(&mut self, drafts: usize) {
+        self.standing = drafts;
     }
 }
 
@@ -89,7 +118,15 @@ impl States {
         snapshot.inspect(|&slot| self.slots.share(slot));
         let before_header = (prompt_tokens / PAGE_TOKENS).saturating_sub(1) * PAGE_TOKENS;
         let lasting = [if parting >= position + LEAST_GAIN_TOKENS { parting } else { 0 }, before_header];
-        HeldState { own: self.slots.allocate(), start: (position, snapshot), lasting, latest: None, saves: Vec::new() }
+        HeldState {
+            own: self.slots.allocate(),
+            start: (position, snapshot),
+            lasting,
+            latest: None,
+            saves: Vec::new(),
+            log: (0, 0),
+            standing: 0,
+        }
     }
 
     /// Takes slots, while there are any, for the snapshots that a run of `positions` passes.

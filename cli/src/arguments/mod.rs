@@ -194,14 +194,15 @@ impl Reader<'_> {
     }
 
     fn set(&mut self, name: &str, value: Value) -> Result<()> {
-        let Some(mut flag) = vllm::translate(self.command, Flag::new(name, value))? else { return Ok(()) };
-        if let Some(long) = own(self.command, &flag.name).and_then(Arg::get_long) {
-            flag.name = format!("--{long}");
+        for mut flag in vllm::translate(self.command, Flag::new(name, value))? {
+            if let Some(long) = own(self.command, &flag.name).and_then(Arg::get_long) {
+                flag.name = format!("--{long}");
+            }
+            if !self.is_list(&flag.name) {
+                self.flags.retain(|earlier| earlier.name != flag.name);
+            }
+            self.flags.push(flag);
         }
-        if !self.is_list(&flag.name) {
-            self.flags.retain(|earlier| earlier.name != flag.name);
-        }
-        self.flags.push(flag);
         Ok(())
     }
 

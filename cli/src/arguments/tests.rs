@@ -34,6 +34,11 @@ fn vllms_spellings_become_ours() {
         ("o/m --revision v1", "--served-model-name=o/m -- o/m@v1"),
         (". --revision v1 --served-model-name a", "--served-model-name=a -- ."),
         (r#"m --speculative-config '{"method": "ngram", "prompt_lookup_max": 4}'"#, "--speculate=ngram -- m"),
+        (
+            r#"m --speculative-config '{"method": "qwen3_next_mtp", "num_speculative_tokens": 2}'"#,
+            "--speculate=mtp --num-speculative-tokens=2 -- m",
+        ),
+        (r#"m -sc '{"model": "o/d"}'"#, "--speculate=draft --draft-model=o/d -- m"),
         (r#"m --allowed-origins '["http://a", "http://b"]'"#, "--allowed-origins=http://a,http://b -- m"),
     ] {
         assert_eq!(read(&format!("serve {line}")), Ok(format!("serve {ours}")));

@@ -25,6 +25,8 @@ const ANYWAY: &str = "--trust-remote-code --no-trust-remote-code --enable-auto-t
     --enable-tokenizer-info-endpoint --enable-request-id-headers --disable-log-requests --no-enable-log-requests \
     --disable-log-stats --disable-fastapi-docs --no-enable-expert-parallel --no-enable-lora";
 
+const SPECULATIVE_CONFIG: &str = "--speculative-config -sc";
+
 const HF_FILES: &str = "the repository's files for transformers are read: config.json, tokenizer.json and safetensors";
 const ONE_COPY: &str = "start a server for each copy of the model, behind a router, or split one copy with --tp";
 const BY_TP: &str = "--tp splits a model, experts too";
@@ -109,7 +111,7 @@ pub fn takes_value(command: &Command, name: &str) -> Option<bool> {
     }
     let is_of_model = [MODEL, "--revision"].contains(&name) && command.get_positionals().next().is_some();
     let is_listed = RENAMED.iter().any(|pair| pair.0 == name) || ANYWAY_WITH.iter().any(|row| lists(row.0, name));
-    (is_of_model || is_listed || lists("--speculative-config -sc --limit-mm-per-prompt", name)).then_some(true)
+    (is_of_model || is_listed || lists(SPECULATIVE_CONFIG, name) || name == "--limit-mm-per-prompt").then_some(true)
 }
 
 /// What to write in place of a flag that cannot be honoured.
@@ -124,8 +126,30 @@ pub fn opposite(name: &str) -> Option<String> {
     Some(name.replacen("--", "--no-", 1)).filter(|name| SWITCHES.iter().any(|switch| switch.0 == name))
 }
 
-/// A flag in our spelling, or none if it asks for nothing.
-pub fn translate(command: &Command, Flag { name: given, value }: Flag) -> Result<Option<Flag>> {
+/// The flags that say the same in our spelling.
+pub fn translate(command: &Command, flag: Flag) -> Result<Vec<Flag>> {
+    match &flag.value {
+        Value::Text(text) if lists(SPECULATIVE_CONFIG, &flag.name) => speculation(&flag.name, &text.to_string_lossy()),
+        _ => translate_to_one(command, flag).map(Vec::from_iter),
+    }
+}
+
+fn speculation(given: &str, text: &str) -> Result<Vec<Flag>> {
+    let config: serde_json::Value = serde_json::from_str(text).with_context(|| format!("{given} must be JSON"))?;
+    let (method, model) = match (config["method"].as_str(), config["model"].as_str()) {
+        (Some("ngram"), _) | (None, Some("ngram")) => ("ngram", None),
+        (Some(method), None) if method == "mtp" || method.ends_with("_mtp") => ("mtp", None),
+        (Some("draft_model") | None, Some(model)) => ("draft", Some(model.to_owned())),
+        _ => bail!("{given} {text} is not supported: leave it out, or write --speculate ngram, mtp or draft"),
+    };
+    let tokens = config.get("num_speculative_tokens").map(ToString::to_string);
+    let flags =
+        [("--speculate", Some(method.to_owned())), ("--draft-model", model), ("--num-speculative-tokens", tokens)];
+    Ok(flags.into_iter().filter_map(|(name, text)| Some(Flag::new(name, Value::Text(text?.into())))).collect())
+}
+
+/// Gives none if the flag asks for nothing.
+fn translate_to_one(command: &Command, Flag { name: given, value }: Flag) -> Result<Option<Flag>> {
     if let Some(&(_, name, is_on)) = SWITCHES.iter().find(|switch| switch.0 == given) {
         return Ok(Some(Flag::new(name, if is_on { Value::On } else { Value::Unset })));
     }
@@ -150,14 +174,6 @@ pub fn translate(command: &Command, Flag { name: given, value }: Flag) -> Result
             refuse(&format!("leave it out; {TEXT_ONLY}"))
         }
         ("--limit-mm-per-prompt", _) => Ok(None),
-        ("--speculative-config" | "-sc", _) => {
-            let config: serde_json::Value =
-                serde_json::from_str(text).with_context(|| format!("{given} must be JSON"))?;
-            match config["method"].as_str().or(config["model"].as_str()) {
-                Some("ngram") => set("--speculate", "ngram"),
-                _ => refuse("leave it out, or draft from the context with --speculate ngram"),
-            }
-        }
         ("--allowed-origins", _) if let Ok(origins) = serde_json::from_str::<Vec<String>>(text) => {
             set(name, &origins.join(","))
         }

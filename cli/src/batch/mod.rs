@@ -56,7 +56,7 @@ pub fn run(args: Args) -> Result<()> {
     }
 
     if !missing.is_empty() {
-        let (seed, engine) = (options.seed, crate::load(&args.flags.config(&model)?)?);
+        let (seed, engine) = (options.seed, crate::load(&args.flags.config(&model)?, &args.flags.extras()?)?);
         let routes = Local::new(engine.clone(), &name, options)?;
         let progress = Progress::start(total, total - missing.len());
         let mut batch = Batch { engine, routes, output: &mut output, progress, requests: 0, body_bytes: 0 };

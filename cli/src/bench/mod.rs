@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use warpline_benches::{Method, Report, Workload, html};
+use warpline_benches::{Kind, Method, Report, Rounds, Workload, html};
 use warpline_engine::{Config, Speculate};
 
 use self::origin::Origin;
@@ -84,14 +84,16 @@ fn run_workloads(args: Args) -> Result<()> {
     let largest_batch = args.workload.iter().chain(&Workload::defaults(true)).map(|workload| workload.batch).max();
     config.max_num_seqs = config.max_num_seqs.or(largest_batch);
     config.ranks.shard_alone = args.shard_alone;
+    let mut extras = args.flags.extras()?;
+    extras.fixed_drafts = extras.draft_tokens.is_some();
     let method = Method {
         repeats: args.repeats,
         sampling: args.sampling.params(0.0),
-        speculates: config.speculate != Speculate::Off,
+        speculates: config.speculate != Speculate::Off || extras.draft_with.is_some(),
         profile: args.profile || args.report.is_some(),
     };
     let start = Instant::now();
-    let engine = crate::load(&config)?;
+    let engine = crate::load(&config, &extras)?;
     let mut report = Report::begin(&engine, &config, &method, start.elapsed())?;
 
     // Each row is shown as soon as it is known; under --json, on stderr.
@@ -106,8 +108,16 @@ fn run_workloads(args: Args) -> Result<()> {
     show(&format!("{origin}\n{}", report.heading()))?;
     let workloads =
         if args.workload.is_empty() { Workload::defaults(engine.info().device.is_gpu) } else { args.workload };
+    let mut rounds = Vec::new();
     for workload in workloads {
+        let index = report.results.len();
         show(&report.measure(&engine, workload.resized(args.prompt_tokens, args.tokens), &method)?)?;
+        let timed = report.results.get(index).map(|result| &result.workload);
+        if let Some(workload) = timed.filter(|workload| method.speculates && workload.kind == Kind::Decode) {
+            let own = Rounds::measure(&engine, workload, &method)?;
+            show(&own.to_string())?;
+            rounds.push((index, serde_json::json!(own)));
+        }
     }
 
     if let Some(path) = &args.report {
@@ -117,7 +127,11 @@ fn run_workloads(args: Args) -> Result<()> {
         tracing::info!("wrote {}", path.display());
     }
     if args.json {
-        terminal::print_json(&origin.beside(report.to_json(engine.info())))?;
+        let mut json = report.to_json(engine.info());
+        for (index, own) in rounds {
+            own.as_object().into_iter().flatten().for_each(|(key, value)| json["results"][index][key] = value.clone());
+        }
+        terminal::print_json(&origin.beside(json))?;
     }
     ensure!(!report.results.is_empty(), "every workload was skipped, each for the reason above");
     Ok(())

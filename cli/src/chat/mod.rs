@@ -48,7 +48,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let mut conversation = Conversation {
-        engine: crate::load(&args.flags.config(&args.model)?)?,
+        engine: crate::load(&args.flags.config(&args.model)?, &args.flags.extras()?)?,
         sampling: args.sampling.params(TEMPERATURE),
         max_tokens: args.max_tokens,
         system: args.system,
@@ -131,9 +131,15 @@ impl Conversation {
         let sampling = self.sampling.clone();
         let splitter = Splitter::new(self.engine.tokenizer(), &prompt);
         let request = Request { prompt, max_tokens: Some(max_tokens), sampling, ..Request::default() };
+        let before = self.engine.stats();
         let (reply, answer) = stream(self.engine.submit(request)?, splitter)?;
+        let after = self.engine.stats();
 
         let speed = reply.tokens_per_second().map(|speed| format!(", {speed:.1} tokens/s")).unwrap_or_default();
+        let drafts = match after.draft_tokens - before.draft_tokens {
+            0 => String::new(),
+            all => format!(", {} of {all} drafts right", after.accepted_draft_tokens - before.accepted_draft_tokens),
+        };
         let ending = match reply.finish_reason {
             None => "; stopped",
             Some(FinishReason::Stop) => "",
@@ -141,7 +147,7 @@ impl Conversation {
             Some(FinishReason::Length) => "; cut at --max-tokens",
         };
         let (count, cached) = (reply.tokens.len(), reply.cached_tokens);
-        terminal::note(&format!("[{count} tokens{speed}; prompt of {prompt_tokens}, {cached} cached{ending}]"));
+        terminal::note(&format!("[{count} tokens{speed}{drafts}; prompt of {prompt_tokens}, {cached} cached{ending}]"));
 
         if reply.finish_reason.is_some() || !answer.is_empty() {
             messages.push(reply::message("assistant", &answer));

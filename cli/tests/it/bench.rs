@@ -56,17 +56,29 @@ fn random_routers_spread_and_only_the_chosen_experts_count() {
     });
     fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
     let model = format!("random:{}", folder.path().display());
-    let flags = ["--device=cpu", "--json", "--workload=decode_b1,decode_b8", "--prompt-tokens=8", "--tokens=16"];
+    let flags = ["--device=cpu", "--json", "--workload=decode_b1,decode_b8", "--prompt-tokens=1", "--tokens=16"];
     let [report] = json_lines(&succeed(&[&["bench", &model], &flags[..]].concat(), "").0).try_into().unwrap();
 
     let [one, eight] = [0, 1]
         .map(|row| ["experts_per_layer", "step_bytes"].map(|field| report["results"][row][field].as_f64().unwrap()));
     assert_eq!(one[0], 2.0);
     assert!((0.85 * 32.0 * (1.0 - (30.0_f64 / 32.0).powi(8))..=16.0).contains(&eight[0]), "{report}");
-    let (expert_bytes, kv_bytes) = (3.0 * 32.0 * 256.0 * 2.0, 16.0 * 2.0 * 256.0 * 2.0);
+    let (expert_bytes, kv_bytes) = (3.0 * 32.0 * 256.0 * 2.0, 9.0 * 2.0 * 256.0 * 2.0);
     let expected = 4.0 * ((eight[0] - one[0]) * expert_bytes + 7.0 * kv_bytes);
     assert!((eight[1] - one[1] - expected).abs() <= 1.0, "{expected} {report}");
     assert!(bench(&["--workload=decode_b1"])["results"][0].get("experts_per_layer").is_none());
+}
+
+#[test]
+fn speculation_reports_its_rounds() {
+    let draft_model = format!("--draft-model={}", tiny("llama"));
+    let flags =
+        ["--speculate=draft", &draft_model, "--num-speculative-tokens=3", "--workload=decode_b2", "--tokens=16"];
+    let arguments = ["bench", &tiny("llama"), "--device=cpu", "--json", "--prompt-tokens=8"];
+    let [report] = json_lines(&succeed(&[arguments, flags].concat(), "").0).try_into().unwrap();
+    let result = &report["results"][0];
+    assert_eq!([&result["drafts_per_round"], &result["tokens_per_round"]], [3.0, 4.0], "{report}");
+    assert!(["round_us", "step_us"].iter().all(|time| result[time].as_f64() > Some(0.0)), "{report}");
 }
 
 #[test]

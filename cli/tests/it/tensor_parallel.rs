@@ -201,12 +201,20 @@ fn side_by_side<T: Send>(cases: impl IntoIterator<Item = T>, check: impl Fn(T) +
 
 #[test]
 fn batching_preemption_drafts_and_the_prefix_cache_change_no_reply() {
-    let flags = ["--tp=2", "--kv-cache-tokens=160", "--max-num-batched-tokens=24", "--speculate=ngram"];
-    let (_pressed, pressed) = Running::serve(&tiny("qwen3"), &flags);
-    let (_roomy, roomy) = Running::serve(&tiny("qwen3"), &["--tp=2", "--no-prefix-cache", "--max-num-seqs=1"]);
+    let draft_model = format!("--draft-model={}", tiny("llama"));
+    check_under_pressure("qwen3", &["--speculate=ngram"]);
+    check_under_pressure("qwen3", &["--speculate=draft", &draft_model]);
+    check_under_pressure("../mtp/moe", &["--speculate=mtp"]);
+}
+
+fn check_under_pressure(model: &str, drafting: &[&str]) {
+    let flags = [&["--tp=2", "--kv-cache-tokens=160", "--max-num-batched-tokens=24"], drafting].concat();
+    let (_pressed, pressed) = Running::serve(&tiny(model), &flags);
+    let (_roomy, roomy) = Running::serve(&tiny(model), &["--tp=2", "--no-prefix-cache", "--max-num-seqs=1"]);
     let prompts: Vec<Vec<u32>> = (0..4).map(|last| (0..35).map(|index| index % 9).chain([last]).collect()).collect();
     for temperature in [0, 1] {
-        let request = json!({"prompt": prompts, "max_tokens": 50, "temperature": temperature, "seed": 7});
+        let request =
+            json!({"prompt": prompts, "max_tokens": 50, "ignore_eos": true, "temperature": temperature, "seed": 7});
         let choices = |url| complete(url, request.clone()).json::<Value>().unwrap()["choices"].take();
         let replies = choices(&pressed);
         assert_eq!(replies.as_array().unwrap().len(), 4);
@@ -214,7 +222,9 @@ fn batching_preemption_drafts_and_the_prefix_cache_change_no_reply() {
     }
     let client = Client::builder().no_proxy().build().unwrap();
     let metrics = client.get(format!("{pressed}/metrics")).send().unwrap().text().unwrap();
-    for name in ["warpline_preemptions_total ", "warpline_prefix_cache_hit_tokens_total "] {
+    for name in
+        ["warpline_preemptions_total ", "warpline_prefix_cache_hit_tokens_total ", "warpline_draft_tokens_total "]
+    {
         let value = metrics.lines().find_map(|line| line.strip_prefix(name));
         assert!(value.unwrap().parse::<f64>().unwrap() > 0.0, "{name}");
     }

@@ -7,18 +7,19 @@ use std::thread::JoinHandle;
 use warpline_kernels::PAGE_TOKENS;
 use warpline_models::{Model, Preview, Progress, Quantize, Scheme, Tokenizer};
 
+use crate::models::Models;
 use crate::ranks::{self, Started};
 use crate::step_loop::{Command, Shared, StepLoop};
-use crate::{Config, Error, Info, Result, Speculate};
+use crate::{Config, Error, Extras, Info, Result, drafting};
 
 /// Opens the devices and loads the model onto them.
-pub(super) trait Start: FnOnce(&Config, &Model, &dyn Progress) -> Result<Started> + Send + 'static {}
+pub(super) trait Start: FnOnce(&Config, &Models, &dyn Progress) -> Result<Started> + Send + 'static {}
 
-impl<F: FnOnce(&Config, &Model, &dyn Progress) -> Result<Started> + Send + 'static> Start for F {}
+impl<F: FnOnce(&Config, &Models, &dyn Progress) -> Result<Started> + Send + 'static> Start for F {}
 
 /// Returns when the thread is ready to read its `commands`.
 pub(super) fn spawn(
-    config: &Config,
+    (config, extras): (&Config, &Extras),
     progress: &dyn Progress,
     start: impl Start,
     commands: (Sender<Command>, Receiver<Command>),
@@ -33,11 +34,15 @@ pub(super) fn spawn(
     let model = Model::open_checked(&config.model, progress, &check)?;
     let tokenizer = Arc::new(model.tokenizer(config.chat_template.as_deref())?);
     let (reports, news) = channel();
-    let own_config = for_model(config, &model);
+    let (own_config, models) = (for_model(config, &model), Models::new(model, extras, progress)?);
+    models.check_vocabulary(&tokenizer)?;
+    if models.main.has_mtp() && extras.draft_with.is_none() && !models.main.is_random() {
+        tracing::info!("this checkpoint has an MTP layer, with which --speculate mtp decodes faster");
+    }
     let thread = std::thread::Builder::new().name("warpline-engine".into()).spawn(move || {
         let relay = Relay(reports);
-        match start(&own_config, &model, &relay) {
-            Ok(started) => serve(&own_config, model, tokenizer, started, commands, &relay),
+        match start(&own_config, &models, &relay) {
+            Ok(started) => serve(&own_config, models, tokenizer, started, commands, &relay),
             Err(error) => relay.send(Loading::Done(Err(error))),
         }
     });
@@ -54,13 +59,14 @@ fn for_model(config: &Config, model: &Model) -> Config {
 /// The engine's thread, from the moment that the devices are ready.
 fn serve(
     config: &Config,
-    model: Model,
+    models: Models,
     tokenizer: Arc<Tokenizer>,
     mut started: Started,
     commands: (Sender<Command>, Receiver<Command>),
     relay: &Relay,
 ) {
     let Started { limits, caches, .. } = started;
+    let (drafter, model) = (drafting::choose(config, &models, &limits, caches.pages), &models.main);
     let mut eos_token_ids = model.eos_token_ids().to_vec();
     let is_new = |id: &u32| (*id as usize) < limits.vocabulary && !model.eos_token_ids().contains(id);
     eos_token_ids.extend(tokenizer.eos_token_id().filter(is_new));
@@ -92,7 +98,7 @@ fn serve(
         experts: started.experts,
         caches,
     };
-    drop(model);
+    drop(models);
     let limits = warpline_scheduler::Limits {
         pages: info.caches.pages,
         sequences: limits.sequences,
@@ -103,8 +109,7 @@ fn serve(
     let shared = Shared { info: Arc::new(info), tokenizer, status: Arc::default() };
     let status = shared.status.clone();
     started.executor.on_failure(Box::new(move |cause| drop(status.failure.set(cause))));
-    let speculate = config.speculate == Speculate::Ngram;
-    let step_loop = StepLoop::new(started.executor, limits, speculate, commands, shared.clone());
+    let step_loop = StepLoop::new(started.executor, limits, drafter, commands, shared.clone());
     relay.send(Loading::Done(Ok(shared)));
     step_loop.run();
 }

@@ -17,8 +17,8 @@ use crate::job::{Caller, Job, Rules};
 use crate::queue::{Load, Refusal, Room};
 use crate::step_loop::{Command, Shared};
 use crate::{
-    Config, Error, Generation, Grammar, GrammarSource, GrammarSpec, Info, Request, Result, Speculate, Stats,
-    Submission, ranks,
+    Config, Error, Extras, Generation, Grammar, GrammarSource, GrammarSpec, Info, Request, Result, Stats, Submission,
+    ranks,
 };
 
 /// A loaded model that serves requests. Clones share it; when the last is dropped, live requests fail and the
@@ -33,18 +33,22 @@ struct Inner {
     grammars: Compiler,
     prefix_cache: bool,
     max_queue: usize,
-    speculate: bool,
 }
 
 impl Engine {
     /// Finds or downloads the model, loads it, and returns when it is ready to serve.
     pub fn load(config: &Config, progress: &dyn Progress) -> Result<Self> {
-        Self::load_with(config, progress, ranks::start)
+        Self::load_with(config, &Extras::default(), progress)
     }
 
-    fn load_with(config: &Config, progress: &dyn Progress, start: impl loading::Start) -> Result<Self> {
+    /// The same with further settings.
+    pub fn load_with(config: &Config, extras: &Extras, progress: &dyn Progress) -> Result<Self> {
+        Self::load_by(config, extras, progress, ranks::start)
+    }
+
+    fn load_by(config: &Config, extras: &Extras, progress: &dyn Progress, start: impl loading::Start) -> Result<Self> {
         let (commands, inbox) = channel();
-        let (thread, shared) = loading::spawn(config, progress, start, (commands.clone(), inbox))?;
+        let (thread, shared) = loading::spawn((config, extras), progress, start, (commands.clone(), inbox))?;
         Ok(Self(Arc::new(Inner {
             shared,
             commands,
@@ -52,7 +56,6 @@ impl Engine {
             grammars: Compiler::default(),
             prefix_cache: !config.no_prefix_cache,
             max_queue: config.max_queue.unwrap_or(usize::MAX),
-            speculate: config.speculate == Speculate::Ngram,
         })))
     }
 
@@ -111,7 +114,7 @@ impl Engine {
 
         let (mut lengths, mut jobs, mut generations) = (lengths.into_iter(), Vec::new(), Vec::new());
         for submission in submissions {
-            let rules = Arc::new(Rules::new(&submission, info, self.0.speculate));
+            let rules = Arc::new(Rules::new(&submission, info));
             let first = jobs.len();
             for (prompt, max_tokens) in submission.prompts.into_iter().zip(&mut lengths) {
                 for (reply, (tokens, ticket)) in repeat_n(prompt, submission.replies).zip(&mut tickets).enumerate() {
@@ -165,6 +168,12 @@ impl Engine {
     /// What went wrong, if the engine has failed. It then serves nothing more.
     pub fn failure(&self) -> Option<String> {
         self.0.shared.status.failure.get().cloned()
+    }
+
+    /// Stops all work on drafts, or takes it up again, so that a run can be compared with one that has none. Requests
+    /// that were live during a pause may get poor drafts after it.
+    pub fn pause_drafts(&self, paused: bool) {
+        self.0.shared.status.drafts_paused.store(paused, std::sync::atomic::Ordering::Relaxed);
     }
 
     /// Measures how fast the first rank's device reads memory, in GB/s. Live requests pause meanwhile.

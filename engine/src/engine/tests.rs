@@ -3,24 +3,27 @@
 use std::sync::mpsc::{Receiver, Sender, channel};
 
 use warpline_kernels::{Device, Heads, KernelTime, Limits, Mask, Picked, Work};
-use warpline_models::{Model, Progress};
+use warpline_models::Progress;
 
 use crate::caches::Caches;
 use crate::executor::Executor;
+use crate::models::Models;
 use crate::ranks::{Solo, Started};
 use crate::{
-    Config, Engine, Error, Event, Generation, GrammarSpec, NoProgress, Request, Result, Speculate, Submission,
+    Config, DraftWith, Engine, Error, Event, Extras, Generation, GrammarSpec, NoProgress, Request, Result, Speculate,
+    Submission,
 };
 
 /// What a device does when a step is collected, or an idle loop checks on it.
 type Fate = fn() -> Result<()>;
 
-/// Picks by position alone, and logs its calls as `f`orward, `s`ample and `c`ollect.
+/// Picks by position alone, and logs its calls as `f`orward, `s`ample, `c`ollect, `d`raft and `r`eveal.
 struct Scripted {
     log: Sender<char>,
     /// Each `collect` waits for one. When the sender is gone, all goes well.
     fates: Receiver<Fate>,
     steps: Vec<Vec<usize>>,
+    drafts: Vec<Vec<Picked>>,
 }
 
 impl Executor for Scripted {
@@ -46,6 +49,18 @@ impl Executor for Scripted {
         Ok(self.steps.remove(0).into_iter().map(picked).collect())
     }
 
+    fn draft(&mut self, passes: Vec<Work>) -> Result<()> {
+        self.log.send('d').ok();
+        let wrong = Picked { token: Some(0), logprob: None, top: Vec::new() };
+        self.drafts = passes.iter().map(|work| vec![wrong.clone(); work.batch.pick_count()]).collect();
+        Ok(())
+    }
+
+    fn collect_drafts(&mut self) -> Result<Vec<Vec<Picked>>> {
+        self.log.send('r').ok();
+        Ok(std::mem::take(&mut self.drafts))
+    }
+
     fn check_idle(&mut self) -> Result<()> {
         Ok(())
     }
@@ -66,12 +81,19 @@ fn letter(position: usize) -> u32 {
 
 /// An engine that runs two requests at once, its device's log, and the way to let each of its steps end.
 fn scripted(config: Config) -> (Engine, Receiver<char>, Sender<Fate>) {
+    scripted_with(config, &Extras::default())
+}
+
+fn scripted_with(config: Config, extras: &Extras) -> (Engine, Receiver<char>, Sender<Fate>) {
     let ((log, calls), (release, fates)) = (channel(), channel());
     let heads = Heads { query: 1, kv: 1, size: 64 };
     let config = Config { model: "random:smollm2-135m".into(), ..config };
-    let engine = Engine::load_with(&config, &NoProgress, move |config: &Config, _: &Model, _: &dyn Progress| {
+    let engine = Engine::load_by(&config, extras, &NoProgress, move |config: &Config, _: &Models, _: &dyn Progress| {
         Ok(Started {
-            executor: Box::new(Solo::new(Scripted { log, fates, steps: Vec::new() }, &config.ranks)),
+            executor: Box::new(Solo::new(
+                Scripted { log, fates, steps: Vec::new(), drafts: Vec::new() },
+                &config.ranks,
+            )),
             device: Device { name: "scripted".into(), is_gpu: false, datasheet_gb_s: None },
             device_reason: String::new(),
             limits: Limits {
@@ -140,6 +162,16 @@ fn masks_are_made_while_the_forward_pass_runs() {
 fn speculation_keeps_the_overlap_until_there_is_a_draft() {
     assert_eq!(calls(Speculate::Ngram, |_| request(3, 20)), calls(Speculate::Off, |_| request(3, 20)));
     assert_eq!(calls(Speculate::Ngram, |_| request(40, 1 + 3 * 8)), "fsc".repeat(4));
+}
+
+#[test]
+fn the_next_step_is_queued_while_the_device_drafts_for_it() {
+    let draft_with = Some(DraftWith::Model("random:smollm2-135m".into()));
+    let (engine, log, _) =
+        scripted_with(Config::default(), &Extras { draft_with, fixed_drafts: true, ..Extras::default() });
+    assert!(matches!(last_event(engine.submit(request(3, 4)).unwrap()), Event::Finished { .. }));
+    drop(engine);
+    assert_eq!(log.iter().collect::<String>(), ["fsdc", "frsdc", "frsc", "fsc"].concat());
 }
 
 #[test]

@@ -5,7 +5,7 @@ use warpline_kernels::{self as kernels, Backend, Cpu, Exchange, Options};
 use warpline_models::Shard;
 
 use super::layout::{Layout, Seat};
-use crate::{Config, DeviceChoice, Error, Result};
+use crate::{Config, DeviceChoice, Error, Extras, Result};
 
 pub(crate) enum Opened {
     Cpu(Cpu),
@@ -13,14 +13,14 @@ pub(crate) enum Opened {
 }
 
 /// Opens rank 0's device, and says why it is that one.
-pub(crate) fn choose(config: &Config, layout: &Layout) -> Result<(Opened, String)> {
+pub(crate) fn choose(config: &Config, extras: &Extras, layout: &Layout) -> Result<(Opened, String)> {
     use kernels::Error::{MissingLibrary, NoGpu, Unsupported};
-    let cpu = |reason: String| Ok((open(config, layout.seat(0, false))?, reason));
+    let cpu = |reason: String| Ok((open(config, extras, layout.seat(0, false))?, reason));
     if config.device == DeviceChoice::Cpu {
         return cpu("--device cpu was given".to_owned());
     }
     let may_fall_back = config.device == DeviceChoice::Auto;
-    match check_cards(layout).and_then(|()| open(config, layout.seat(0, true))) {
+    match check_cards(layout).and_then(|()| open(config, extras, layout.seat(0, true))) {
         Ok(gpu) => Ok((gpu, if may_fall_back { "a usable GPU was found" } else { "--device cuda was given" }.into())),
         Err(Error::Device(NoGpu(why))) if may_fall_back => cpu(why),
         Err(Error::Device(MissingLibrary(why) | Unsupported(why))) if may_fall_back => {
@@ -46,9 +46,9 @@ fn check_cards(layout: &Layout) -> Result<()> {
     )))
 }
 
-pub(super) fn open(config: &Config, seat: Seat) -> Result<Opened> {
+pub(super) fn open(config: &Config, extras: &Extras, seat: Seat) -> Result<Opened> {
     Ok(match seat.card {
-        Some(card) => Opened::Cuda(Box::new(Cuda::open(card, options(config))?)),
+        Some(card) => Opened::Cuda(Box::new(Cuda::open_as(card, extras.as_card, options(config))?)),
         None => Opened::Cpu(Cpu::new(seat.threads)),
     })
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use warpline_kernels::{KernelTime, Mask, Picked, Work};
-use warpline_models::{Model, Progress, Shard};
+use warpline_models::{Progress, Shard};
 
 use super::device::Member;
 use super::group::{Group, Hub};
@@ -16,6 +16,7 @@ use super::room::Room;
 use super::watchdog::STEP;
 use super::wire::{Assignment, Command, Report};
 use crate::executor::{Alarm, Executor};
+use crate::models::Models;
 use crate::{Config, RankOptions, Result};
 
 pub(super) struct Leader<B: Member> {
@@ -28,7 +29,13 @@ pub(super) struct Leader<B: Member> {
 }
 
 impl<B: Member> Leader<B> {
-    pub fn start(backend: B, config: &Config, layout: &Layout, model: &Model, progress: &dyn Progress) -> Result<Self> {
+    pub fn start(
+        backend: B,
+        config: &Config,
+        layout: &Layout,
+        models: &Models,
+        progress: &dyn Progress,
+    ) -> Result<Self> {
         let on_gpu = backend.device().is_gpu;
         let (shard, seat) = (Shard { rank: 0, ranks: layout.ranks }, layout.seat(0, on_gpu));
         if on_gpu && (0..layout.cards.len()).any(|rank| layout.seat(rank, true).sharers > 1) {
@@ -36,7 +43,7 @@ impl<B: Member> Leader<B> {
                 "--devices names a card twice: that is for testing, as an all-reduce then takes milliseconds"
             );
         }
-        let plan = Plan::new(config, shard, seat, backend.memory()?, model)?;
+        let plan = Plan::new(config, shard, seat, backend.memory()?, models)?;
         if on_gpu {
             launch::warn_unless_nccl_is_confined(layout);
         }
@@ -46,7 +53,8 @@ impl<B: Member> Leader<B> {
         for rank in 1..layout.ranks {
             let assignment = Assignment {
                 config: Config { chat_template: None, ranks: ranks.clone(), ..config.clone() },
-                checkpoint_identity: model.identity(),
+                extras: models.extras.clone(),
+                checkpoint_identity: models.identity(),
                 rank,
                 seat: (rank < layout.cards.len()).then(|| layout.seat(rank, on_gpu)),
                 nccl_id: nccl_id.clone(),
@@ -55,7 +63,7 @@ impl<B: Member> Leader<B> {
         }
 
         let (watchdog, start_limit) = (group.watchdog.clone(), config.ranks.start_timeout);
-        let rank = watchdog.guard("loading", None, || Rank::load(backend, plan, model, progress))?;
+        let rank = watchdog.guard("loading", None, || Rank::load(backend, plan, models, progress))?;
         let mut leader = Self { rank, step_limit: on_gpu.then_some(group.timeout), start_limit, group };
         let Self { rank, group, .. } = &mut leader;
         group.receive("loading", start_limit, |report| matches!(report, Report::Loaded).then_some(()))?;
@@ -100,6 +108,14 @@ impl<B: Member> Executor for Leader<B> {
 
     fn collect(&mut self) -> Result<Vec<Picked>> {
         self.step(&Command::Collect, Rank::collect)
+    }
+
+    fn draft(&mut self, passes: Vec<Work>) -> Result<()> {
+        self.step(&Command::Draft(passes.clone()), |rank| rank.draft(passes))
+    }
+
+    fn collect_drafts(&mut self) -> Result<Vec<Vec<Picked>>> {
+        self.step(&Command::CollectDrafts, Rank::collect_drafts)
     }
 
     fn check_idle(&mut self) -> Result<()> {

@@ -25,7 +25,8 @@ use warpline_models::{Model, Progress, Shard};
 
 use crate::caches::Caches;
 use crate::executor::Executor;
-use crate::{Config, Result};
+use crate::models::Models;
+use crate::{Config, Extras, Result};
 use device::Member;
 pub(crate) use device::{Opened, choose};
 pub(crate) use layout::{Layout, Seat};
@@ -52,7 +53,7 @@ pub(crate) struct Started {
 /// Refuses what [`start`] would refuse before it reads a weight.
 pub(crate) fn check(config: &Config, model: &Model) -> Result<()> {
     let (shard, seat, memory) = survey(config)?;
-    plan::Plan::new(config, shard, seat, memory, model).map(drop)
+    plan::Plan::alone(config, shard, seat, memory, model).map(drop)
 }
 
 /// Refuses a file of weights that is larger than the ranks can hold, and names one of the `others` that is not.
@@ -72,7 +73,7 @@ pub(crate) fn check_file(config: &Config, bytes: usize, others: &dyn Fn() -> Vec
 /// Opens rank 0's device for a moment.
 fn survey(config: &Config) -> Result<(Shard, Seat, Memory)> {
     let layout = Layout::new(config)?;
-    let (memory, is_gpu) = match choose(config, &layout)?.0 {
+    let (memory, is_gpu) = match choose(config, &Extras::default(), &layout)?.0 {
         Opened::Cpu(cpu) => (cpu.memory()?, false),
         Opened::Cuda(cuda) => (cuda.memory()?, true),
     };
@@ -80,12 +81,12 @@ fn survey(config: &Config) -> Result<(Shard, Seat, Memory)> {
 }
 
 /// Opens the devices and loads the model. Local workers die with the calling thread.
-pub(crate) fn start(config: &Config, model: &Model, progress: &dyn Progress) -> Result<Started> {
+pub(crate) fn start(config: &Config, models: &Models, progress: &dyn Progress) -> Result<Started> {
     let layout = Layout::new(config)?;
-    model.split(layout.ranks)?;
-    match choose(config, &layout)? {
-        (Opened::Cpu(cpu), reason) => start_on(cpu, reason, config, &layout, model, progress),
-        (Opened::Cuda(cuda), reason) => start_on(*cuda, reason, config, &layout, model, progress),
+    models.main.split(layout.ranks)?;
+    match choose(config, &models.extras, &layout)? {
+        (Opened::Cpu(cpu), reason) => start_on(cpu, reason, config, &layout, models, progress),
+        (Opened::Cuda(cuda), reason) => start_on(*cuda, reason, config, &layout, models, progress),
     }
 }
 
@@ -94,16 +95,16 @@ fn start_on<B: Member>(
     device_reason: String,
     config: &Config,
     layout: &Layout,
-    model: &Model,
+    models: &Models,
     progress: &dyn Progress,
 ) -> Result<Started> {
     let device = backend.device();
     if layout.ranks > 1 && !config.ranks.shard_alone {
-        let leader = Leader::start(backend, config, layout, model, progress)?;
+        let leader = Leader::start(backend, config, layout, models, progress)?;
         return Ok(Started::new(leader.rank().sizes(), Box::new(leader), device, device_reason));
     }
     let shard = Shard { rank: 0, ranks: layout.ranks };
-    let rank = Rank::alone(backend, config, shard, layout.seat(0, device.is_gpu), model, progress)?;
+    let rank = Rank::alone(backend, config, shard, layout.seat(0, device.is_gpu), models, progress)?;
     let sizes = rank.sizes();
     // The CPU computes inside its calls, for as long as a step takes.
     let executor: Box<dyn Executor> =

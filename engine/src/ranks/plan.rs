@@ -1,11 +1,12 @@
 //! What a rank will load, checked before any of it is read.
 
-use warpline_kernels::{self as kernels, KvDtype, Limits, Memory};
-use warpline_models::{self as models, Model, Quantize, Scheme, Shard};
+use warpline_kernels::{self as kernels, Limits, Memory};
+use warpline_models::{self as models, Model, Quantize, Scheme, Setup, Shard};
 
 use super::layout::Seat;
 use super::sizing::{self, size};
-use crate::{Config, Error, Result, Speculate};
+use crate::models::Models;
+use crate::{Config, Error, Result};
 
 /// Random weights were trained to no length, so they may be timed at any.
 const LONGEST_RANDOM_CONTEXT: usize = 1 << 20;
@@ -17,60 +18,61 @@ const GGUF_BITS: [(&str, f64); 6] =
 /// A shard whose weights fit its device, and the limits of its steps.
 #[derive(Clone, Copy)]
 pub(super) struct Plan {
-    pub shard: Shard,
+    pub setup: Setup,
     pub seat: Seat,
-    pub quantize: Quantize,
     /// The context is not yet fitted to the cache.
     pub limits: Limits,
-    pub kv_dtype: KvDtype,
     pub memory_before: Memory,
 }
 
 impl Plan {
-    pub fn new(config: &Config, shard: Shard, seat: Seat, memory: Memory, model: &Model) -> Result<Self> {
+    pub fn new(config: &Config, shard: Shard, seat: Seat, memory: Memory, models: &Models) -> Result<Self> {
+        let mut plan = Self::alone(config, shard, seat, memory, &models.main)?;
+        plan.setup.head = models.extras.quant_head;
+        let Some(source) = models.draft_source() else { return Ok(plan) };
+        plan.limits.drafts = true;
+        models.draft.iter().try_for_each(|draft| draft.split(shard.ranks).map(drop))?;
+        let left = sizing::weight_room(config, seat, memory).saturating_sub(source.weight_bytes(&plan.setup));
+        plan.check_weights_fit(&models.main, left).map(|()| plan)
+    }
+
+    /// For a model with nothing beside it.
+    pub fn alone(config: &Config, shard: Shard, seat: Seat, memory: Memory, model: &Model) -> Result<Self> {
         let heads = model.split(shard.ranks)?;
-        if model.is_recurrent() && config.speculate != Speculate::Off {
-            return Err(Error::Config(
-                "--speculate does not work with this model: its recurrent layers cannot take back a wrong draft".into(),
-            ));
-        }
         let (context, longest) = model.context_tokens();
         let contexts = (context, if model.is_random() { LONGEST_RANDOM_CONTEXT } else { 0 }.max(longest));
-        let plan = Self {
-            shard,
-            seat,
-            quantize: Quantize { scheme: config.quant, group_size: config.group_size },
-            limits: sizing::limits(config, seat.card.is_some(), contexts, model.vocabulary(), heads)?,
-            kv_dtype: config.kv_cache_dtype,
-            memory_before: memory,
-        };
-        model.check(plan.quantize)?;
+        let limits = sizing::limits(config, seat.card.is_some(), contexts, model.vocabulary(), heads)?;
+        let quantize = Quantize { scheme: config.quant, group_size: config.group_size };
+        let mut setup = Setup::new(shard, quantize, limits.context_tokens);
+        setup.kv_dtype = config.kv_cache_dtype;
+        model.check(quantize)?;
+        let plan = Self { setup, seat, limits, memory_before: memory };
         plan.check_weights_fit(model, sizing::weight_room(config, seat, memory)).map(|()| plan)
     }
 
     fn check_weights_fit(&self, model: &Model, room_bytes: usize) -> Result<()> {
-        let bytes = model.weight_bytes(self.shard, self.quantize);
+        let bytes = model.weight_bytes(self.setup.shard, self.setup.quantize);
         if bytes <= room_bytes {
             return Ok(());
         }
         let mut fixes = String::new();
         for (name, scheme) in [("int8", Scheme::Int8), ("int4", Scheme::Int4)] {
             let quantize = Quantize { scheme: Some(scheme), group_size: None };
-            let smaller = model.weight_bytes(self.shard, quantize);
+            let smaller = model.weight_bytes(self.setup.shard, quantize);
             if smaller <= room_bytes && model.check(quantize).is_ok() {
                 fixes += &format!("--quant {name} ({}), ", size(smaller));
             }
         }
         // Experts in MXFP4 stay in it in every type.
-        let count = model.weight_count(self.shard) as f64;
+        let count = model.weight_count(self.setup.shard) as f64;
         let files = GGUF_BITS.map(|(name, bits)| (name, (count * bits / 8.0) as usize));
         if let Some((name, bytes)) = files.into_iter().find(|&(_, bytes)| bytes <= room_bytes)
             && model.quant_method() != Some("mxfp4")
         {
             fixes += &format!("a GGUF file of type {name} (about {}), ", size(bytes));
         }
-        let on_each = |ranks| model.weight_bytes(Shard { rank: 0, ranks }, self.quantize);
-        Err(too_large(self.shard, self.seat, bytes, room_bytes, fixes, on_each))
+        let on_each = |ranks| model.weight_bytes(Shard { rank: 0, ranks }, self.setup.quantize);
+        Err(too_large(self.setup.shard, self.seat, bytes, room_bytes, fixes, on_each))
     }
 
     /// Adds to an allocation's failure `what` was being allocated, and the `fix`.
@@ -126,7 +128,7 @@ mod tests {
         let model = Model::open("random:llama-3.1-70b", &NoProgress).unwrap();
         let memory = Memory { free_bytes: 79 << 30, total_bytes: 80 << 30 };
         let (config, seat) = (Config { quant, ..Config::default() }, Seat { card: Some(0), sharers, threads: 1 });
-        Plan::new(&config, Shard { rank: 0, ranks }, seat, memory, &model).err().map(|error| error.to_string())
+        Plan::alone(&config, Shard { rank: 0, ranks }, seat, memory, &model).err().map(|error| error.to_string())
     }
 
     #[test]

@@ -40,6 +40,14 @@ impl<E: Executor> Executor for Solo<E> {
         self.step(E::collect)
     }
 
+    fn draft(&mut self, passes: Vec<Work>) -> Result<()> {
+        self.step(|rank| rank.draft(passes))
+    }
+
+    fn collect_drafts(&mut self) -> Result<Vec<Vec<Picked>>> {
+        self.step(E::collect_drafts)
+    }
+
     fn check_idle(&mut self) -> Result<()> {
         self.watchdog.check()
     }

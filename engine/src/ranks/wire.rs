@@ -2,22 +2,22 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpStream};
-use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use socket2::Socket;
 use warpline_kernels::cuda::NcclId;
 use warpline_kernels::{Mask, Work};
 
 use super::layout::Seat;
 use super::room::{Allotment, Room};
-use crate::Config;
+use crate::{Config, Extras};
 
 /// Both ends must agree on this. Raise the last number when a message changes.
-pub(super) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (wire 3)");
+pub(super) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (wire 4)");
 
 /// The largest frame between ranks that have proved themselves.
 pub(super) const FRAME_BYTES: usize = 256 << 20;
@@ -34,6 +34,8 @@ pub(super) enum Command {
     Forward(Work),
     Sample(Vec<Mask>),
     Collect,
+    Draft(Vec<Work>),
+    CollectDrafts,
     Profile(Work),
     Stop,
     /// Every rank's [`Report::Values`], in rank order.
@@ -46,6 +48,7 @@ pub(super) enum Command {
 #[derive(Serialize, Deserialize)]
 pub(super) struct Assignment {
     pub config: Config,
+    pub extras: Extras,
     pub checkpoint_identity: String,
     pub rank: usize,
     /// Rank 0 seats the workers on its own machine.
@@ -116,20 +119,19 @@ fn read_frame<T: DeserializeOwned>(mut from: impl Read, most_bytes: usize) -> io
 
 /// A connection between two ranks. One thread reads it, and any may write.
 pub(super) struct Link {
-    socket: UnixStream,
+    socket: Socket,
     writing: Mutex<()>,
 }
 
 impl Link {
     pub fn local(socket: UnixStream) -> Self {
-        Self { socket, writing: Mutex::new(()) }
+        Self { socket: socket.into(), writing: Mutex::new(()) }
     }
 
     pub fn remote(socket: TcpStream) -> io::Result<Self> {
         socket.set_nodelay(true)?;
         socket.set_nonblocking(false)?;
-        // Every call that a link makes is the same on any stream socket.
-        Ok(Self::local(OwnedFd::from(socket).into()))
+        Ok(Self { socket: socket.into(), writing: Mutex::new(()) })
     }
 
     /// How long [`receive`](Self::receive) waits for a byte.
@@ -189,6 +191,7 @@ mod tests {
         let (tokens, picks) = (vec![Token::Known(70_000), Token::Picked(1)], vec![Pick { sampling, target: Some(4) }]);
         let assignment = Assignment {
             config: Config::default(),
+            extras: Extras::default(),
             checkpoint_identity: "identity".to_owned(),
             rank: 1,
             seat: Some(Seat::alone(Some(1), None)),

@@ -27,6 +27,7 @@ use super::rank::Rank;
 use super::wire::{self, Assignment, Command, FRAME_BYTES, Link, Report, VERSION, Values};
 use super::{handshake, launch};
 use crate::executor::Executor;
+use crate::models::Models;
 use crate::{Error, RankOptions, Result, Secret, WorkerOptions};
 
 const BEAT: Duration = Duration::from_millis(200);
@@ -167,8 +168,8 @@ impl Worker {
         if options.join.is_some() {
             tracing::info!("joined as rank {} of {}; loading {name:?}", assignment.rank, config.tp);
         }
-        let model = Model::open(name, &NoProgress)?;
-        if model.identity() != assignment.checkpoint_identity {
+        let models = Models::new(Model::open(name, &NoProgress)?, &assignment.extras, &NoProgress)?;
+        if models.identity() != assignment.checkpoint_identity {
             return Err(Error::Config(format!(
                 "the worker's checkpoint {name:?} is not the one that rank 0 has as {:?}\n  \
                  copy the same files to every machine, and name their place with the worker's --model",
@@ -178,9 +179,9 @@ impl Worker {
         let card = assignment.nccl_id.as_ref().map(|_| options.cards.first().copied().unwrap_or(0));
         let seat = assignment.seat.unwrap_or(Seat::alone(card, options.threads));
         let spoke = Spoke { worker: self.clone(), values, ranks: config.tp };
-        match device::open(config, seat)? {
-            Opened::Cpu(cpu) => self.follow(cpu, &assignment, seat, &model, commands, spoke),
-            Opened::Cuda(cuda) => self.follow(*cuda, &assignment, seat, &model, commands, spoke),
+        match device::open(config, &assignment.extras, seat)? {
+            Opened::Cpu(cpu) => self.follow(cpu, &assignment, seat, &models, commands, spoke),
+            Opened::Cuda(cuda) => self.follow(*cuda, &assignment, seat, &models, commands, spoke),
         }
     }
 
@@ -190,15 +191,15 @@ impl Worker {
         backend: B,
         assignment: &Assignment,
         seat: Seat,
-        model: &Model,
+        models: &Models,
         commands: &Receiver<Command>,
         spoke: Spoke,
     ) -> Result<()> {
         let (config, mut spoke) = (&assignment.config, Some(spoke));
         let shard = Shard { rank: assignment.rank, ranks: config.tp };
-        let plan = Plan::new(config, shard, seat, backend.memory()?, model)?;
+        let plan = Plan::new(config, shard, seat, backend.memory()?, models)?;
         // After a failure the rank is not dropped: that could wait on the others before they were told.
-        let mut rank = ManuallyDrop::new(Rank::load(backend, plan, model, &NoProgress)?);
+        let mut rank = ManuallyDrop::new(Rank::load(backend, plan, models, &NoProgress)?);
         self.report(&Report::Loaded);
         for command in commands {
             match command {
@@ -216,6 +217,8 @@ impl Worker {
                 Command::Forward(work) => rank.forward(&work)?,
                 Command::Sample(masks) => rank.sample(&masks)?,
                 Command::Collect => drop(rank.collect()?),
+                Command::Draft(passes) => rank.draft(passes)?,
+                Command::CollectDrafts => drop(rank.collect_drafts()?),
                 Command::Profile(work) => drop(rank.profile(&work)?),
                 Command::Stop => {
                     drop(ManuallyDrop::into_inner(rank));

@@ -4,9 +4,11 @@ use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use serde_json::json;
-use warpline_engine::{Config, Engine, FinishReason, GrammarSpec, Request, SamplingParams, Speculate, Stats};
+use warpline_engine::{
+    Config, DraftWith, Engine, Extras, FinishReason, GrammarSpec, NoProgress, Request, SamplingParams, Speculate, Stats,
+};
 
-use crate::support::{config, load, request, run, run_all};
+use crate::support::{config, draft_model, drafting, load, request, run, run_all};
 
 /// Requests of every kind. Most favor three letters, so that their replies repeat themselves, and drafts are made
 /// that are partly right.
@@ -47,12 +49,16 @@ fn requests(engine: &Engine) -> Vec<Request> {
 
 /// Runs the requests together under `changed`, compares them with lone runs, and returns the figures.
 fn check(model: &str, changed: Config) -> Stats {
+    check_with(model, changed, &Extras::default())
+}
+
+fn check_with(model: &str, changed: Config, extras: &Extras) -> Stats {
     let plain = load(Config { no_prefix_cache: true, ..config(model) });
     let alone: Vec<_> = requests(&plain).into_iter().map(|request| run(&plain, request)).collect();
     for reason in [FinishReason::Stop, FinishReason::Length] {
         assert!(alone.iter().filter(|reply| reply.reason == Some(reason)).count() > 3);
     }
-    let engine = load(changed);
+    let engine = Engine::load_with(&changed, extras, &NoProgress).unwrap();
     for (index, reply) in run_all(&engine, &requests(&engine)).into_iter().enumerate() {
         assert_eq!(reply, alone[index], "request {index}");
     }
@@ -103,6 +109,27 @@ fn with_speculation() {
         assert!(stats.accepted_draft_tokens > 100, "{stats:?}");
         assert!(stats.draft_tokens > stats.accepted_draft_tokens + 100, "{stats:?}");
     }
+}
+
+#[test]
+fn with_speculation_on_recurrent_states() {
+    let tight = |model| Config { kv_cache_tokens: Some(256), max_num_batched_tokens: Some(40), ..config(model) };
+    for stats in [
+        check("qwen3_5-text", Config { speculate: Speculate::Ngram, ..tight("qwen3_5-text") }),
+        check_with("../mtp/moe", tight("../mtp/moe"), &drafting(DraftWith::Mtp, 3)),
+        check_with("../mtp/dense", tight("../mtp/dense"), &drafting(draft_model("qwen3"), 5)),
+    ] {
+        assert!(stats.preemptions > 10 && stats.cached_tokens > 0 && stats.kv_pages_in_use == 0, "{stats:?}");
+        assert!((100..stats.draft_tokens - 100).contains(&stats.accepted_draft_tokens), "{stats:?}");
+    }
+}
+
+#[test]
+fn with_a_draft_model_whose_drafts_follow_the_pace() {
+    let mut extras = drafting(draft_model("llama"), 4);
+    extras.fixed_drafts = false;
+    let stats = check_with("qwen3", Config { max_num_seqs: Some(2), ..config("qwen3") }, &extras);
+    assert!(stats.draft_tokens > 0, "{stats:?}");
 }
 
 #[test]

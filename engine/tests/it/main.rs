@@ -1,5 +1,6 @@
-//! The engine through its public API, on the tiny checkpoints and the CPU.
+//! The engine through its public API, on the tiny checkpoints: on the CPU, or with `WARPLINE_TEST_GPU=1` on a GPU.
 
+mod drafts;
 mod grammars;
 mod invariance;
 mod requests;

@@ -1,7 +1,8 @@
 //! Loading a tiny model, and reading a whole reply.
 
 use warpline_engine::{
-    Config, DeviceChoice, Engine, Event, FinishReason, Generation, NoProgress, Request, SamplingParams, Scores,
+    Config, DeviceChoice, DraftWith, Engine, Event, Extras, FinishReason, Generation, NoProgress, Request,
+    SamplingParams, Scores,
 };
 
 pub const CONTEXT_TOKENS: usize = 256;
@@ -9,7 +10,8 @@ pub const CONTEXT_TOKENS: usize = 256;
 pub fn config(model: &str) -> Config {
     Config {
         model: format!("{}/../tests/fixtures/tiny/{model}", env!("CARGO_MANIFEST_DIR")),
-        device: DeviceChoice::Cpu,
+        device: if std::env::var_os("WARPLINE_TEST_GPU").is_some() { DeviceChoice::Cuda } else { DeviceChoice::Cpu },
+        deterministic: true,
         threads: Some(1),
         max_model_len: Some(CONTEXT_TOKENS),
         kv_cache_tokens: Some(4096),
@@ -19,6 +21,17 @@ pub fn config(model: &str) -> Config {
 
 pub fn load(config: Config) -> Engine {
     Engine::load(&config, &NoProgress).unwrap()
+}
+
+/// With drafts of always this many tokens.
+pub fn drafting(with: DraftWith, tokens: usize) -> Extras {
+    let mut extras = Extras::default();
+    (extras.draft_with, extras.draft_tokens, extras.fixed_drafts) = (Some(with), Some(tokens), true);
+    extras
+}
+
+pub fn draft_model(name: &str) -> DraftWith {
+    DraftWith::Model(config(name).model)
 }
 
 /// A seeded request for exactly `max_tokens`, with logprobs.

@@ -4,7 +4,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::driver::Address;
-use crate::MAX_TOP_LOGPROBS;
+use crate::{MAX_TOP_LOGPROBS, MOST_DRAFTS};
 
 /// A type that CUDA code has too.
 pub trait Twin {
@@ -61,7 +61,12 @@ twins! {
     #[derive(Pod, Zeroable)]
     struct TileEntry { first_row: i32, tokens: i32 }
     #[derive(Pod, Zeroable)]
-    struct Run { first_row: i32, tokens: i32, from: i32, ends: [i32; 4], slots: [i32; 4] }
+    struct Run {
+        first_row: i32, tokens: i32, from: i32, ends: [i32; 4], slots: [i32; 4], redone: i32, to: i32, settled: i32,
+        first_entry: i32,
+    }
+    #[derive(Pod, Zeroable)]
+    struct Cut { first_pick: i32, count: i32, drafts: [u32; MOST_DRAFTS], moves: i32, seed: [u32; 2], position: i32 }
     #[derive(Pod, Zeroable)]
     struct Chunk { run: i32, start: i32, tokens: i32 }
     #[derive(Pod, Zeroable)]
@@ -94,6 +99,7 @@ twins! {
     struct Destination { values: Address, weighted: Address, squares: Address, norm_weights: Address, stride: i32 }
     struct GemvArguments { w: Matrix, x: Input, y: Destination, visits: Address }
     struct Product { values: Address, tiles: Address, stride: i32, tokens: i32, splits: i32 }
+    struct MmaArguments { w: Matrix, x: Address, token_scales: Address, x_stride: i32, y: Product }
     struct WmmaArguments { w: Matrix, x: Address, x_stride: i32, y: Product }
     #[repr(align(64))]
     struct TensorMap { opaque: [u64; 16] }
@@ -158,6 +164,10 @@ twins! {
     struct SampleArguments {
         tables: Address, picks: Address, logits: Address, stride: i32, width: i32, history: Address, extras: Address,
         scratch: Address, picked: Address, results: Address, experts_read: Address,
+    }
+    struct AcceptArguments {
+        tables: Address, cuts: Address, picked: Address, pick_rows: Address, picks: Address, count: i32, tokens: i32,
+        groups: i32,
     }
     struct ReadArguments { memory: Address }
 }

@@ -39,8 +39,13 @@ impl<T> Rows<T> {
     /// The view through which `count` rows are about to be written.
     pub(super) fn rewrite(&mut self, count: usize) -> View<T> {
         self.count = count;
-        assert!(self.view().bytes() <= self.memory.bytes, "a buffer has room for the step's rows");
-        self.view()
+        self.first(count)
+    }
+
+    pub(super) fn first(&self, count: usize) -> View<T> {
+        let view = View::new(self.memory.address, self.stride(), count);
+        assert!(view.bytes() <= self.memory.bytes, "a buffer has room for the step's rows");
+        view
     }
 }
 

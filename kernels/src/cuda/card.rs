@@ -3,12 +3,15 @@
 use std::ffi::CStr;
 
 use cudarc::driver::sys::CUdevice_attribute as Attribute;
+use serde::{Deserialize, Serialize};
 
 use super::driver::{call, device};
 use crate::{Error, Result};
 
 /// The oldest driver that has every call we make.
 const OLDEST_DRIVER: i32 = 12_080;
+/// By its datasheet. Other cards' bandwidth follows from the clock and the bus of their own memory.
+const SPARK_GB_S: f64 = 273.0;
 
 /// Loads and starts the driver, and returns the CUDA version that it supports, as 1000 major + 10 minor.
 pub fn start_driver() -> Result<i32> {
@@ -40,12 +43,37 @@ pub fn device_count() -> Result<usize> {
     Ok(count as usize)
 }
 
+/// A card whose kernels and tiles a Hopper card can run in place of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum OtherCard {
+    A100,
+    Rtx3090,
+    Rtx4090,
+    Rtx5090,
+    Spark,
+}
+
+impl OtherCard {
+    /// Its name, capability, SMs, and KiB of shared memory for a block.
+    fn figures(self) -> (&'static str, usize, usize, usize) {
+        match self {
+            Self::A100 => ("A100", 80, 108, 163),
+            Self::Rtx3090 => ("RTX 3090", 86, 82, 99),
+            Self::Rtx4090 => ("RTX 4090", 89, 128, 99),
+            Self::Rtx5090 => ("RTX 5090", 120, 170, 99),
+            Self::Spark => ("GB10", 121, 48, 99),
+        }
+    }
+}
+
 /// What kernels and tiles are chosen from.
 #[derive(Clone, Debug)]
 pub struct Card {
     pub name: String,
-    /// 10 major + minor.
+    /// 10 major + minor: that of the instructions that kernels may use, and that of the code that the card runs.
     pub capability: usize,
+    pub true_capability: usize,
     pub sms: usize,
     /// The most that one block can have.
     pub shared_bytes: usize,
@@ -81,17 +109,29 @@ impl Card {
         }
         let clock_khz = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?;
         let bus_bits = attribute(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?;
+        let is_spark = name.contains(OtherCard::Spark.figures().0);
+        let datasheet_gb_s = if is_spark { SPARK_GB_S } else { (2 * clock_khz * bus_bits / 8) as f64 / 1e6 };
         Ok(Self {
             name,
             capability: 10 * major + minor,
+            true_capability: 10 * major + minor,
             sms: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
-            datasheet_gb_s: (2 * clock_khz * bus_bits / 8) as f64 / 1e6,
+            datasheet_gb_s,
         })
+    }
+
+    /// This card with another's limits. Kernels use none of the instructions that came after Hopper's.
+    pub fn posing_as(self, other: OtherCard) -> Result<Self> {
+        let (name, capability, sms, shared_kib) = other.figures();
+        if self.capability != 90 {
+            return Err(Error::Unsupported(format!("--as-card needs a Hopper card, and {} is none", self.name)));
+        }
+        Ok(Self { name: format!("{} as {name}", self.name), capability, sms, shared_bytes: shared_kib << 10, ..self })
     }
 
     /// NVRTC's name for the card.
     pub fn target(&self) -> String {
-        format!("sm_{}{}", self.capability, if self.capability == 90 { "a" } else { "" })
+        format!("sm_{}{}", self.true_capability, if self.capability == 90 { "a" } else { "" })
     }
 }

@@ -8,6 +8,7 @@ use std::{env, fmt, fs};
 use cudarc::nvrtc::sys::nvrtcProgram;
 use sha2::{Digest, Sha256};
 
+use super::card::Card;
 use super::libraries::Found;
 use super::sources::{self, KernelSource};
 use crate::parallel::map_in_parallel;
@@ -108,14 +109,14 @@ impl Compiler {
         }
     }
 
-    /// The machine code of each kernel for `target`.
-    pub fn build_all(&self, kernels: &[Kernel], target: &str) -> Result<Vec<Vec<u8>>> {
-        map_in_parallel(kernels, usize::MAX, |kernel| self.build(kernel, target)).into_iter().collect()
+    /// The machine code of each kernel for `card`.
+    pub fn build_all(&self, kernels: &[Kernel], card: &Card) -> Result<Vec<Vec<u8>>> {
+        map_in_parallel(kernels, usize::MAX, |kernel| self.build(kernel, card)).into_iter().collect()
     }
 
     /// A cached file is the code's digest and then the code, so that a damaged one is noticed and replaced.
-    fn build(&self, kernel: &Kernel, target: &str) -> Result<Vec<u8>> {
-        let (source, options) = program(kernel, target);
+    fn build(&self, kernel: &Kernel, card: &Card) -> Result<Vec<u8>> {
+        let (source, options) = program(kernel, card);
         let key = self.digest.clone().chain_update(source).chain_update(options.join(" ")).finalize();
         let path = self.cache.as_ref().map(|folder| folder.join(format!("{}-{key:x}", kernel.name)));
         if let Some(stored) = path.as_ref().and_then(|path| fs::read(path).ok())
@@ -124,7 +125,7 @@ impl Compiler {
         {
             return Ok(code.to_vec());
         }
-        let (code, _) = self.run(kernel, target)?;
+        let (code, _) = self.run(kernel, card)?;
         if let (Some(folder), Some(path)) = (&self.cache, path) {
             // Published by rename, since ranks race.
             let draft = path.with_extension(format!("{}-{:?}", std::process::id(), std::thread::current().id()));
@@ -147,8 +148,8 @@ impl Compiler {
     }
 
     /// Returns the machine code, and the log with its report of registers and spills.
-    pub fn run(&self, kernel: &Kernel, target: &str) -> Result<(Vec<u8>, String)> {
-        let (source, options) = program(kernel, target);
+    pub fn run(&self, kernel: &Kernel, card: &Card) -> Result<(Vec<u8>, String)> {
+        let (source, options) = program(kernel, card);
         let (source, name) = (c_string(source), c_string(format!("{}.cu", kernel.name)));
         let options: Vec<CString> = options.into_iter().map(c_string).collect();
         let options = pointers(options.iter());
@@ -183,7 +184,7 @@ impl Compiler {
             (status, String::from_utf8_lossy(&log).trim_end_matches(['\0', '\n']).to_owned(), code)
         };
         if status != 0 {
-            let (major, minor) = self.version;
+            let ((major, minor), target) = (self.version, card.target());
             return Err(Error::Unsupported(format!(
                 "NVRTC {major}.{minor} cannot compile {kernel} for {target}\n  a new card needs a new NVRTC: see \
                  WARPLINE_NVRTC\n{log}"
@@ -193,9 +194,10 @@ impl Compiler {
     }
 }
 
-fn program(kernel: &Kernel, target: &str) -> (String, Vec<String>) {
+fn program(kernel: &Kernel, card: &Card) -> (String, Vec<String>) {
     let source = KernelSource::of(kernel.name).checked_text();
     let fixed = ["-std=c++17", "-default-device", "--ptxas-options=-v"].map(String::from);
     let macros = kernel.macros.iter().map(|(name, value)| format!("-D{name}={value}"));
-    (source, fixed.into_iter().chain([format!("-arch={target}")]).chain(macros).collect())
+    let of_card = [format!("-arch={}", card.target()), format!("-DCAPABILITY={}", card.capability)];
+    (source, fixed.into_iter().chain(of_card).chain(macros).collect())
 }

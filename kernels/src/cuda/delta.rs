@@ -9,7 +9,7 @@ use super::compiler::Kernel;
 use super::launcher::Launch;
 use super::step::Step;
 use crate::profile::Cost;
-use crate::{DELTA_TAPS, Delta, Error, Heads, Result};
+use crate::{DELTA_TAPS, Delta, Error, Heads, MOST_DRAFTS, Result};
 
 /// `SIZE` in `cuda/delta.cuh`.
 const SIZE: usize = 128;
@@ -18,7 +18,8 @@ const SCAN_SHARED_BYTES: usize = 78 << 10;
 
 /// The f32s that a slot takes: a `HeadState` of `cuda/delta.cuh` for each value head.
 pub fn state_width(heads: Heads) -> usize {
-    heads.query * (SIZE * SIZE + 3 * (DELTA_TAPS - 1) * SIZE / 2)
+    let (inputs, log) = (3 * (DELTA_TAPS - 1) * SIZE / 2, MOST_DRAFTS * (3 * SIZE / 2 + 4));
+    heads.query * (SIZE * SIZE + inputs + log).next_multiple_of(32)
 }
 
 impl Cuda {

@@ -4,6 +4,7 @@ use std::alloc::Layout;
 use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::ptr::{NonNull, null_mut};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use bytemuck::Pod;
 use cudarc::driver::sys::{self, CUresult};
@@ -131,13 +132,15 @@ impl Queue {
         unsafe { call!(cuStreamSynchronize(self.raw)) }
     }
 
-    /// Until [`end_capture`](Self::end_capture), work is recorded and not run.
-    pub fn begin_capture(&self) -> Result<()> {
+    /// Until [`end_capture`](Self::end_capture), work is recorded and not run, and no memory may be freed.
+    pub fn begin_capture(&self) -> Result<Alone> {
+        let alone = alone();
         // SAFETY: the stream is alive.
-        unsafe { call!(cuStreamBeginCapture_v2(self.raw, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)) }
+        unsafe { call!(cuStreamBeginCapture_v2(self.raw, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)) }?;
+        Ok(alone)
     }
 
-    pub fn end_capture(&self) -> Result<Graph> {
+    pub fn end_capture(&self, _alone: Alone) -> Result<Graph> {
         let (mut recording, mut raw) = (null_mut(), null_mut());
         // SAFETY: the results outlive the calls, and an instantiated graph does not need its recording.
         unsafe {
@@ -155,6 +158,14 @@ impl Queue {
         // SAFETY: the caller's promise.
         unsafe { call!(cuGraphLaunch(graph.raw, self.raw)) }
     }
+}
+
+type Alone = MutexGuard<'static, ()>;
+
+/// Freeing memory waits for the whole device, which would ruin a capture by another backend of this process.
+fn alone() -> Alone {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Device memory. Dropping it waits for the work that is queued.
@@ -257,8 +268,12 @@ release_on_drop! {
     Queue => |queue| { call!(cuStreamDestroy_v2(queue.raw)) }
     Event => |event| { call!(cuEventDestroy_v2(event.raw)) }
     Graph => |graph| { call!(cuGraphExecDestroy(graph.raw)) }
-    Allocation => |memory| { call!(cuCtxSynchronize()).and(call!(cuMemFree_v2(memory.address))) }
+    Allocation => |memory| {
+        let _alone = alone();
+        call!(cuCtxSynchronize()).and(call!(cuMemFree_v2(memory.address)))
+    }
     Pinned => |memory| {
+        let _alone = alone();
         let unregistered = call!(cuCtxSynchronize()).and(call!(cuMemHostUnregister(memory.start.as_ptr().cast())));
         std::alloc::dealloc(memory.start.as_ptr(), memory.layout);
         unregistered

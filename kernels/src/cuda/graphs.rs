@@ -1,17 +1,18 @@
 //! Whole passes: listing and compiling their kernels, and recording them as graphs.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::Cuda;
 use super::buffers::Scratch;
 use super::compiler::Kernel;
 use super::driver::{Event, Graph};
 use super::launcher::Mode;
+use super::sample::accept_kernel;
 use super::sampler::Sampler;
 use super::step::{Recordings, Step, StepShape};
 use super::tables::MOST_TASK_TOKENS;
 use super::tiles::TOKEN_GRAIN;
-use crate::{Batch, Limits, Result};
+use crate::{Result, Work};
 
 impl Cuda {
     /// Runs `work` in `mode`, and returns what the mode has become.
@@ -41,11 +42,11 @@ impl Cuda {
     }
 
     pub(super) fn capture(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<Graph> {
-        self.launcher.queue.begin_capture()?;
+        let alone = self.launcher.queue.begin_capture()?;
         self.launcher.break_overlap();
         let outcome = work(self);
         self.launcher.break_overlap();
-        let graph = self.launcher.queue.end_capture();
+        let graph = self.launcher.queue.end_capture(alone);
         outcome.and(graph)
     }
 
@@ -74,12 +75,12 @@ impl Cuda {
         });
         step.recordings = Recordings::default();
         let kernels = self.plan(|cuda| {
-            others.chain(buckets(&limits)).try_for_each(|shape| {
+            others.chain(buckets(step)).try_for_each(|shape| {
                 step.pretend(shape);
                 pass(cuda, step).map(|()| cuda.scratch.each().into_iter().for_each(Scratch::trim))
             })
         })?;
-        self.launcher.prepare(kernels.into_iter().chain([Sampler::kernel()]))
+        self.launcher.prepare(kernels.into_iter().chain([Sampler::kernel()]).chain(step.follows.then(accept_kernel)))
     }
 
     pub(super) fn record_every_bucket(
@@ -90,8 +91,8 @@ impl Cuda {
         let _range = nvtx::range!("record");
         step.recordings = Recordings::default();
         let mut graphs = HashMap::new();
-        for shape in if self.uses_graphs { buckets(&step.limits) } else { Vec::new() } {
-            step.load_as(&self.launcher.queue, &self.target, &Batch::default(), |_, _| &[], &[], shape)?;
+        for shape in if self.uses_graphs { buckets(step) } else { Vec::new() } {
+            step.load_as(&self.launcher.queue, &self.target, &Work::default(), shape)?;
             if self.group.is_some() {
                 // NCCL connects to its peers on first use of each algorithm, which it cannot do in a capture.
                 self.launcher.break_overlap();
@@ -129,7 +130,17 @@ fn token_counts(most: usize) -> impl Iterator<Item = usize> {
 }
 
 /// The shapes that get a graph.
-fn buckets(limits: &Limits) -> Vec<StepShape> {
+fn buckets(Step { limits, follows, .. }: &Step) -> Vec<StepShape> {
+    if *follows {
+        let mut shapes = BTreeSet::new();
+        for tokens in token_counts(limits.sequences.max(4 * limits.picks).min(limits.tokens)) {
+            let suits = |&picks: &usize| (picks..=MOST_TASK_TOKENS * picks).contains(&tokens);
+            for picks in token_counts(limits.picks).filter(suits).chain([0]) {
+                shapes.extend([false, true].map(|fused| StepShape::following(tokens, picks, fused, limits)));
+            }
+        }
+        return shapes.into_iter().rev().collect();
+    }
     let decoding = token_counts(limits.sequences).map(|tokens| StepShape::bucket(tokens, true, limits));
     let drafting = token_counts(limits.picks).map(|tokens| StepShape::bucket(tokens, false, limits));
     decoding.chain(drafting.filter(|_| limits.drafts)).collect()

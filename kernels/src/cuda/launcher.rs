@@ -69,7 +69,7 @@ impl Launcher {
     /// Compiles and loads those of `kernels` that are new.
     pub fn prepare(&mut self, kernels: impl IntoIterator<Item = Kernel>) -> Result<()> {
         let kernels: Vec<Kernel> = kernels.into_iter().filter(|kernel| !self.functions.contains_key(kernel)).collect();
-        let codes = self.compiler.build_all(&kernels, &self.card.target())?;
+        let codes = self.compiler.build_all(&kernels, &self.card)?;
         for (kernel, code) in kernels.into_iter().zip(codes) {
             let name = CString::new(kernel.name).expect("a kernel's name holds no NUL");
             let (mut module, mut function, mut static_bytes) = (null_mut(), null_mut(), 0);

@@ -5,7 +5,7 @@ use half::bf16;
 
 use super::Cuda;
 use super::arguments::{
-    self, Destination, GemvArguments, Product, ReorderArguments, SumArguments, TensorMap, ToFp8Arguments,
+    self, Destination, GemvArguments, MmaArguments, Product, ReorderArguments, SumArguments, TensorMap, ToFp8Arguments,
     WgmmaArguments, WmmaArguments,
 };
 use super::buffers::{PADDING, Results, Rows, Stream, View};
@@ -13,7 +13,7 @@ use super::compiler::Kernel;
 use super::driver::{Address, call};
 use super::launcher::Launch;
 use super::matrix::{Band, Matrix, Segment, Shape, activation_macro};
-use super::tiles::{Gemm, Gemv};
+use super::tiles::{Gemm, Gemv, Tiled};
 use crate::profile::Cost;
 use crate::{Activation, Input, Output, Result, Stacking, Update};
 
@@ -323,30 +323,40 @@ impl Cuda {
         let kernel =
             |name| shape.format.kernel(name).given(written).given(routed.macros()).given([("TOKENS", gemm.tokens)]);
         let tiles = [tokens.div_ceil(gemm.tokens).max(routed.most), shape.rows / gemm.rows, gemm.splits];
-        if !self.target.hopper {
+        let cost = |name| move || routed.cost(name, shape, tokens, shape.bytes());
+        if gemm.kernel == Tiled::Wmma {
             let shared_bytes = 2 * (gemm.rows + gemm.tokens) * 144;
             let launch = Launch::new(kernel("gemm_wmma"), tiles, 256).with_shared(shared_bytes);
             let arguments = WmmaArguments { w: band.argument, x: inputs.address, x_stride: inputs.stride as i32, y };
-            let cost = || routed.cost("gemm_wmma", shape, tokens, shape.bytes());
             // SAFETY: the callers checked the widths and made room for the splits.
-            return unsafe { self.launcher.launch(launch, arguments, cost) };
+            return unsafe { self.launcher.launch(launch, arguments, cost("gemm_wmma")) };
         }
 
         let ring = self.target.ring(shape, gemm);
-        let box_tokens = gemm.tokens / ring.cluster;
-        let (x, token_scales) = if gemm.fp8_input {
-            let (codes, token_scales) = self.inputs_to_fp8(inputs, shape, tiles[0] * gemm.tokens)?;
-            (tensor_map(codes, box_tokens)?, token_scales)
-        } else {
-            (tensor_map(inputs, box_tokens)?, 0)
+        let codes = gemm.fp8_input.then(|| self.inputs_to_fp8(inputs, shape, tiles[0] * gemm.tokens)).transpose()?;
+        let token_scales = codes.map_or(0, |(_, scales)| scales);
+        let kernel = |name| {
+            kernel(name).given([
+                ("STAGES", ring.stages),
+                ("STAGE_COLUMNS", ring.stage_columns),
+                ("PANELS", gemm.rows / 64),
+                ("FP8_INPUT", gemm.fp8_input.into()),
+            ])
         };
-        let kernel = kernel("gemm_wgmma").given([
-            ("STAGES", ring.stages),
-            ("STAGE_COLUMNS", ring.stage_columns),
-            ("CLUSTER", ring.cluster),
-            ("PANELS", gemm.rows / 64),
-            ("FP8_INPUT", gemm.fp8_input.into()),
-        ]);
+        if gemm.kernel == Tiled::Mma {
+            let kernel = kernel("gemm_mma").given([("WARP_TILES", gemm.warp_tiles())]);
+            // Started early, its blocks would crowd onto some SMs and leave others empty.
+            let launch =
+                Launch { waits: false, ..Launch::new(kernel, tiles, 32 * gemm.warps()) }.with_shared(ring.shared_bytes);
+            let (x, x_stride) = codes.map_or((inputs.address, 2 * inputs.stride), |(x, _)| (x.address, x.stride));
+            let arguments = MmaArguments { w: band.argument, x, token_scales, x_stride: x_stride as i32, y };
+            // SAFETY: as above.
+            return unsafe { self.launcher.launch(launch, arguments, cost("gemm_mma")) };
+        }
+
+        let box_tokens = gemm.tokens / ring.cluster;
+        let x = codes.map_or_else(|| tensor_map(inputs, box_tokens), |(codes, _)| tensor_map(codes, box_tokens))?;
+        let kernel = kernel("gemm_wgmma").given([("CLUSTER", ring.cluster)]);
         // As few blocks as finish in the same number of waves, if the number of tiles is known.
         let clusters = tiles.iter().product::<usize>() / ring.cluster;
         let waves = clusters.div_ceil(self.target.sms / ring.cluster);
@@ -356,9 +366,10 @@ impl Cuda {
         let threads = 2 * gemm.rows + if gemm.tokens > 128 { 128 } else { 64 };
         let launch =
             Launch { cluster: ring.cluster, ..Launch::new(kernel, grid, threads).with_shared(ring.shared_bytes) };
-        let cost = || routed.cost("gemm_wgmma", shape, tokens, shape.bytes());
         // SAFETY: the callers checked the widths and made room for the splits; the map bounds the reads of inputs.
-        unsafe { self.launcher.launch(launch, WgmmaArguments { x, token_scales, w: band.argument, y }, cost) }
+        unsafe {
+            self.launcher.launch(launch, WgmmaArguments { x, token_scales, w: band.argument, y }, cost("gemm_wgmma"))
+        }
     }
 
     /// Returns the codes and the address of `padded_tokens` scales for each of the matrix's groups.

@@ -44,7 +44,7 @@ use std::rc::Rc;
 use attention::Rope;
 use buffers::{Norm, PADDING, Results, Rows, Scratch, Stream};
 use card::Card;
-pub use card::device_count;
+pub use card::{OtherCard, device_count};
 use compiler::Compiler;
 use driver::Queue;
 use half::bf16;
@@ -119,8 +119,13 @@ pub fn survey() -> Vec<(&'static str, Result<String>)> {
 impl Cuda {
     /// Opens a card. `WARPLINE_NO_DEPENDENT_LAUNCH=1` keeps kernels from overlapping, and must change no result.
     pub fn open(ordinal: usize, options: Options) -> Result<Self> {
-        let card = Card::query(ordinal)?;
-        let compiler = Compiler::find(card::start_driver()?, Some(card.capability))?;
+        Self::open_as(ordinal, None, options)
+    }
+
+    /// The same, but with the kernels and tiles that an `other` card would get.
+    pub fn open_as(ordinal: usize, other: Option<OtherCard>, options: Options) -> Result<Self> {
+        let card = other.into_iter().try_fold(Card::query(ordinal)?, Card::posing_as)?;
+        let compiler = Compiler::find(card::start_driver()?, Some(card.true_capability))?;
         Ok(Self::on(card, compiler, Queue::open(ordinal)?, options))
     }
 
@@ -206,7 +211,14 @@ impl Backend for Cuda {
 
     fn new_grouped_step(&mut self, limits: &Limits, windows: &[CacheGroup], recurrent: bool) -> Result<Step> {
         self.staging = None;
-        Step::new(&self.launcher.queue, &self.target, limits, windows, recurrent)
+        Step::new(&self.launcher.queue, &self.target, limits, windows, recurrent, None)
+    }
+
+    fn new_draft_step(&mut self, main: &Step, limits: &Limits, windows: &[CacheGroup]) -> Result<Step> {
+        let keep_all = windows.iter().all(|group| group.first_page(limits.context_tokens) == 0);
+        assert!(keep_all, "a token that moves back finds its pages");
+        self.staging = None;
+        Step::new(&self.launcher.queue, &self.target, limits, windows, false, Some(main))
     }
 
     fn state_width(&self, heads: Heads) -> usize {
@@ -236,19 +248,13 @@ impl Backend for Cuda {
 
     fn load_step(&mut self, step: &mut Step, batch: &Batch) -> Result<()> {
         assert_eq!(step.groups.len(), 1, "a bare batch has the pages of one group");
-        self.launcher.break_overlap();
-        step.load(&self.launcher.queue, &self.target, batch, |_, sequence| &batch.sequences[sequence].pages, &[])
+        self.load_work(step, &batch.clone().into())
     }
 
     fn load_work(&mut self, step: &mut Step, work: &Work) -> Result<()> {
         self.launcher.break_overlap();
-        step.load(
-            &self.launcher.queue,
-            &self.target,
-            &work.batch,
-            |group, sequence| work.pages(group, sequence),
-            &work.states,
-        )
+        step.load(&self.launcher.queue, &self.target, work)?;
+        self.run_accept(step)
     }
 
     fn forward(&mut self, step: &Step, pass: impl FnOnce(&mut Self, &Step) -> Result<()>) -> Result<()> {
@@ -278,6 +284,8 @@ impl Backend for Cuda {
         let x = match addend {
             Addend::Sums(x) => x,
             Addend::Stream(other) => &other.x,
+            Addend::LeftStream(step, other) => return self.start_from(step, &other.x, Results::F32, update, stream),
+            Addend::LeftBuffer(step, other) => return self.start_from(step, other, Results::Bf16, update, stream),
             Addend::Nothing => return self.add_parts(Results::F32(stream.x.view()), 0, update, stream),
             Addend::Product(input, matrix) => return self.update_by_product(input, matrix, update, stream),
         };

@@ -75,6 +75,20 @@ impl Cuda {
         unsafe { self.launcher.launch(launch, arguments, || Cost::moving("residual_norm", 5 * out.bytes() + bytes)) }
     }
 
+    /// Starts the stream from what an earlier pass has `left`. If a graph wrote that, its count of rows says nothing.
+    pub(super) fn start_from<T>(
+        &mut self,
+        step: &Step,
+        left: &Rows<T>,
+        results: fn(View<T>) -> Results,
+        update: Update<Self>,
+        stream: &mut Stream,
+    ) -> Result<()> {
+        assert!(update.starts && left.width == stream.x.width, "a pass starts from rows of its own width");
+        stream.x.rewrite(step.shape.tokens);
+        self.add_parts(results(left.first(step.shape.tokens)), 1, update, stream)
+    }
+
     pub(super) fn run_select(&mut self, step: &Step, stream: &Stream, norm: &Norm, out: &mut Rows<bf16>) -> Result<()> {
         assert_eq!((stream.x.count, stream.x.width), (step.shape.tokens, out.width), "the stream is this step's");
         let out = out.rewrite(step.shape.picks);

@@ -43,10 +43,24 @@ impl RunTables {
         self.slot_limit = 0;
         for (sequence, state) in batch.sequences.iter().zip(states) {
             let tokens = sequence.tokens.len() as i32;
-            let mut run = Run { first_row, tokens, from: state.from.map_or(-1, |slot| slot as i32), ..Run::default() };
+            assert!(state.redone + state.logged == 0 || is_tasks(sequence, target), "only a short run uses the log");
+            assert!(state.redone == 0 || state.from.is_some(), "a log lies in a slot");
+            let mut run = Run {
+                first_row,
+                tokens,
+                from: state.from.map_or(-1, |slot| slot as i32),
+                redone: state.redone as i32,
+                to: state.to as i32,
+                settled: tokens - state.logged as i32,
+                first_entry: state.first_entry(sequence.tokens.len()) as i32,
+                ..Run::default()
+            };
+            let is_within = |&(position, _): &(usize, u32)| (sequence.start + 1..=sequence.end()).contains(&position);
+            assert!(state.saves.iter().all(is_within), "a state is saved within its run");
             let mut start = 0;
-            for (index, &(position, slot)) in state.saves.iter().chain([&(sequence.end(), state.to)]).enumerate() {
-                assert!((sequence.start + 1..=sequence.end()).contains(&position), "a state is saved within its run");
+            for (index, &(position, slot)) in
+                state.saves.iter().chain([&(sequence.end() - state.logged, state.to)]).enumerate()
+            {
                 let end = (position - sequence.start) as i32;
                 (run.ends[index], run.slots[index]) = (end, slot as i32);
                 self.slot_limit = self.slot_limit.max(slot.max(state.from.unwrap_or(0)) as usize + 1);

@@ -1,7 +1,7 @@
-//! The launches that turn logits into picks.
+//! The launches that turn logits into picks, and that accept drafts by them.
 
 use super::Cuda;
-use super::arguments::{CapArguments, SampleArguments};
+use super::arguments::{AcceptArguments, CapArguments, SampleArguments};
 use super::buffers::{Rows, View};
 use super::compiler::Kernel;
 use super::kv::Kv;
@@ -11,7 +11,27 @@ use super::step::Step;
 use crate::profile::Cost;
 use crate::{Mask, Result};
 
+pub fn accept_kernel() -> Kernel {
+    Kernel::new("accept")
+}
+
 impl Cuda {
+    pub(super) fn run_accept(&mut self, step: &Step) -> Result<()> {
+        let arguments = AcceptArguments {
+            tables: step.address(0),
+            cuts: step.address(step.cuts.at),
+            picked: step.picked.address,
+            pick_rows: step.address(step.pick_rows_at),
+            picks: step.address(step.picks_at),
+            count: step.cuts.count as i32,
+            tokens: step.shape.tokens as i32,
+            groups: step.groups.len() as i32,
+        };
+        let launch = Launch { waits: false, ..Launch::new(accept_kernel(), [step.cuts.count.div_ceil(64), 1, 1], 64) };
+        // SAFETY: the step asserted that each cut stays within its run and the picks.
+        unsafe { self.launcher.launch(launch, arguments, || Cost::moving("accept", 0)) }
+    }
+
     pub(super) fn run_cap(&mut self, logits: View<f32>, cap: f32) -> Result<()> {
         let quads = logits.bytes() / 16;
         let launch = Launch::new(Kernel::new("soft_cap"), [quads.div_ceil(256), 1, 1], 256);
@@ -39,7 +59,7 @@ impl Cuda {
             history: kv.history.address,
             extras: extras.unwrap_or(0),
             scratch: step.sampler.adjusted.memory.address,
-            picked: step.picked.address,
+            picked: step.picked.address + 4 * step.first_pick as u64,
             results: step.sampler.results(),
             experts_read: step.sampler.experts_read.address,
         };

@@ -26,6 +26,7 @@ macro_rules! kernels {
 }
 
 pub const KERNELS: &[KernelSource] = kernels![
+    accept(AcceptArguments, Cut),
     attention_split_kv(SplitArguments, Split),
     attention_tiled(PrefillArguments, TileEntry),
     attention_wgmma(PrefillArguments, TileEntry),
@@ -35,6 +36,7 @@ pub const KERNELS: &[KernelSource] = kernels![
     delta_step(Delta, Run),
     embed(EmbedArguments, TokenRow),
     gate_layer_input(LayerInputArguments),
+    gemm_mma(MmaArguments),
     gemm_wgmma(WgmmaArguments),
     gemm_wmma(WmmaArguments),
     gemv(GemvArguments),

@@ -19,8 +19,10 @@ pub struct Rows<'a> {
     pub count: usize,
     pub bytes_each: usize,
     /// Writes the row of this number.
-    pub fill: Box<dyn Fn(usize, &mut [u8]) + Sync + 'a>,
+    pub fill: Box<Fill<'a>>,
 }
+
+type Fill<'a> = dyn Fn(usize, &mut [u8]) + Sync + 'a;
 
 /// Some rows of one of the lists that are sent, and where they lie in their slab.
 pub struct Piece {

@@ -13,14 +13,15 @@ use super::arguments::{self, Run, Split, TokenRow};
 use super::driver::{Address, Allocation, Graph, Pinned, Queue};
 use super::kv::{Kv, check_heads};
 use super::nccl::Communicator;
-use super::runs::RunTables;
+use super::runs::{Listed, RunTables};
 use super::sampler::Sampler;
 use super::tables::{GroupTables, Words, is_tasks};
 use super::tiles::{TOKEN_GRAIN, Target};
-use crate::{Batch, CacheGroup, Limits, Result, StateRun, Token};
+use crate::numerics::noise_seed;
+use crate::{CacheGroup, Cut, Limits, MOST_DRAFTS, Result, Sequence, Token, Work};
 
 /// All that a forward pass's launches depend on.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct StepShape {
     pub tokens: usize,
     pub picks: usize,
@@ -35,11 +36,19 @@ pub struct StepShape {
 impl StepShape {
     /// The shape that a step of `tokens` tokens, each a task with a pick, is padded to.
     pub fn bucket(tokens: usize, fused: bool, limits: &Limits) -> Self {
-        let padded =
-            if tokens <= TOKEN_GRAIN { tokens.next_power_of_two() } else { tokens.next_multiple_of(TOKEN_GRAIN) };
-        let padded = padded.min(limits.picks);
+        let padded = pad(tokens).min(limits.picks);
         Self { tokens: padded, picks: padded, tasks: padded, tiled: false, fused }
     }
+
+    /// The same for a step that follows the main one's runs, and has a pick for some of them.
+    pub fn following(tokens: usize, picks: usize, fused: bool, limits: &Limits) -> Self {
+        let (tokens, picks) = (pad(tokens).min(limits.tokens), pad(picks).min(limits.picks));
+        Self { tokens, picks, tasks: tokens, tiled: false, fused: fused && (picks == 0 || picks == tokens) }
+    }
+}
+
+fn pad(count: usize) -> usize {
+    if (1..=TOKEN_GRAIN).contains(&count) { count.next_power_of_two() } else { count.next_multiple_of(TOKEN_GRAIN) }
 }
 
 /// A pass, recorded at each shape that gets a graph.
@@ -64,8 +73,13 @@ pub struct Step {
     pub(super) pick_rows_at: usize,
     pub(super) picks_at: usize,
     tables: Allocation,
-    /// The tokens of the last step's picks.
-    pub(super) picked: Allocation,
+    /// The tokens of the latest picks, which a main step shares with those that draft.
+    pub(super) picked: Rc<Allocation>,
+    pub(super) first_pick: usize,
+    /// Whether its shapes are [`StepShape::following`].
+    pub(super) follows: bool,
+    /// None unless a draft is being verified.
+    pub(super) cuts: Listed,
     pub(super) sampler: Sampler,
     /// The tables in host memory: this step's, and those of the step before, which may not have been copied yet.
     staged: [Pinned; 2],
@@ -80,12 +94,13 @@ impl Step {
         limits: &Limits,
         windows: &[CacheGroup],
         recurrent: bool,
+        main: Option<&Self>,
     ) -> Result<Self> {
         let groups = [&[CacheGroup::new(limits.heads, None)], windows].concat();
         groups.iter().try_for_each(|group| check_heads(group.heads))?;
         let groups: Vec<_> = groups.into_iter().map(GroupTables::new).collect();
         let bytes = groups.iter().map(|group| group.most_bytes(target, limits)).sum::<usize>()
-            + limits.picks * (4 + size_of::<arguments::Pick>())
+            + limits.picks * (4 + size_of::<arguments::Pick>() + size_of::<arguments::Cut>())
             + RunTables::most_bytes(limits);
         Ok(Self {
             recordings: Recordings::default(),
@@ -96,7 +111,13 @@ impl Step {
             pick_rows_at: 0,
             picks_at: 0,
             tables: queue.allocate(bytes)?,
-            picked: queue.allocate(4 * limits.picks)?,
+            picked: match main {
+                Some(main) => main.picked.clone(),
+                None => Rc::new(queue.allocate(4 * (1 + MOST_DRAFTS) * limits.picks)?),
+            },
+            first_pick: 0,
+            follows: main.is_some() && limits.drafts,
+            cuts: Listed::default(),
             sampler: Sampler::new(queue, limits)?,
             staged: [Pinned::new(bytes)?, Pinned::new(bytes)?],
             spans: Vec::new(),
@@ -152,44 +173,35 @@ impl Step {
         }
     }
 
-    /// Queues the upload of `batch`, whose pages in a group and a sequence `pages` gives.
-    pub(super) fn load<'a>(
-        &mut self,
-        queue: &Queue,
-        target: &Target,
-        batch: &Batch,
-        pages: impl Fn(usize, usize) -> &'a [u32],
-        states: &[StateRun],
-    ) -> Result<()> {
+    /// Queues the upload of `work`.
+    pub(super) fn load(&mut self, queue: &Queue, target: &Target, work: &Work) -> Result<()> {
+        let batch = &work.batch;
         let (tokens, picks) = (batch.token_count(), batch.pick_count());
         assert!(tokens <= self.limits.tokens && picks <= self.limits.picks, "a batch is within the limits");
         for token in batch.sequences.iter().flat_map(|sequence| &sequence.tokens) {
             let (value, limit) = match *token {
                 Token::Known(id) => (id, self.limits.vocabulary),
-                Token::Picked(pick) => (pick, self.limits.picks),
+                Token::Picked(pick) => (pick, self.picked.bytes / 4),
             };
             assert!((value as usize) < limit, "{token:?} is within the limits");
         }
         let tasks = batch.sequences.iter().filter(|run| is_tasks(run, target)).map(|run| run.tokens.len()).sum();
         let fused = tokens == batch.sequences.len();
-        let shape = if picks == tokens && tasks == tokens {
+        let shape = if self.follows && tasks == tokens {
+            StepShape::following(tokens, picks, fused, &self.limits)
+        } else if picks == tokens && tasks == tokens {
             StepShape::bucket(tokens, fused, &self.limits)
         } else {
             StepShape { tokens, picks, tasks, tiled: tasks < tokens, fused }
         };
-        self.load_as(queue, target, batch, pages, states, shape)
+        self.load_as(queue, target, work, shape)
     }
 
     /// The same with a given shape. Rows that the batch does not fill are padding, which touches no page.
-    pub(super) fn load_as<'a>(
-        &mut self,
-        queue: &Queue,
-        target: &Target,
-        batch: &Batch,
-        pages: impl Fn(usize, usize) -> &'a [u32],
-        states: &[StateRun],
-        shape: StepShape,
-    ) -> Result<()> {
+    pub(super) fn load_as(&mut self, queue: &Queue, target: &Target, work: &Work, shape: StepShape) -> Result<()> {
+        let Work { batch, states, drafting, .. } = work;
+        assert!(4 * (drafting.first_pick + batch.pick_count()) <= self.picked.bytes, "every pick has a place");
+        self.first_pick = drafting.first_pick;
         assert!(self.sampler.has_room(), "at most two steps are in flight, so the older staging is free");
         self.shape = shape;
         self.spans.clear();
@@ -208,7 +220,7 @@ impl Step {
             runs.write(&mut words, target, batch, states);
         }
         for (group, tables) in self.groups.iter_mut().enumerate() {
-            tables.write_rows(&mut words, shape.tokens, batch, |sequence| pages(group, sequence));
+            tables.write_rows(&mut words, shape.tokens, batch, |sequence| work.pages(group, sequence));
             tables.write_attention(&mut words, target, &split(tables), batch);
         }
 
@@ -220,10 +232,38 @@ impl Step {
             for ((row, position), pick) in places.zip(&sequence.picks) {
                 let number = self.sampler.picks();
                 words.table(self.pick_rows_at, shape.picks)[number] = row as i32;
-                words.table(self.picks_at, shape.picks)[number] = self.sampler.encode(pick, row, position);
+                words.table(self.picks_at, shape.picks)[number] =
+                    self.sampler.encode(pick, row, position + drafting.lead);
             }
         }
+        let cuts = encode_cuts(work, self.picked.bytes / 4);
+        self.cuts = Listed { at: words.push(&cuts), count: cuts.len() };
         let bytes = 4 * words.end;
         queue.write_pinned(&self.tables, &self.staged[0], bytes)
     }
+}
+
+/// The cuts as `accept` reads them, unless none has drafts. `places` picks can be named.
+fn encode_cuts(Work { batch, drafting, .. }: &Work, places: usize) -> Vec<arguments::Cut> {
+    if drafting.cuts.iter().all(|cut| cut.drafts.is_empty()) {
+        return Vec::new();
+    }
+    assert_eq!(drafting.cuts.len(), batch.pick_count(), "each pick has a cut");
+    let encode = |(sequence, Cut { first_pick, drafts }): (&Sequence, &Cut)| {
+        let (moves, seed) = (sequence.tokens.len() == 1, noise_seed(sequence.picks[0].sampling.seed));
+        let room = if moves { sequence.start } else { sequence.tokens.len() - 1 };
+        let fits = drafts.len() <= room && first_pick + drafts.len() <= places;
+        assert!(sequence.picks.len() == 1 && fits, "a cut fits its run");
+        let mut cut = arguments::Cut {
+            first_pick: *first_pick as i32,
+            count: drafts.len() as i32,
+            drafts: [0; MOST_DRAFTS],
+            moves: moves.into(),
+            seed: [seed as u32, (seed >> 32) as u32],
+            position: (sequence.end() - 1 + drafting.lead) as i32,
+        };
+        cut.drafts[..drafts.len()].copy_from_slice(drafts);
+        cut
+    };
+    batch.sequences.iter().filter(|sequence| !sequence.picks.is_empty()).zip(&drafting.cuts).map(encode).collect()
 }

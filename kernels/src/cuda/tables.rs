@@ -7,10 +7,10 @@ use bytemuck::Pod;
 
 use super::arguments::{Split, TileEntry, TokenRow};
 use super::tiles::{KvSplit, Target, query_tile_rows};
-use crate::{Batch, CacheGroup, Limits, PAGE_TOKENS, Sequence, Token};
+use crate::{Batch, CacheGroup, Limits, MOST_DRAFTS, PAGE_TOKENS, Sequence, Token};
 
 /// A run of at most this many tokens, such as a token and its drafts, is attended token by token.
-pub const MOST_TASK_TOKENS: usize = 8;
+pub const MOST_TASK_TOKENS: usize = 1 + MOST_DRAFTS;
 
 /// Only the split kernel sums a token's attention in an order that no chunking changes.
 pub fn is_tasks(sequence: &Sequence, target: &Target) -> bool {

@@ -17,7 +17,7 @@ pub const CARDS: [(usize, usize, usize); 4] =
     [(80, 108, 163 << 10), (89, 58, 99 << 10), (90, 132, 227 << 10), (120, 170, 99 << 10)];
 
 pub fn card((capability, sms, shared_bytes): (usize, usize, usize)) -> Card {
-    Card { name: "paper".into(), capability, sms, shared_bytes, datasheet_gb_s: 1.0 }
+    Card { name: "paper".into(), capability, true_capability: capability, sms, shared_bytes, datasheet_gb_s: 1.0 }
 }
 
 /// A backend whose calls to the driver do nothing.
@@ -62,11 +62,11 @@ fn every_kernel_compiles_for_every_card() {
             seen.insert((kernel.name, text.split(' ').filter(essence).collect::<String>()))
         });
         let names: BTreeSet<_> = kernels.iter().map(|kernel| kernel.name).collect();
-        let hopper_only = |name: &str| name.ends_with("wgmma") || name == "inputs_to_fp8";
-        let wanted =
-            sources::KERNELS.iter().map(|source| source.name).filter(|name| card.0 == 90 || !hopper_only(name));
+        let suits =
+            |name: &&str| (card.0 == 90 || !name.ends_with("wgmma")) && (card.0 >= 89 || *name != "inputs_to_fp8");
+        let wanted = sources::KERNELS.iter().map(|source| source.name).filter(suits);
         assert_eq!(names, wanted.collect(), "{target}");
-        for outcome in map_in_parallel(&kernels, usize::MAX, |kernel| compiler.run(kernel, &target)) {
+        for outcome in map_in_parallel(&kernels, usize::MAX, |kernel| compiler.run(kernel, &self::card(card))) {
             let (code, log) = outcome.unwrap_or_else(|error| panic!("{error}"));
             assert!(code.starts_with(b"\x7fELF") && !log.contains("Performance Loss"), "{target}: {log}");
         }

@@ -22,8 +22,8 @@ pub trait Arithmetic {
     fn gate(&mut self, activation: Activation, gate: &mut [f32], up: &[f32]);
     /// RMSNorm, with weights or without.
     fn normalize(row: &mut [f32], weights: Option<&[f32]>, epsilon: f32);
-    /// Turns consecutive heads of `size`. The angle is rounded to f32, as it is in the models' training.
-    fn rotate(rope: &Rope, heads: &mut [f32], size: usize, position: usize);
+    /// Turns queries and keys, in heads of `size`. The angle is rounded to f32, as it is in the models' training.
+    fn rotate(rope: &Rope, heads: [&mut [f32]; 2], size: usize, position: usize);
     fn attend(&mut self, queries: &mut (dyn Iterator<Item = Query> + Send));
     fn recur(&mut self, heads: &mut (dyn Iterator<Item = Recurrence> + Send));
     fn pick(draw: Draw) -> Picked;

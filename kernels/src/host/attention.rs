@@ -68,8 +68,7 @@ impl Layer<'_> {
                 values.chunks_mut(heads.size).for_each(|head| A::normalize(head, None, key_norm.epsilon));
             }
         }
-        A::rotate(self.rope, queries, heads.size, position);
-        A::rotate(self.rope, keys, heads.size, position);
+        A::rotate(self.rope, [queries, keys], heads.size, position);
         let growth = self.form.query_growth.map_or(0.0, |(rate, tokens)| rate * ((position / tokens) as f32).ln_1p());
         queries.iter_mut().for_each(|value| *value *= self.form.query_gain * (1.0 + growth));
         stored

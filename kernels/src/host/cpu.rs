@@ -7,16 +7,14 @@ use super::delta::Recurrence;
 use super::packed::{Number, Packed};
 use super::product::{BLOCK_ROWS, Product, Row, TILE_TOKENS};
 use super::rows::{Rope, Rows};
-use super::simd::{Isa, Kernel, LANES, STRANDS, dispatch, total};
+use super::simd::{Isa, Kernel, LANES, STRANDS, dispatch, exp, total};
 use crate::{Activation, Blocks, DELTA_TAPS, KvDtype, PAGE_TOKENS, Picked, Pool, Weights};
 
 /// The inputs that one pass over a matrix multiplies; they should stay in the L2 cache.
 const INPUT_BYTES_PER_PASS: usize = 640 << 10;
 /// Unless they are fewer than this: unpacking the matrix again costs more.
 const LEAST_PASS_TOKENS: usize = 96;
-/// Enough tasks that a thread which starts late or runs slowly evens out.
-const TASKS_PER_THREAD: usize = 6;
-const GATE_TASK_VALUES: usize = 512;
+const GATE_TASK_VALUES: usize = 4096;
 
 pub struct Threaded {
     pool: Pool,
@@ -63,7 +61,6 @@ impl Arithmetic for Threaded {
                 |row| (0..matrix.stride).map(move |column| *<[f32]>::get(row, source(column)).unwrap_or(&0.0));
             inputs = input.iter().flat_map(arranged).collect();
         }
-        let task_rows = rows.div_ceil(self.pool.threads() * TASKS_PER_THREAD).next_multiple_of(BLOCK_ROWS);
         let pass_tokens =
             (INPUT_BYTES_PER_PASS / (4 * matrix.stride)).max(LEAST_PASS_TOKENS).next_multiple_of(TILE_TOKENS);
         let mut out = Rows { width: rows, values: Vec::with_capacity(rows * input.count()) };
@@ -71,10 +68,16 @@ impl Arithmetic for Threaded {
             let tokens = inputs.len() / matrix.stride;
             let length = rows.next_multiple_of(BLOCK_ROWS) * tokens;
             self.by_block.resize(self.by_block.len().max(length), 0.0);
-            let tasks = (0..rows).step_by(task_rows).zip(self.by_block[..length].chunks_mut(task_rows * tokens));
-            self.pool.for_each(tasks, |(first, out)| {
-                dispatch(Product { matrix, rows: first..rows.min(first + task_rows), inputs, out });
+            // Each task is a share of what is left. Memory streams best in long runs, and short ones even out the end.
+            let shares = self.pool.threads() * if tokens > TILE_TOKENS { 2 } else { 1 };
+            let (mut first, mut rest) = (0, &mut self.by_block[..length]);
+            let tasks = std::iter::from_fn(|| {
+                let count = (rest.len() / (tokens * BLOCK_ROWS) / shares).max(1) * BLOCK_ROWS;
+                let out = rest.split_off_mut(..count * tokens)?;
+                first += count;
+                Some(Product { matrix, rows: first - count..rows.min(first), inputs, out })
             });
+            self.pool.for_each(tasks, dispatch);
             for token in 0..tokens {
                 for first in (0..rows).step_by(BLOCK_ROWS) {
                     out.values.extend_from_slice(
@@ -87,25 +90,12 @@ impl Arithmetic for Threaded {
     }
 
     fn gate(&mut self, activation: Activation, gate: &mut [f32], up: &[f32]) {
-        self.pool.for_each(gate.chunks_mut(GATE_TASK_VALUES).zip(up.chunks(GATE_TASK_VALUES)), |(gate, up)| {
-            for (x, mut up) in gate.iter_mut().zip(up.iter().copied()) {
-                // Every activation is x times a sigmoid.
-                let opening = match activation {
-                    Activation::Silu => *x,
-                    Activation::GeluTanh => *x * (1.595_769 + 0.071_354_82 * *x * *x),
-                    Activation::Clamped(thousandths) => {
-                        let limit = thousandths as f32 / 1000.0;
-                        (*x, up) = (x.clamp(f32::NEG_INFINITY, limit), up.clamp(-limit, limit) + 1.0);
-                        1.702 * *x
-                    }
-                };
-                *x = *x / (1.0 + (-opening).exp()) * up;
-            }
-        });
+        let tasks = gate.chunks_mut(GATE_TASK_VALUES).zip(up.chunks(GATE_TASK_VALUES));
+        self.pool.for_each(tasks.map(|(gate, up)| Gate { activation, gate, up }), dispatch);
     }
 
     fn normalize(row: &mut [f32], weights: Option<&[f32]>, epsilon: f32) {
-        let mean_square = row.iter().map(|value| value * value).sum::<f32>() / row.len() as f32;
+        let mean_square = fold_in_lanes(row, 0.0, |value| value * value, |a, b| a + b) / row.len() as f32;
         let scale = 1.0 / (mean_square + epsilon).sqrt();
         match weights {
             Some(weights) => row.iter_mut().zip(weights).for_each(|(value, weight)| *value *= scale * weight),
@@ -113,11 +103,11 @@ impl Arithmetic for Threaded {
         }
     }
 
-    fn rotate(rope: &Rope, heads: &mut [f32], size: usize, position: usize) {
+    fn rotate(rope: &Rope, mut heads: [&mut [f32]; 2], size: usize, position: usize) {
         let half = rope.frequencies.len();
         for (i, frequency) in rope.frequencies.iter().enumerate() {
             let (sin, cos) = (position as f32 * frequency).sin_cos();
-            for head in heads.chunks_mut(size) {
+            for head in heads.iter_mut().flat_map(|all| all.chunks_mut(size)) {
                 let (a, b) = (head[i] * rope.magnitude, head[i + half] * rope.magnitude);
                 (head[i], head[i + half]) = (a * cos - b * sin, b * cos + a * sin);
             }
@@ -140,6 +130,38 @@ impl Arithmetic for Threaded {
         self.pool.for_each(values.chunks(1 << 17), |chunk| {
             std::hint::black_box(chunk.iter().fold(0, |all, value| all ^ value));
         });
+    }
+}
+
+/// One long chain of additions would wait for each in turn.
+#[inline(always)]
+fn fold_in_lanes(values: &[f32], nothing: f32, term: impl Fn(f32) -> f32, join: impl Fn(f32, f32) -> f32) -> f32 {
+    let (mut lanes, (whole, rest)) = ([nothing; LANES], values.as_chunks::<LANES>());
+    for values in whole {
+        lanes.iter_mut().zip(values).for_each(|(lane, &value)| *lane = join(*lane, term(value)));
+    }
+    lanes.into_iter().chain(rest.iter().map(|&value| term(value))).fold(nothing, join)
+}
+
+struct Gate<'a> {
+    activation: Activation,
+    gate: &'a mut [f32],
+    up: &'a [f32],
+}
+
+impl Kernel for Gate<'_> {
+    /// Every activation is x times a sigmoid.
+    #[inline(always)]
+    fn run(self, _: impl Isa) {
+        let (slope, cubic, limit, shift) = match self.activation {
+            Activation::Silu => (1.0, 0.0, f32::MAX, 0.0),
+            Activation::GeluTanh => (1.595_769, 0.071_354_82, f32::MAX, 0.0),
+            Activation::Clamped(thousandths) => (1.702, 0.0, thousandths as f32 / 1000.0, 1.0),
+        };
+        for (gate, up) in self.gate.iter_mut().zip(self.up) {
+            let x = gate.clamp(f32::MIN, limit);
+            *gate = x / (1.0 + exp(-x * (slope + cubic * x * x))) * (up.clamp(-limit, limit) + shift);
+        }
     }
 }
 
@@ -167,30 +189,31 @@ impl Query<'_> {
                 *scores = score_page(isa, number, cache.page(place, position, kv_head), &query);
             }
             let weights = &mut scores.as_flattened_mut()[visible.start - first..visible.end - first];
-            let largest = weights.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-            // The floor keeps subnormal weights, which are slow, out of the sums.
-            weights.iter_mut().for_each(|weight| *weight = (*weight - largest).max(-60.0).exp());
-            let total = weights.iter().sum::<f32>() + sinks.get(head).map_or(0.0, |sink| (sink - largest).exp());
-            weights.iter_mut().for_each(|weight| *weight /= total);
+            let largest = fold_in_lanes(weights, f32::NEG_INFINITY, |score| score, |a, b| if b > a { b } else { a });
+            for weight in weights.iter_mut() {
+                // The floor keeps subnormal weights, which are slow, out of the sums.
+                *weight = exp((*weight - largest).clamp(-60.0, 0.0));
+            }
+            let sink = sinks.get(head).map_or(0.0, |sink| (sink - largest).exp());
+            let scale = isa.splat(1.0 / (fold_in_lanes(weights, 0.0, |weight| weight, |a, b| a + b) + sink));
 
             const VECTORS: usize = 4;
+            let (row_bytes, vector_bytes) = (size * number.size(), LANES * number.size());
             for (column, out) in (0..).step_by(VECTORS * LANES).zip(out.chunks_mut(VECTORS * LANES)) {
-                let (mut sums, mut page) = ([isa.splat(0.0); VECTORS], &[][..]);
-                for (position, &weight) in visible.clone().zip(&*weights) {
-                    if page.is_empty() || position % PAGE_TOKENS == 0 {
-                        page = cache.page(place, position, cache.heads().kv + kv_head);
-                    }
-                    let values = &page[(position % PAGE_TOKENS * size + column) * number.size()..]
-                        [..VECTORS * LANES * number.size()];
-                    for (index, sum) in sums.iter_mut().enumerate() {
-                        *sum = isa.add(
-                            *sum,
-                            isa.mul(isa.splat(weight), number.load(isa, &values[index * LANES * number.size()..])),
-                        );
+                let mut sums = [isa.splat(0.0); VECTORS];
+                for (position, weights) in (first..).step_by(PAGE_TOKENS).zip(&scores) {
+                    let page = &cache.page(place, position, cache.heads().kv + kv_head)[column * number.size()..];
+                    let seen = visible.start.saturating_sub(position)..(visible.end - position).min(PAGE_TOKENS);
+                    for (token, &weight) in seen.clone().zip(&weights[seen]) {
+                        let values = &page[token * row_bytes..][..VECTORS * vector_bytes];
+                        for (index, sum) in sums.iter_mut().enumerate() {
+                            *sum =
+                                isa.mul_add(number.load(isa, &values[index * vector_bytes..]), isa.splat(weight), *sum);
+                        }
                     }
                 }
                 for (out, sum) in out.chunks_mut(LANES).zip(sums) {
-                    out.copy_from_slice(&isa.unload(sum)[..out.len()]);
+                    out.copy_from_slice(&isa.unload(isa.mul(sum, scale))[..out.len()]);
                 }
             }
         }

@@ -30,9 +30,9 @@ use step::Step;
 
 use crate::profile::{Cost, Profile};
 use crate::{
-    Activation, Addend, AnyPart, Attend, Attention, AttentionForm, Backend, Batch, CacheGroup, Delta, Device, Exchange,
-    Experts, Input, KernelTime, KvShape, LayerInput, Limits, Mask, MatrixForm, Memory, Mixed, Output, Part, Picked,
-    Result, Stacking, Token, Update, Weights, Work,
+    Activation, Addend, AnyPart, Attend, Attention, AttentionForm, Backend, Batch, CacheGroup, Delta, Device, Drafting,
+    Exchange, Experts, Heads, Input, KernelTime, KvShape, LayerInput, Limits, Mask, MatrixForm, Memory, Mixed, Output,
+    Part, Picked, Result, Stacking, Token, Update, Weights, Work,
 };
 
 /// The CPU backend. A token's result does not depend on its batch, nor on the number of threads.
@@ -221,17 +221,25 @@ impl<A: Arithmetic> Backend for Host<A> {
         Ok(Step { windows: windows.to_vec(), ..Step::default() })
     }
 
+    fn new_draft_step(&mut self, main: &Step, _limits: &Limits, windows: &[CacheGroup]) -> Result<Step> {
+        Ok(Step { windows: windows.to_vec(), picked: main.picked.clone(), ..Step::default() })
+    }
+
+    fn state_width(&self, heads: Heads) -> usize {
+        delta::slot_widths(heads).iter().sum()
+    }
+
     fn new_kv(&mut self, shape: KvShape) -> Result<Cache> {
         Ok(Cache::new(shape))
     }
 
     fn load_step(&mut self, step: &mut Step, batch: &Batch) -> Result<()> {
-        step.work.batch.clone_from(batch);
+        step.load(batch.clone().into());
         Ok(())
     }
 
     fn load_work(&mut self, step: &mut Step, work: &Work) -> Result<()> {
-        step.work.clone_from(work);
+        step.load(work.clone());
         Ok(())
     }
 
@@ -248,7 +256,7 @@ impl<A: Arithmetic> Backend for Host<A> {
         for ((sequence, position), out) in step.tokens().zip(out.iter_mut()) {
             let token = match sequence.tokens[position - sequence.start] {
                 Token::Known(token) => token,
-                Token::Picked(pick) => step.picked[pick as usize],
+                Token::Picked(pick) => step.picked()[pick as usize],
             };
             kv.record_token(&sequence.pages, position, token);
             if let Some(row) = (token as usize).checked_sub(first_token).filter(|&row| row < table.rows) {
@@ -267,10 +275,16 @@ impl<A: Arithmetic> Backend for Host<A> {
     }
 
     fn update_stream(&mut self, addend: Addend<Self>, update: Update<Self>, stream: &mut Stream) -> Result<()> {
+        let first_rows = |step: &Step, all: &Rows| Rows {
+            width: all.width,
+            values: all.values[..step.work.batch.token_count() * all.width].to_vec(),
+        };
         let mut x = match addend {
             Addend::Sums(x) => x.clone(),
             Addend::Product(input, matrix) => self.product(matrix, input),
             Addend::Stream(other) => other.x.clone(),
+            Addend::LeftStream(step, other) => first_rows(step, &other.x),
+            Addend::LeftBuffer(step, other) => first_rows(step, other),
             Addend::Nothing => Rows { width: stream.x.width, values: vec![0.0; stream.x.values.len()] },
         };
         if update.starts {
@@ -387,10 +401,10 @@ impl<A: Arithmetic> Backend for Host<A> {
 
     fn select_picks(&mut self, step: &Step, stream: &Stream, norm: &Norm, out: &mut Rows) -> Result<()> {
         out.values.clear();
-        for ((sequence, position), row) in step.tokens().zip(stream.x.iter()) {
-            if position >= sequence.first_picked() {
-                out.values.extend_from_slice(row);
-            }
+        let mut rows = stream.x.iter();
+        for (sequence, picked) in step.work.batch.sequences.iter().zip(&step.pick_positions) {
+            let own = (sequence.start..sequence.end()).zip(&mut rows);
+            own.filter(|(position, _)| picked.contains(position)).for_each(|(_, row)| out.values.extend(row));
         }
         Self::normalize(out, norm);
         Ok(())
@@ -415,14 +429,15 @@ impl<A: Arithmetic> Backend for Host<A> {
 
     fn sample(&mut self, step: &mut Step, logits: &Rows, kv: &Cache, masks: &[Mask]) -> Result<()> {
         let mut results = Vec::new();
-        for sequence in &step.work.batch.sequences {
-            for (position, pick) in (sequence.first_picked()..).zip(&sequence.picks) {
+        let Drafting { first_pick, lead, .. } = step.work.drafting;
+        for (sequence, positions) in step.work.batch.sequences.iter().zip(&step.pick_positions) {
+            for (position, pick) in positions.clone().zip(&sequence.picks) {
                 let mask = masks.iter().find(|mask| mask.pick == results.len()).map(|mask| &mask.allowed[..]);
-                let history = &mut kv.history(&sequence.pages, position + 1);
+                let (history, position) = (&mut kv.history(&sequence.pages, position + 1), position + lead);
                 results.push(A::pick(Draw { logits: logits.row(results.len()), pick, history, position, mask }));
             }
         }
-        step.picked = results.iter().map(|picked| picked.token.unwrap_or(0)).collect();
+        step.keep_picks(first_pick, &results);
         step.results.push_back((results, *step.experts_read.get_mut()));
         Ok(())
     }

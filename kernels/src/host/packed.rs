@@ -156,6 +156,7 @@ impl Packed {
     /// Calls `write` with each row's panel, lane and number.
     fn filled(self, rows: usize, write: impl Fn(&Self, &mut [u8], usize, usize) + Sync) -> Self {
         let mut bytes = vec![0; rows.div_ceil(LANES) * self.panel_bytes()];
+        super::machine::prefer_huge_pages(&mut bytes);
         let threads = bytes.len().div_ceil(256 << 10);
         for_each_in_parallel(bytes.chunks_mut(self.panel_bytes()).enumerate(), threads, |(index, panel)| {
             (index * LANES..rows.min((index + 1) * LANES)).for_each(|row| write(&self, panel, row % LANES, row));

@@ -116,8 +116,8 @@ fn times_tile<I: Isa, const T: usize>(isa: I, block: &[[Line; BLOCK_PANELS]], in
     }
 }
 
+/// Only constant indices keep the sums in registers.
 #[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "only constant indices keep the sums in registers")]
 fn times_panels<I: Isa, const P: usize, const T: usize>(
     isa: I,
     block: &[[Line; BLOCK_PANELS]],

@@ -73,9 +73,9 @@ impl Arithmetic for Obvious {
         }
     }
 
-    fn rotate(rope: &Rope, heads: &mut [f32], size: usize, position: usize) {
+    fn rotate(rope: &Rope, heads: [&mut [f32]; 2], size: usize, position: usize) {
         let pairs = rope.frequencies.len();
-        for head in heads.chunks_mut(size) {
+        for head in heads.into_iter().flat_map(|all| all.chunks_mut(size)) {
             for (i, frequency) in rope.frequencies.iter().enumerate() {
                 // A pair is a point of the plane.
                 let (x, y) = (f64::from(head[i]), f64::from(head[i + pairs]));

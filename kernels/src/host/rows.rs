@@ -26,6 +26,10 @@ impl Rows {
         &self.values[row * self.width..][..self.width]
     }
 
+    pub(crate) fn row_mut(&mut self, row: usize) -> &mut [f32] {
+        &mut self.values[row * self.width..][..self.width]
+    }
+
     pub(crate) fn iter(&self) -> std::slice::Chunks<'_, f32> {
         self.values.chunks(self.width)
     }

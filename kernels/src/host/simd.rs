@@ -38,7 +38,7 @@ pub trait Isa: Copy {
     fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn mul_add(self, a: Self::Floats, b: Self::Floats, sum: Self::Floats) -> Self::Floats;
 
-    /// Hints that the cache line at `address` will be read soon.
+    /// Hints that the cache line at `address` will be read soon. It goes to L2, which has more requests in flight than L1.
     fn prefetch(self, _address: *const u8) {}
 
     #[inline(always)]
@@ -50,6 +50,21 @@ pub trait Isa: Copy {
 #[inline(always)]
 pub fn total<I: Isa>(isa: I, [a, b, c, d, e, f, g, h]: [I::Floats; STRANDS]) -> I::Floats {
     isa.add(isa.add(isa.add(a, e), isa.add(c, g)), isa.add(isa.add(b, f), isa.add(d, h)))
+}
+
+/// Within 3e-7 of `e^x` from -87 to 88, and constant beyond. It has no branch, so a loop over it becomes vectors.
+#[inline(always)]
+pub fn exp(x: f32) -> f32 {
+    // Adding this rounds to a whole number, and leaves that number plus 127 in the lowest bits.
+    const ROUNDER: f32 = 12_583_039.0;
+    // The first has so few bits that its products are exact.
+    const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
+    let x = x.clamp(-87.0, 88.0);
+    let rounded = x * std::f32::consts::LOG2_E + ROUNDER;
+    let rest = x - (rounded - ROUNDER) * LN_2[0] - (rounded - ROUNDER) * LN_2[1];
+    let series =
+        [120.0, 24.0, 6.0, 2.0, 1.0, 1.0].iter().fold(1.0 / 720.0, |sum, factorial| sum * rest + 1.0 / factorial);
+    series * f32::from_bits(rounded.to_bits() << 23)
 }
 
 /// Code to be compiled once for each instruction set. `run`, and all it calls, must be `#[inline(always)]`.
@@ -137,6 +152,13 @@ mod tests {
                 }
             }
         }
+    }
+
+    #[test]
+    fn the_exponential_is_close_and_keeps_a_nan() {
+        let error = |x: f32| (f64::from(exp(x)) / f64::from(x).exp() - 1.0).abs();
+        assert!((-87_000..=88_000).all(|thousandths| error(thousandths as f32 / 1000.0) < 3e-7));
+        assert!(exp(f32::NAN).is_nan() && exp(f32::NEG_INFINITY) < 2e-38 && exp(f32::INFINITY) > 1e38);
     }
 
     #[test]

@@ -1,7 +1,9 @@
 //! A step as the host keeps it.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::cache::Place;
 use crate::{CacheGroup, Picked, Sequence, Work};
@@ -11,8 +13,10 @@ pub struct Step {
     pub(super) work: Work,
     /// The groups after the first.
     pub(super) windows: Vec<CacheGroup>,
-    /// The tokens of the last step's picks.
-    pub(super) picked: Vec<u32>,
+    /// The tokens of the latest picks, which a main step shares with those that draft.
+    pub(super) picked: Arc<Mutex<Vec<u32>>>,
+    /// The positions of each sequence that have picks.
+    pub(super) pick_positions: Vec<Range<usize>>,
     /// Each with the experts that had been read by then.
     pub(super) results: VecDeque<(Vec<Picked>, u64)>,
     pub(super) experts_read: AtomicU64,
@@ -20,6 +24,31 @@ pub struct Step {
 }
 
 impl Step {
+    pub(super) fn load(&mut self, work: Work) {
+        self.work = work;
+        self.pick_positions.clear();
+        let (picked, mut cuts) = (self.picked().clone(), self.work.drafting.cuts.iter());
+        for sequence in &mut self.work.batch.sequences {
+            let wrong = sequence.picks.first().and_then(|_| cuts.next()).map_or(0, |cut| {
+                let right = cut.drafts.iter().zip(&picked[cut.first_pick..]).take_while(|(draft, pick)| draft == pick);
+                cut.drafts.len() - right.count()
+            });
+            self.pick_positions.push(sequence.first_picked() - wrong..sequence.end() - wrong);
+            sequence.start -= if sequence.tokens.len() == 1 { wrong } else { 0 };
+        }
+    }
+
+    pub(super) fn keep_picks(&self, first: usize, results: &[Picked]) {
+        let mut picked = self.picked();
+        let length = picked.len().max(first + results.len());
+        picked.resize(length, 0);
+        picked[first..].iter_mut().zip(results).for_each(|(to, result)| *to = result.token.unwrap_or(0));
+    }
+
+    pub(super) fn picked(&self) -> MutexGuard<'_, Vec<u32>> {
+        self.picked.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// Each token's sequence and position.
     pub(super) fn tokens(&self) -> impl Iterator<Item = (&Sequence, usize)> {
         let sequences = self.work.batch.sequences.iter();

@@ -1,6 +1,5 @@
 //! [`Isa`] in AVX-512 and in AVX2.
-//!
-//! Each `unsafe` below is sound because its type is made only by a function that has the features.
+#![expect(clippy::undocumented_unsafe_blocks, reason = "each type is made only by a function that has its features")]
 
 use std::arch::x86_64::*;
 
@@ -127,6 +126,6 @@ impl Isa for Avx2 {
         fn mul(a: Self::Floats, b: Self::Floats) -> Self::Floats = halves!(h => _mm256_mul_ps(a[h], b[h]));
         fn mul_add(a: Self::Floats, b: Self::Floats, sum: Self::Floats) -> Self::Floats =
             halves!(h => _mm256_fmadd_ps(a[h], b[h], sum[h]));
-        fn prefetch(address: *const u8) -> () = unsafe { _mm_prefetch(address.cast(), _MM_HINT_T0) };
+        fn prefetch(address: *const u8) -> () = unsafe { _mm_prefetch(address.cast(), _MM_HINT_T1) };
     }
 }

@@ -1,4 +1,5 @@
-//! Gated DeltaNet through chunks, short runs and mixes of them, with states that are saved and taken up again.
+//! Gated DeltaNet through chunks, short runs and mixes of them, with states that are saved and taken up again,
+//! and tokens that wait in their logs.
 
 use std::fmt;
 
@@ -37,6 +38,17 @@ const STEPS: [&[Run]; 6] = [
     &[(2, 0..1, None, 0, &[]), (0, 70..71, Some(5), 5, &[]), (0, 11..12, Some(6), 6, &[])],
 ];
 
+/// Then slot 5 verifies drafts and slot 6 puts off its writes. With each run come the tokens that it redoes and logs.
+/// Slot 0 saw the same tokens with no log.
+const LOGGING_STEPS: [&[(Run, usize, usize)]; 6] = [
+    &[((0, 71..79, Some(5), 5, &[(74, 7)]), 0, 7), ((0, 12..13, Some(6), 6, &[]), 0, 1)],
+    &[((0, 79..83, Some(5), 5, &[]), 7, 3), ((0, 13..14, Some(6), 6, &[(14, 4)]), 1, 1)],
+    &[((0, 81..83, Some(5), 5, &[]), 1, 1), ((0, 14..15, Some(6), 6, &[]), 2, 1), ((0, 74..82, Some(7), 8, &[]), 0, 0)],
+    &[((0, 82..83, Some(5), 5, &[]), 0, 1), ((0, 15..16, Some(6), 6, &[]), 3, 0), ((0, 14..17, Some(4), 9, &[]), 0, 0)],
+    &[((0, 83..84, Some(5), 5, &[]), 1, 0), ((0, 16..17, Some(6), 6, &[]), 0, 0), ((0, 82..84, Some(8), 8, &[]), 0, 0)],
+    &[((0, 84..90, Some(5), 5, &[]), 0, 0)],
+];
+
 impl Case {
     pub fn run<B: Inspect>(&self, backend: &mut B) -> Result<Vec<Block>> {
         let heads = self.0;
@@ -62,12 +74,13 @@ impl Case {
         let (mut gates, mut out) = (backend.new_sums(TOKENS, 2 * heads.query)?, backend.new_buffer(TOKENS, width)?);
 
         let mut blocks = Vec::new();
-        for runs in STEPS {
+        let plain = STEPS.map(|runs| runs.iter().map(|run| (run.clone(), 0, 0)).collect());
+        for runs in plain.into_iter().chain(LOGGING_STEPS.map(<[_]>::to_vec)) {
             let (mut work, mut tokens) = (Work::default(), Vec::new());
-            for (input, positions, from, to, saves) in runs.iter().cloned() {
+            for ((input, positions, from, to, saves), redone, logged) in runs {
                 let (start, known) = (positions.start, vec![Token::Known(0); positions.len()]);
                 work.batch.sequences.push(Sequence { start, tokens: known, pages: vec![0; TOKENS], picks: Vec::new() });
-                work.states.push(StateRun { from, to, saves: saves.to_vec() });
+                work.states.push(StateRun { from, to, saves: saves.to_vec(), redone, logged });
                 tokens.extend(positions.map(|position| (input, position)));
             }
             let rows = |salt: u64, width: usize| {

@@ -6,7 +6,7 @@ mod experts;
 mod linear;
 mod sampling;
 
-use crate::cuda::Cuda;
+use crate::cuda::{Cuda, OtherCard};
 use crate::inspect::Inspect;
 use crate::numerics::random_weight;
 use crate::parallel::map_in_parallel;
@@ -157,9 +157,14 @@ pub(crate) fn paths() -> [(&'static str, Options); 3] {
 
 /// Checks the kernels of one card, on each path. Fails if the card cannot be used at all.
 pub fn check_cuda(ordinal: usize, report: &mut dyn FnMut(Check)) -> Result<()> {
-    Cuda::open(ordinal, Options::default())?;
+    check_cuda_as(ordinal, None, report)
+}
+
+/// The same for the kernels that an `other` card would get.
+pub fn check_cuda_as(ordinal: usize, other: Option<OtherCard>, report: &mut dyn FnMut(Check)) -> Result<()> {
+    Cuda::open_as(ordinal, other, Options::default())?;
     let run = |case: &Case, options| {
-        let mut cuda = Cuda::open(ordinal, options)?;
+        let mut cuda = Cuda::open_as(ordinal, other, options)?;
         case.run(&mut cuda, false)
     };
     let check = |case: &Case| {
@@ -169,7 +174,11 @@ pub fn check_cuda(ordinal: usize, report: &mut dyn FnMut(Check)) -> Result<()> {
             let outcome = actual.and_then(|actual| case.judge(&actual, &expected, options.deterministic));
             Check { name: format!("{} ({path})", case.name()), outcome }
         };
-        paths().into_iter().filter(|(_, options)| case.suits(*options)).map(on_path).collect::<Vec<_>>()
+        paths()
+            .into_iter()
+            .filter(|(_, options)| case.suits(*options) && !(options.portable && other.is_some()))
+            .map(on_path)
+            .collect::<Vec<_>>()
     };
     // Each is reported as it ends, so that a kernel which hangs hides no other result.
     let (finished, checks) = std::sync::mpsc::channel();

@@ -7,8 +7,8 @@ use super::{Block, Verdict, noise};
 use crate::inspect::Inspect;
 use crate::numerics::hash;
 use crate::{
-    Batch, Dense, Heads, KvDtype, KvShape, Limits, MAX_TOP_LOGPROBS, Mask, Part, Pick, Picked, Quant, Result, Sampling,
-    Sequence, Stacking, Token, Values, Weights,
+    Batch, Cut, Dense, Drafting, Heads, KvDtype, KvShape, Limits, MAX_TOP_LOGPROBS, MOST_DRAFTS, Mask, Part, Pick,
+    Picked, Quant, Result, Sampling, Sequence, Stacking, Token, Values, Weights, Work,
 };
 
 const HEADS: Heads = Heads { query: 1, kv: 1, size: 64 };
@@ -21,6 +21,8 @@ const LOGPROB_TOLERANCE: f32 = 1e-4;
 pub enum Case {
     /// Every setting, on a vocabulary of this size, and the embedding of the picks in the step after.
     Choices(usize, Option<Quant>),
+    /// The rows, positions and noise of two passes that draft after any number of right drafts.
+    Accepting,
     /// Draws from fixed logits with this top-k, top-p and min-p, which keep the given number of tokens.
     Distribution(Option<u32>, f32, f32, usize),
 }
@@ -29,6 +31,7 @@ impl fmt::Display for Case {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Choices(vocabulary, _) => write!(formatter, "sampling and embedding over {vocabulary} tokens"),
+            Self::Accepting => write!(formatter, "accepting drafts"),
             Self::Distribution(top_k, top_p, min_p, _) => {
                 write!(formatter, "distribution with top-k {}, top-p {top_p}, min-p {min_p}", top_k.unwrap_or(0))
             }
@@ -45,6 +48,7 @@ pub fn cases() -> Vec<Case> {
     vec![
         Case::Choices(128_256, None),
         Case::Choices(1001, Some(Quant::Int4 { group: 64 })),
+        Case::Accepting,
         Case::Distribution(None, 1.0, 0.0, DRAW_VOCABULARY),
         Case::Distribution(Some(5), 1.0, 0.0, 5),
         // Six tokens hold 74% of the mass and seven 79%.
@@ -100,6 +104,7 @@ impl Case {
     pub fn run<B: Inspect>(&self, backend: &mut B) -> Result<Vec<Block>> {
         match *self {
             Self::Choices(vocabulary, quant) => choices(backend, vocabulary, quant),
+            Self::Accepting => accepting(backend),
             Self::Distribution(top_k, top_p, min_p, _) => {
                 draws(backend, Sampling { temperature: DRAW_TEMPERATURE, top_k, top_p, min_p, ..Sampling::default() })
             }
@@ -182,6 +187,67 @@ fn choices<B: Inspect>(backend: &mut B, vocabulary: usize, quant: Option<Quant>)
     let picked = backend.collect(&mut step)?;
     let picked = picked.iter().enumerate().map(|(index, picked)| block(format!("pick {index}"), flatten(picked)));
     Ok(picked.chain([block("embeddings".into(), backend.read_sums(&embedded)?)]).collect())
+}
+
+/// Sequence `i` has `i` of its drafts right. Its picks in the draft steps are by noise alone, but for a penalty that
+/// shows which tokens its pages hold up to there.
+fn accepting<B: Inspect>(backend: &mut B) -> Result<Vec<Block>> {
+    const VOCABULARY: usize = 40;
+    const RUN: usize = 1 + MOST_DRAFTS;
+    const PICKS: usize = RUN * RUN;
+    let values = Values::Random { seed: 3, deviation: 1.0, first_row: 0 };
+    let dense = Dense { values, rows: VOCABULARY, width: EMBEDDING_WIDTH, columns: 0..EMBEDDING_WIDTH, quant: None };
+    let table = backend.load_matrix(&[Part { weights: Weights::Dense(dense), bias: None }], Stacking::Rows)?;
+    let limits = Limits { drafts: true, ..limits(PICKS, VOCABULARY) };
+    let mut main = backend.new_step(&limits)?;
+    let mut kv = backend.new_kv(KvShape { layers: 1, heads: HEADS, dtype: KvDtype::Bf16, pages: 2 * RUN })?;
+    let (mut embedded, mut logits) = (backend.new_sums(PICKS, EMBEDDING_WIDTH)?, backend.new_sums(PICKS, VOCABULARY)?);
+    let run = |index: usize, start, tokens: Vec<Token>, picks, sampling| Sequence {
+        start,
+        tokens,
+        pages: vec![2 * index as u32 + 1, 2 * index as u32],
+        picks: vec![Pick { sampling: Arc::new(Sampling { seed: index as u64, ..sampling }), target: None }; picks],
+    };
+
+    let verified = |index| run(index, 12, vec![Token::Known(0); RUN], RUN, Sampling::default());
+    let chosen = |pick: usize| pick * 7 % VOCABULARY;
+    let rows = (0..PICKS * VOCABULARY).map(|at| f32::from(at % VOCABULARY == chosen(at / VOCABULARY)));
+    backend.write_sums(&mut logits, &rows.collect::<Vec<_>>())?;
+    backend.load_step(&mut main, &Batch { sequences: (0..RUN).map(verified).collect() })?;
+    backend.sample(&mut main, &logits, &kv, &[])?;
+    backend.collect(&mut main)?;
+
+    let draft = |index: usize, at: usize| ((chosen(index * RUN + at) + usize::from(at == index)) % VOCABULARY) as u32;
+    let cut = |index| Cut::new(index * RUN, (0..MOST_DRAFTS).map(|at| draft(index, at)).collect());
+    let by_noise = Sampling { temperature: 1.0, presence_penalty: -1.5, ..Sampling::default() };
+    let mut blocks = Vec::new();
+    for pass in 0..2 {
+        let sequence = |index: usize| match pass {
+            0 => run(
+                index,
+                12,
+                (0..RUN).map(|at| Token::Picked((index * RUN + at) as u32)).collect(),
+                1,
+                by_noise.clone(),
+            ),
+            _ => run(index, 12 + RUN, vec![Token::Picked((PICKS + index) as u32)], 1, by_noise.clone()),
+        };
+        let mut work = Work::from(Batch { sequences: (0..RUN).map(sequence).collect() });
+        work.drafting = Drafting { first_pick: (1 + pass) * PICKS, lead: 1, cuts: (0..RUN).map(cut).collect() };
+        let mut step = backend.new_draft_step(&main, &Limits { drafts: pass == 0, ..limits }, &[])?;
+        backend.write_sums(&mut logits, &[0.0; RUN * VOCABULARY])?;
+        backend.load_work(&mut step, &work)?;
+        backend.embed(&step, &table, 0, &mut kv, &mut embedded)?;
+        backend.sample(&mut step, &logits, &kv, &[])?;
+        for (index, picked) in backend.collect(&mut step)?.iter().enumerate() {
+            blocks.push(Block {
+                label: format!("pass {pass} after {index} drafts"),
+                width: 2,
+                values: flatten(picked),
+            });
+        }
+    }
+    Ok(blocks)
 }
 
 /// How often each token is drawn, over several seeds and positions.

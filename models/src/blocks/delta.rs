@@ -64,7 +64,7 @@ impl<B: Backend> Delta<B> {
             norm: loader.norm(&op.norm)?,
             out: loader.matrix(&parts[6..])?,
             heads,
-            state: needs.state(loader.b.state_width(heads)),
+            state: needs.state(loader.b.state_width(heads), width * heads.size),
             gate_sums: needs.sums("gates", 2 * heads.query),
             buffers: [needs.buffer("qkv", heads.qkv_width() + width), needs.buffer("attended", width)],
         })

@@ -11,6 +11,8 @@ pub(crate) struct Needs {
     sums: Vec<(&'static str, usize)>,
     /// The width of each recurrent layer's state.
     pub states: Vec<usize>,
+    /// The values in all their matrices.
+    pub state_values: usize,
     /// Whether a block adds up others.
     pub side: bool,
 }
@@ -33,7 +35,8 @@ impl Needs {
     }
 
     /// Its place in [`Pass::states`], which it shares with none.
-    pub fn state(&mut self, width: usize) -> usize {
+    pub fn state(&mut self, width: usize, values: usize) -> usize {
+        self.state_values += values;
         self.states.push(width);
         self.states.len() - 1
     }

@@ -15,7 +15,8 @@ use crate::json::JsonFile;
 use crate::loader::{EMBEDDING, HEAD, loaded_bytes};
 use crate::shard::Rectangle;
 use crate::source::gguf::{self, Gguf};
-use crate::source::{Format, Recipe, Source};
+use crate::source::{Format, Recipe, Source, Storage};
+use crate::spec::Mtp;
 use crate::{Error, Progress, Quantize, Result, Shard, Tokenizer, blocks, layout, shard};
 
 type Check<'a> = &'a (dyn Fn(Preview) -> std::result::Result<(), String> + Sync);
@@ -53,7 +54,8 @@ impl Model {
         let path =
             if is_local { path.to_owned() } else { hub::Hub::from_environment().fetch(model, progress, check)? };
         if path.is_dir() {
-            return Ok(Self { settings: Settings::read(&path)?, source: Source::open(path)? });
+            let settings = Settings::read(&path)?;
+            return Ok(Self { source: Source::open(path, &settings.spec)?, settings });
         }
         if !has_gguf_extension(&path) && !starts_as_gguf(&path) {
             let advice = "this is a file, but not GGUF; give the folder with config.json and the safetensors";
@@ -100,6 +102,15 @@ impl Model {
         self.settings.spec.deltas().next().is_some()
     }
 
+    /// Whether the checkpoint has a layer that drafts.
+    pub fn has_mtp(&self) -> bool {
+        self.mtp().is_some()
+    }
+
+    pub(crate) fn mtp(&self) -> Option<&Mtp> {
+        self.settings.spec.mtp.as_deref().filter(|mtp| self.source.has(&mtp.norms[0].name))
+    }
+
     /// What `generation_config.json` says of sampling, by its own keys.
     pub fn sampling_defaults(&self) -> &serde_json::Map<String, serde_json::Value> {
         &self.settings.sampling_defaults
@@ -141,6 +152,18 @@ impl Model {
     /// About how much of a device's memory one rank's weights will take. Zero if the model cannot be split that way.
     pub fn weight_bytes(&self, shard: Shard, quantize: Quantize) -> usize {
         self.sum_over_parts(shard, |part| loaded_bytes(&self.settings, &self.source, part, quantize))
+    }
+
+    /// The names of the embedding table, and of the head if that is another.
+    pub(crate) fn tables(&self) -> (&'static str, Option<&'static str>) {
+        if self.settings.spec.tied_head { self.source.tie(EMBEDDING, HEAD) } else { (EMBEDDING, Some(HEAD)) }
+    }
+
+    /// Whether the head is stored in floating point, and so may be quantized.
+    pub fn has_plain_head(&self) -> bool {
+        let Settings { spec, format, .. } = &self.settings;
+        let head = Shard::WHOLE.table(if spec.tied_head { EMBEDDING } else { HEAD }, spec.vocabulary, spec.hidden);
+        self.source.storage(&Rectangle { exact: true, ..head }, format.as_ref()) == Storage::Plain
     }
 
     /// The number of those weights.

@@ -205,6 +205,7 @@ impl<'a> Dimensions<'a> {
             logit_cap: None,
             context_tokens: 0,
             longest_context_tokens: 0,
+            mtp: None,
         };
         let most = |of: fn(&Rope) -> usize| {
             spec.attentions().map(|op| of(&op.rope)).fold(self.positions, usize::max).min(MAX_POSITIONS)

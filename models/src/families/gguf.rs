@@ -210,7 +210,7 @@ pub(crate) fn read(file: &File) -> Result<(Settings, Layout)> {
     scale_ropes(&mut settings.spec, file, magnitude)?;
 
     let mut layout = Layout { names: vec![architecture.names, NAMES], ..Layout::default() };
-    for op in settings.spec.attentions() {
+    for op in settings.spec.attentions().chain(settings.spec.mtp.iter().flat_map(|mtp| mtp.spec.attentions())) {
         if let Keys::Own { key, value } = &op.keys
             && key.name != op.query.name
         {

@@ -9,7 +9,7 @@ use super::{Family, rope};
 use crate::Result;
 use crate::json::Fields;
 use crate::source::gguf::{Layout, Transposed};
-use crate::spec::{Attention, Delta, Experts, Linear, Norm, Op, Spec};
+use crate::spec::{Attention, Delta, Experts, Linear, Mtp, Norm, Op, Spec};
 
 pub(super) const QWEN3_5: Family = Family {
     model_types: &["qwen3_5_text"],
@@ -56,13 +56,28 @@ fn spec(config: &Fields, mlp: fn(&Dimensions, usize) -> Result<Op>) -> Result<Sp
         return Err(config.refuse("output_gate_type", "only swish is supported"));
     }
     let (attends, heads) = (attention_layers(&model)?, delta_heads(config)?);
-    model.spec(|layer| {
-        let mixer = match attends[layer] {
-            true => Op::Attention(Box::new(attention(&model, layer)?)),
-            false => Op::Delta(Box::new(delta(&model, layer, heads))),
+    let layer = |layer: usize| {
+        let mixer = match attends.get(layer) {
+            Some(false) => Op::Delta(Box::new(delta(&model, layer, heads))),
+            _ => Op::Attention(Box::new(attention(&model, layer)?)),
         };
         Ok(model.layer_of(layer, mixer, mlp(&model, layer)?))
-    })
+    };
+    let spec = model.spec(layer)?;
+    let mtp = mtp(&model, Spec { blocks: layer(model.layers)?, ..spec.clone() });
+    Ok(Spec { mtp: Some(Box::new(mtp)), ..spec })
+}
+
+/// It is named as one more layer, which is how GGUF files have it.
+fn mtp(model: &Dimensions, spec: Spec) -> Mtp {
+    let name = |name: &str| in_layer(model.layers, &format!("mtp.{name}"));
+    let norm = |of: &str| model.norm(name(of), model.hidden);
+    Mtp {
+        norms: ["pre_fc_norm_embedding", "pre_fc_norm_hidden"].map(norm),
+        join: Linear::new(name("fc"), model.hidden, 2 * model.hidden, false),
+        spec: Spec { final_norm: norm("norm"), ..spec },
+        renamed: vec![(name(""), "mtp."), (in_layer(model.layers, ""), "mtp.layers.0.")],
+    }
 }
 
 /// Whether each layer is one of attention.
@@ -140,6 +155,10 @@ pub(super) const GGUF: Architecture = Architecture {
         ("mlp.shared_expert.up_proj", "ffn_up_shexp"),
         ("mlp.shared_expert.down_proj", "ffn_down_shexp"),
         ("mlp.shared_expert_gate", "ffn_gate_inp_shexp"),
+        ("mtp.fc", "nextn.eh_proj"),
+        ("mtp.pre_fc_norm_embedding", "nextn.enorm"),
+        ("mtp.pre_fc_norm_hidden", "nextn.hnorm"),
+        ("mtp.norm", "nextn.shared_head_norm"),
     ],
     layout: gguf_layout,
 };

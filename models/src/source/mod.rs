@@ -24,6 +24,7 @@ use self::safetensors::Tensors;
 pub(crate) use self::stacks::FP4_GROUP;
 use self::stacks::Stack;
 use crate::shard::Rectangle;
+use crate::spec::Spec;
 use crate::{Error, Result};
 
 pub(crate) enum Source {
@@ -38,8 +39,18 @@ pub(crate) enum Source {
 }
 
 impl Source {
-    pub fn open(folder: PathBuf) -> Result<Self> {
-        Ok(Self::Safetensors { tensors: Tensors::open(&folder)?, folder })
+    pub fn open(folder: PathBuf, spec: &Spec) -> Result<Self> {
+        let renamed = spec.mtp.iter().flat_map(|mtp| mtp.renamed.clone()).collect();
+        Ok(Self::Safetensors { tensors: Tensors::open(&folder, renamed)?, folder })
+    }
+
+    /// Whether a tensor of this whole name is there, or may yet be.
+    pub fn has(&self, name: &str) -> bool {
+        match self {
+            Self::Safetensors { tensors, .. } => tensors.find(name).is_some(),
+            Self::Gguf(gguf) => gguf.has(name),
+            Self::Random(_) | Self::Absent => true,
+        }
     }
 
     pub fn folder(&self) -> Option<&Path> {

@@ -42,6 +42,8 @@ const NAMINGS: [[&str; 2]; 3] =
 pub(crate) struct Tensors {
     folder: PathBuf,
     naming: [&'static str; 2],
+    /// Starts of names that lie outside the text model, and what stands for each.
+    renamed: Vec<(String, &'static str)>,
     /// Each with the place where its data starts.
     files: Vec<(MappedFile, usize)>,
     /// The index of the file, and the place in it.
@@ -49,10 +51,15 @@ pub(crate) struct Tensors {
 }
 
 impl Tensors {
-    pub fn open(folder: &Path) -> Result<Self> {
+    pub fn open(folder: &Path, renamed: Vec<(String, &'static str)>) -> Result<Self> {
         let names = weight_files(folder)?.ok_or_else(|| no_weights(folder))?;
-        let mut tensors =
-            Self { folder: folder.to_owned(), naming: NAMINGS[0], files: Vec::new(), entries: BTreeMap::new() };
+        let mut tensors = Self {
+            folder: folder.to_owned(),
+            naming: NAMINGS[0],
+            renamed,
+            files: Vec::new(),
+            entries: BTreeMap::new(),
+        };
         for name in names {
             tensors.add_file(folder.join(name))?;
         }
@@ -63,7 +70,8 @@ impl Tensors {
 
     fn stored_name(&self, name: &str) -> String {
         let rename = |(plain, stored): (&str, &str)| Some(format!("{stored}{}", name.strip_prefix(plain)?));
-        NAMINGS[0].into_iter().zip(self.naming).find_map(rename).unwrap_or_else(|| name.to_owned())
+        let renamed = self.renamed.iter().map(|(plain, stored)| (&**plain, *stored));
+        renamed.chain(NAMINGS[0].into_iter().zip(self.naming)).find_map(rename).unwrap_or_else(|| name.to_owned())
     }
 
     fn starting_with(&self, prefix: String) -> impl Iterator<Item = Tensor<'_>> {

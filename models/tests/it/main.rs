@@ -4,6 +4,7 @@ mod broken;
 mod families;
 mod fuzz;
 mod gguf;
+mod mtp;
 mod nvfp4;
 mod quantized;
 mod scores;

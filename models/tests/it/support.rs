@@ -12,9 +12,9 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tempfile::TempDir;
 use warpline_kernels::{
-    Batch, Cpu, Exchange, KvDtype, Limits, PAGE_TOKENS, Pick, Picked, Sampling, Sequence, StateRun, Token, Work,
+    Batch, Cpu, Exchange, Limits, PAGE_TOKENS, Pick, Picked, Sampling, Sequence, StateRun, Token, Work,
 };
-use warpline_models::{Checkpoint, Model, NoProgress, Program, Quantize, Result, Shard, Tokenizer};
+use warpline_models::{Checkpoint, Model, NoProgress, Program, Quantize, Result, Setup, Shard, Tokenizer};
 
 pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 pub const PLAIN: [&str; 6] = ["llama", "llama3", "llama-bias", "mistral", "qwen2", "qwen3"];
@@ -202,13 +202,21 @@ pub fn score(model: &Model, lines: &[&[u32]], ranks: usize, quantize: Quantize) 
             picks: line[1..].iter().map(|&id| Pick { sampling: sampling.clone(), target: Some(id) }).collect(),
         });
     }
-    let (batch, pages) = (&batch, pages.start as usize);
+    on_ranks(ranks, |b, shard| run_rank(b, model, shard, quantize, &batch, pages.start as usize))
+}
+
+/// What every one of so many ranks picks.
+pub fn on_ranks(ranks: usize, run: impl Fn(&mut Cpu, Shard) -> Vec<Picked> + Sync) -> Vec<Picked> {
+    let run = |rank, peers: Peers| {
+        let b = &mut Cpu::new(1);
+        if ranks > 1 {
+            b.join(Box::new(peers));
+        }
+        run(b, Shard { rank, ranks })
+    };
     let mut results: Vec<_> = std::thread::scope(|scope| {
-        let threads: Vec<_> = (mesh(ranks).into_iter().enumerate())
-            .map(|(rank, peers)| {
-                scope.spawn(move || run_rank(model, Shard { rank, ranks }, quantize, peers, batch, pages))
-            })
-            .collect();
+        let threads: Vec<_> =
+            mesh(ranks).into_iter().enumerate().map(|(rank, peers)| scope.spawn(move || run(rank, peers))).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
     });
     results.dedup();
@@ -216,11 +224,7 @@ pub fn score(model: &Model, lines: &[&[u32]], ranks: usize, quantize: Quantize) 
     results.remove(0)
 }
 
-fn run_rank(model: &Model, shard: Shard, quantize: Quantize, peers: Peers, batch: &Batch, pages: usize) -> Vec<Picked> {
-    let b = &mut Cpu::new(1);
-    if shard.ranks > 1 {
-        b.join(Box::new(peers));
-    }
+fn run_rank(b: &mut Cpu, model: &Model, shard: Shard, quantize: Quantize, batch: &Batch, pages: usize) -> Vec<Picked> {
     let mut program = load(b, model, shard, quantize, batch).unwrap();
     program.allocate(b, &vec![pages; program.groups().len()], batch.sequences.len()).unwrap();
     let mut work = Work::from(batch.clone());
@@ -243,7 +247,7 @@ pub fn load(b: &mut Cpu, model: &Model, shard: Shard, quantize: Quantize, batch:
         heads: model.split(shard.ranks)?,
         drafts: false,
     };
-    Program::load(b, model, shard, quantize, &limits, KvDtype::Bf16, &NoProgress)
+    Program::load(b, model, &Setup::new(shard, quantize, limits.context_tokens), &limits, &NoProgress)
 }
 
 /// A channel to and from every rank, so that the panic of one ends the others too.

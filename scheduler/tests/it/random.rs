@@ -54,6 +54,7 @@ fn run(seed: u64, windows: usize, recurrent: bool) -> Simulation {
     };
     let windows: Vec<_> = (0..windows).map(&mut window).collect();
     let mut simulation = Simulation::with_groups(limits, &windows, if recurrent { rng.random_range(2..14) } else { 0 });
+    simulation.scheduler.defer_states(seed as usize % 4);
     for _ in 0..150 {
         while rng.random_bool(0.1) {
             arrive(&mut simulation, limits.pages * PAGE_TOKENS, rng);
@@ -65,10 +66,12 @@ fn run(seed: u64, windows: usize, recurrent: bool) -> Simulation {
             let is_paused = simulation.requests[index].paused;
             simulation.set_paused(index, rng.random_bool(if is_paused { 0.6 } else { 0.05 }));
         }
-        if rng.random_bool(0.2) && !recurrent {
+        if rng.random_bool(0.2) {
             draft(&mut simulation, rng);
         }
-        simulation.step();
+        for entry in simulation.step().into_iter().flat_map(|plan| plan.entries).filter(|_| rng.random_bool(0.2)) {
+            simulation.scheduler.reserve(entry.id, entry.positions.end + 7);
+        }
     }
     simulation.finish();
     simulation
@@ -100,9 +103,5 @@ fn check(windows: usize, recurrent: bool) {
         seen[2] += simulation.ended_in_flight;
         seen[3] += simulation.requests.iter().filter(|request| request.cached_tokens > Some(0)).count();
     }
-    let [preemptions, drafts, ended, hits] = seen;
-    assert!(
-        preemptions.min(ended).min(hits) > 100 && (recurrent || drafts > 100),
-        "the runs reach the hard cases: {seen:?}"
-    );
+    assert!(seen.iter().all(|&count| count > 100), "the runs reach the hard cases: {seen:?}");
 }

@@ -58,7 +58,8 @@ pub struct Simulation {
     /// How far back each group sees.
     windows: Vec<usize>,
     memory: HashMap<((usize, PageId), usize), u64>,
-    states: HashMap<PageId, u64>,
+    /// With the tokens in its log.
+    states: HashMap<PageId, (u64, Vec<u32>)>,
     in_flight: VecDeque<Step>,
 }
 
@@ -217,21 +218,27 @@ impl Simulation {
             assert_eq!(entry.picks.start, step.picks.len());
 
             if let Some(used) = self.scheduler.state_use(entry) {
-                let before = |position: usize| position.checked_sub(1).map(|last| request.digests[last]);
-                assert_eq!(
-                    used.from.map(|slot| self.states[&slot]),
-                    before(entry.positions.start),
-                    "a state is the prefix's"
-                );
+                let (kept, log) = used.from.map_or_else(Default::default, |slot| self.states[&slot].clone());
+                let (redone, settled) = (&log[..used.redone], run.len() - used.logged);
+                let after = |count: usize| redone.iter().chain(&run[..count]).copied().fold(kept, digest);
+                let before = entry.positions.start.checked_sub(1).map_or(0, |last| request.digests[last]);
+                assert_eq!(after(0), before, "a state is the prefix's");
+                assert!(used.redone + used.logged == 0 || run.len() == 1 + entry.drafts, "a long run has no log");
+                assert!(settled > 0 || used.from == Some(used.to), "a state that is not written is in its place");
                 slots_read.extend(used.from.filter(|&slot| slot != used.to));
                 assert!(used.saves.len() <= 3 && used.saves.is_sorted_by_key(|save| save.0));
-                for &(position, slot) in used.saves.iter().chain([&(entry.positions.end, used.to)]) {
-                    assert!(
-                        entry.positions.contains(&(position - 1)) && slots_written.insert(slot),
-                        "a slot has one writer"
-                    );
-                    self.states.insert(slot, before(position).unwrap());
+                for &(position, slot) in used.saves {
+                    assert!(entry.positions.contains(&(position - 1)), "a snapshot is within its run");
+                    assert!(slots_written.insert(slot), "a slot has one writer");
+                    self.states.insert(slot, (after(position - entry.positions.start), Vec::new()));
                 }
+                assert!(slots_written.insert(used.to), "a slot has one writer");
+                let own = if settled == 0 {
+                    (kept, [redone, &run].concat())
+                } else {
+                    (after(settled), run[settled..].to_vec())
+                };
+                self.states.insert(used.to, own);
                 assert!(slots_read.is_disjoint(&slots_written), "a step reads no snapshot that it writes");
             }
             let groups = [inputs.pages].into_iter().chain(self.scheduler.window_pages(entry));

@@ -91,6 +91,10 @@ impl Gguf {
         }
     }
 
+    pub fn has(&self, name: &str) -> bool {
+        self.file.find(&self.layout.stored_name(name)).is_some()
+    }
+
     pub fn kind(&self, part: &Rectangle) -> Option<Kind> {
         self.file.find(&(self.locate(part).0 + ".weight")).map(|tensor| tensor.kind)
     }

@@ -136,7 +136,7 @@ fn a_damaged_file_comes_back_whole_once_the_file_that_the_message_names_is_delet
     let folder = user.assert_fetches("org/tiny");
     let shard = folder.join(LAST_SHARD);
     fs::write(&shard, vec![0; shard.metadata().unwrap().len() as usize]).unwrap();
-    let message = crate::source::safetensors::Tensors::open(&folder).err().unwrap().to_string();
+    let message = crate::source::safetensors::Tensors::open(&folder, Vec::new()).err().unwrap().to_string();
     fs::remove_file(message.split_once("delete ").unwrap().1.split_once(" and ").unwrap().0).unwrap();
     user.assert_fetches("org/tiny");
 }

@@ -3,9 +3,6 @@
 //! The device is kept a step ahead of the host. Step n+1 is queued before step n is collected, and takes its input
 //! tokens from step n's picks on the device. So a stop is seen a step late, and that step's pick is thrown away.
 
-mod drafts;
-mod masks;
-
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -13,14 +10,15 @@ use std::sync::atomic::Ordering;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
-use warpline_kernels::{KernelTime, PAGE_TOKENS, Pool, Sequence, StateRun, Token, Work};
+use warpline_kernels::{KernelTime, PAGE_TOKENS, Sequence, StateRun, Token, Work};
 use warpline_models::Tokenizer;
 use warpline_scheduler::{Limits, Prompt, Scheduler, SequenceId, StepPlan, Terms};
 
-use self::masks::Aside;
+use crate::drafting::Drafter;
 use crate::executor::Executor;
 use crate::grammar::Constraint;
 use crate::job::Job;
+use crate::masks::{self, Masks};
 use crate::status::Status;
 use crate::{Error, Info, Result, Stats};
 
@@ -49,9 +47,8 @@ pub(crate) struct StepLoop {
     sequence_of_key: HashMap<u64, SequenceId>,
     /// Kept between steps for the sake of its allocations.
     work: Work,
-    speculate: bool,
-    mask_pool: Pool,
-    aside: Aside,
+    drafter: Box<dyn Drafter>,
+    masks: Masks,
     stats: Stats,
     busy_since: Instant,
     shared: Shared,
@@ -69,19 +66,21 @@ impl StepLoop {
     pub fn new(
         executor: Box<dyn Executor>,
         limits: Limits,
-        speculate: bool,
+        drafter: Box<dyn Drafter>,
         (to_self, commands): (Sender<Command>, Receiver<Command>),
         shared: Shared,
     ) -> Self {
+        let caches = &shared.info.caches;
+        let mut scheduler = Scheduler::with_groups(limits, &caches.windows, caches.slots);
+        scheduler.defer_states(caches.deferred_tokens);
         Self {
             commands,
-            scheduler: Scheduler::with_groups(limits, &shared.info.caches.windows, shared.info.caches.slots),
+            scheduler,
             executor,
             sequence_of_key: HashMap::new(),
             work: Work::default(),
-            speculate,
-            mask_pool: masks::new_pool(),
-            aside: Aside::start(to_self),
+            drafter,
+            masks: Masks::new(shared.info.vocabulary, move |id, made| drop(to_self.send(Command::Resume(id, made)))),
             stats: Stats::default(),
             busy_since: Instant::now(),
             shared,
@@ -113,7 +112,7 @@ impl StepLoop {
                         jobs.into_iter().for_each(|(terms, prompt, job)| self.add(terms, prompt, job))
                     }
                     Command::Cancel(key) => self.cancel(key),
-                    Command::Resume(id, constraint) => self.resume(id, constraint),
+                    Command::Resume(id, constraint) => masks::resume(&mut self.scheduler, id, constraint),
                     Command::Profile(work, reply) => self.between_steps(&reply, |this| this.profile(&work))?,
                     Command::ReadCeiling(reply) => {
                         self.between_steps(&reply, |this| this.executor.read_ceiling_gb_s())?
@@ -141,8 +140,10 @@ impl StepLoop {
 
     /// Says whether there may be more to do before the next command.
     fn step(&mut self) -> Result<bool> {
-        if self.speculate {
-            self.propose_drafts()?;
+        let drafts = !self.shared.status.drafts_paused.load(Ordering::Relaxed);
+        if drafts && self.drafter.has_drafts(&mut self.scheduler) {
+            self.collect_until(0)?;
+            self.drafter.propose(&mut self.scheduler);
         }
         let Some(plan) = self.scheduler.schedule() else {
             let was_busy = self.scheduler.steps_in_flight() > 0;
@@ -152,14 +153,21 @@ impl StepLoop {
         self.begin(&plan);
         let is_constrained = self.fill_work(&plan);
         self.executor.forward(&self.work)?;
+        self.drafter.reveal(&mut self.scheduler, &mut *self.executor)?;
         if is_constrained {
             // Masks depend on the tokens of the step before. They are made while the device runs this step's pass.
             self.collect_until(1)?;
-            let masks = self.masks(&plan);
-            self.executor.sample(&masks)?;
+            self.executor.sample(&self.masks.make(&plan, &mut self.scheduler))?;
         } else {
             self.executor.sample(&[])?;
             self.collect_until(1)?;
+        }
+        if drafts {
+            self.drafter.follow((&plan, &self.work), &mut self.scheduler, &mut *self.executor)?;
+        }
+        // The CPU has done the step by now. After a prompt's chunk, its picks should not wait for as long again.
+        if !self.shared.info.device.is_gpu && plan.entries.iter().any(|entry| entry.positions.len() > PAGE_TOKENS) {
+            self.collect_until(0)?;
         }
         Ok(true)
     }
@@ -179,10 +187,12 @@ impl StepLoop {
             self.work.states.extend(self.scheduler.state_use(entry).map(|used| {
                 let mut run = StateRun::new(used.from.map(|slot| slot.0), used.to.0);
                 run.saves.extend(used.saves.iter().map(|&(position, slot)| (position, slot.0)));
+                (run.redone, run.logged) = (used.redone, used.logged);
                 run
             }));
             let (inputs, job) = self.scheduler.inputs(entry);
-            let tokens = inputs.known.iter().chain(inputs.drafts).map(|&token| Token::Known(token));
+            let drafts = inputs.drafts.iter().map(|&draft| self.drafter.token(draft));
+            let tokens = inputs.known.iter().map(|&token| Token::Known(token)).chain(drafts);
             sequence.start = entry.positions.start;
             refill(&mut sequence.tokens, tokens.chain(entry.picked.map(|pick| Token::Picked(pick as u32))));
             refill(&mut sequence.pages, inputs.pages.iter().map(|page| page.0));
@@ -225,15 +235,15 @@ impl StepLoop {
             self.stats.bytes_moved += (read - before) * self.shared.info.experts.1 as u64;
             self.stats.busy += now - std::mem::replace(&mut self.busy_since, now);
             let ended = self.scheduler.complete(|job, pick| {
-                if let (Some(drafter), Some(drafts_right)) = (&mut job.drafter, pick.drafts_before) {
-                    drafter.record(drafts_right);
+                if let Some(drafts_right) = pick.drafts_before {
+                    self.drafter.record(job, drafts_right);
                     self.stats.accepted_draft_tokens += u64::from(drafts_right > 0);
                 }
                 self.stats.generated_tokens += u64::from(pick.position >= job.prompt_tokens);
                 job.record(pick.position, &mut picked[pick.number], &self.shared.tokenizer)
             });
             self.end(ended);
-            self.set_aside();
+            self.masks.set_aside(&mut self.scheduler);
         }
         Ok(())
     }
@@ -253,7 +263,7 @@ impl StepLoop {
     fn publish(&mut self, started: &[u64]) {
         self.stats.running = self.scheduler.running();
         self.stats.waiting = self.stats.waiting.min(self.scheduler.waiting());
-        self.stats.preemptions = self.scheduler.preemptions();
+        (self.stats.preemptions, self.stats.costly_masks) = (self.scheduler.preemptions(), self.masks.costly);
         self.stats.kv_pages_in_use =
             self.scheduler.pages_in_use_by_group().skip(self.shared.info.caches.only_windows.into()).sum();
         let pages = self.scheduler.pages_in_use_by_group().next().unwrap_or(0);

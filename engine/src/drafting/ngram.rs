@@ -1,12 +1,12 @@
 //! Drafts from the context: where the latest tokens repeat earlier ones, guess that what followed then follows now.
-//!
-//! A draft never changes the output. Each of its positions gets a pick with that position's own noise, and a pick
-//! counts only if the drafts before it were what the picks before it chose.
 
 use std::collections::HashMap;
 
-/// The most tokens in a draft.
-const MAX_DRAFT_TOKENS: usize = 7;
+use warpline_scheduler::{Scheduler, SequenceId};
+
+use super::Drafter;
+use crate::job::Job;
+
 /// The most tokens in a step with drafts. Up to about here a step costs little more than reading the weights.
 const MAX_STEP_TOKENS: usize = 64;
 /// Above this many sequences, drafts cost the others more than they can gain.
@@ -20,16 +20,54 @@ const BACK_OFF: usize = 2;
 /// How many earlier occurrences are compared, latest first.
 const CANDIDATES: usize = 16;
 
-/// The most tokens that each of `sequences` running together may draft.
-pub(crate) fn draft_limit(sequences: usize) -> usize {
-    match sequences {
-        1..=MAX_SEQUENCES => MAX_DRAFT_TOKENS.min(MAX_STEP_TOKENS / sequences - 1),
-        _ => 0,
+/// Its drafts come from the host, so a step with them can overlap neither the step before it nor the one after. The
+/// loop falls behind the device only when the tokens that it already has promise a draft.
+pub(super) struct Ngram {
+    pub longest: usize,
+}
+
+impl Drafter for Ngram {
+    fn has_drafts(&mut self, scheduler: &mut Scheduler<Job>) -> bool {
+        !self.drafts(scheduler).is_empty()
+    }
+
+    fn propose(&mut self, scheduler: &mut Scheduler<Job>) {
+        self.drafts(scheduler).into_iter().for_each(|(id, draft)| scheduler.propose(id, draft));
+    }
+
+    fn record(&mut self, job: &mut Job, drafts_right: usize) {
+        job.repeats.record(drafts_right);
+    }
+}
+
+impl Ngram {
+    /// The running sequences' drafts, if together they could at least double the step's tokens.
+    fn drafts(&self, scheduler: &mut Scheduler<Job>) -> Vec<(SequenceId, Vec<u32>)> {
+        let (running, mut drafts) = (scheduler.running(), Vec::new());
+        let limit = self.limit(running);
+        if limit > 0 {
+            scheduler.each_decoding(|id, job, tokens| {
+                let draft = job.takes_drafts().then(|| job.repeats.draft(tokens, limit));
+                drafts.extend(draft.filter(|draft| !draft.is_empty()).map(|draft| (id, draft)));
+            });
+        }
+        if drafts.iter().map(|(_, draft)| draft.len()).sum::<usize>() < running {
+            drafts.clear();
+        }
+        drafts
+    }
+
+    /// The most tokens that each of `sequences` running together may draft.
+    fn limit(&self, sequences: usize) -> usize {
+        match sequences {
+            1..=MAX_SEQUENCES => self.longest.min(MAX_STEP_TOKENS / sequences - 1),
+            _ => 0,
+        }
     }
 }
 
 /// An index of one sequence's tokens, which is empty until a draft is asked for.
-pub(crate) struct Drafter {
+pub(crate) struct Repeats {
     /// For each run of tokens, the latest position that it comes just before.
     latest: HashMap<[u32; MIN_MATCH], u32>,
     /// For each position, the previous one that comes after the same run.
@@ -38,13 +76,13 @@ pub(crate) struct Drafter {
     required_match: usize,
 }
 
-impl Drafter {
+impl Repeats {
     pub fn new() -> Self {
         Self { latest: HashMap::new(), previous: Vec::new(), required_match: MIN_MATCH }
     }
 
     /// At most `limit` tokens that may follow `tokens`, which only ever grow. A short repeat gets a short draft.
-    pub fn draft(&mut self, tokens: &[u32], limit: usize) -> Vec<u32> {
+    fn draft(&mut self, tokens: &[u32], limit: usize) -> Vec<u32> {
         self.index(tokens);
         let previous = |&position: &usize| self.previous[position].map(|earlier| earlier as usize);
         let earlier = std::iter::successors(previous(&tokens.len()), previous);
@@ -62,7 +100,7 @@ impl Drafter {
     }
 
     /// Learns from each pick of a drafted step that counted. A draft is a miss until its first token proves right.
-    pub fn record(&mut self, drafts_right: usize) {
+    fn record(&mut self, drafts_right: usize) {
         self.required_match = match drafts_right {
             0 => MAX_MATCH.min(self.required_match + BACK_OFF),
             _ => MIN_MATCH.max(self.required_match - BACK_OFF),
@@ -82,7 +120,7 @@ mod tests {
     use super::*;
 
     fn draft(tokens: &[u32]) -> Vec<u32> {
-        Drafter::new().draft(tokens, MAX_DRAFT_TOKENS)
+        Repeats::new().draft(tokens, 7)
     }
 
     #[test]
@@ -95,7 +133,7 @@ mod tests {
     #[test]
     fn backs_off_after_a_miss_and_recovers_after_a_hit() {
         let tokens = [1, 2, 3, 4, 1, 2, 3];
-        let mut drafter = Drafter::new();
+        let mut drafter = Repeats::new();
         drafter.record(0);
         assert!(drafter.draft(&tokens, 2).is_empty());
         (0..3).for_each(|right| drafter.record(right));
@@ -104,6 +142,6 @@ mod tests {
 
     #[test]
     fn large_batches_draft_less_and_then_not_at_all() {
-        assert_eq!([1, 8, 16, 17].map(draft_limit), [7, 7, 3, 0]);
+        assert_eq!([1, 8, 16, 17].map(|sequences| Ngram { longest: 7 }.limit(sequences)), [7, 7, 3, 0]);
     }
 }

@@ -1,10 +1,11 @@
 //! Which kernel runs an operation, and with what tiles: plain functions of the shape and the card.
 
+mod gemm;
+
+pub use self::gemm::{Gemm, Tiled};
 use super::card::Card;
 use super::matrix::Shape;
-use super::sources::WGMMA_WIDTHS;
-use crate::quantize::SCALE_BLOCK;
-use crate::{Code, Heads, Options, Routing};
+use crate::{Heads, Options, Routing};
 
 /// The most tokens that the GEMV kernel takes.
 pub const GEMV_MOST_TOKENS: usize = 16;
@@ -14,11 +15,6 @@ pub const TOKEN_GRAIN: usize = 32;
 const SPARED_SHARED_BYTES: usize = 27 << 10;
 /// Splits that may not depend on the batch are a compromise between one long sequence and a prompt of short ones.
 const MOST_FIXED_SPLITS: usize = 8;
-/// Below this many multiplications, quantizing the inputs takes longer than the FP8 tensor cores save.
-const FP8_LEAST_PRODUCTS: usize = 1 << 30;
-
-const MOST_SCALED_TOKENS: usize = 192;
-
 /// What one block of `route` takes.
 const MOST_ROUTED_TOKENS: usize = 64;
 
@@ -52,26 +48,6 @@ pub struct Gemv {
     pub shared_bytes: usize,
 }
 
-/// A tiled product.
-#[derive(Clone, Copy, Debug)]
-pub struct Gemm {
-    /// The tile's height.
-    pub rows: usize,
-    /// The tile's width.
-    pub tokens: usize,
-    pub splits: usize,
-    /// Whether the inputs are quantized for the FP8 tensor cores.
-    pub fp8_input: bool,
-}
-
-/// The macros of `gemm_wgmma.cu` that a [`Gemm`] leaves open.
-pub struct Ring {
-    pub stages: usize,
-    pub stage_columns: usize,
-    pub cluster: usize,
-    pub shared_bytes: usize,
-}
-
 /// The macros of the two prefill attention kernels.
 pub struct Prefill {
     pub keys: usize,
@@ -100,7 +76,8 @@ impl Target {
     pub fn new(card: &Card, options: Options) -> Self {
         let hopper = card.capability == 90 && !options.portable;
         let dependent_launch = card.capability >= 90 && !options.portable;
-        let fp8_activations = hopper && !options.deterministic && !options.no_fp8_activations;
+        let has_fp8 = card.capability >= 89 && !options.portable;
+        let fp8_activations = has_fp8 && !options.deterministic && !options.no_fp8_activations;
         Self {
             sms: card.sms,
             shared_bytes: card.shared_bytes,
@@ -180,114 +157,6 @@ impl Target {
         Gemv { tokens, tiles: WARPS / split, split, depth, window_steps, shared_bytes }
     }
 
-    /// The height and width of tiles for experts that get `rows` rows among them: wide enough that most experts need one.
-    pub fn routed_tile(&self, shape: Shape, rows: usize, experts: usize) -> Gemm {
-        let mean = rows.div_ceil(experts);
-        let widths: &[usize] = if self.hopper { &WGMMA_WIDTHS } else { &[64, 128] };
-        let tokens = widths.iter().copied().find(|&width| width >= mean + 2 * mean.isqrt()).unwrap_or(128);
-        let is_tall = self.hopper && tokens <= 64 && shape.rows.is_multiple_of(256);
-        Gemm { rows: if is_tall { 256 } else { 128 }, tokens, splits: 1, fp8_input: false }
-    }
-
-    /// The rows that give every SM one tile, if the matrix has just a few more. Those take a launch of their own, split
-    /// finely, rather than a second wave that leaves most of the card idle.
-    pub fn whole_wave_rows(&self, shape: Shape, tokens: usize) -> Option<usize> {
-        let is_narrow = self.hopper && !self.deterministic && !self.uses_gemv(tokens) && tokens <= 64;
-        let waves = [128, 256].map(|height| height * self.sms);
-        waves.into_iter().find(|&rows| is_narrow && (rows + 1..=rows + rows / 16).contains(&shape.rows))
-    }
-
-    /// The tile and split of K that a rough model of the card finds fastest. `summed_anyway` says that the result
-    /// goes to a kernel that can add up splits at no cost of a launch.
-    pub fn gemm(&self, shape: Shape, tokens: usize, summed_anyway: bool) -> Gemm {
-        let tokens = if tokens <= WGMMA_WIDTHS[0] { WGMMA_WIDTHS[0] } else { tokens.next_multiple_of(TOKEN_GRAIN) };
-        let suits_fp8 = shape.format.code == Some(Code::Fp8) && matches!(shape.format.group, None | Some(SCALE_BLOCK));
-        let fp8_input = self.fp8_activations
-            && suits_fp8
-            && tokens > 64
-            && tokens * shape.rows * shape.columns >= FP8_LEAST_PRODUCTS;
-        let widths: &[usize] = if self.hopper { &WGMMA_WIDTHS } else { &[64, 128] };
-        let mut tiles: Vec<(usize, usize)> = widths.iter().map(|&width| (128, width)).collect();
-        if fp8_input && shape.format.group.is_some() {
-            // Each group's products need registers beside the sums.
-            tiles.retain(|&(_, width)| width <= MOST_SCALED_TOKENS);
-        }
-        if self.hopper && shape.rows.is_multiple_of(256) {
-            tiles.extend([(256, 16), (256, 32), (256, 64)]);
-        }
-        let best = |tokens: usize, splits: std::ops::RangeInclusive<usize>| {
-            let candidates = splits
-                .flat_map(|splits| tiles.iter().map(move |&(rows, tokens)| Gemm { rows, tokens, splits, fp8_input }))
-                .filter(|gemm| gemm.tokens >= tokens.min(TOKEN_GRAIN));
-            let cycles = |gemm: &Gemm| self.gemm_cycles(shape, tokens, *gemm, summed_anyway) as u64;
-            candidates.min_by_key(cycles).expect("there is a candidate")
-        };
-        let any_splits = 1..=(shape.columns / 256).clamp(1, 16);
-        if self.deterministic {
-            // The splits fix the order of summation, so they are those that suit decoding, whatever the step.
-            let splits = best(64, any_splits).splits;
-            return best(tokens, splits..=splits);
-        }
-        best(tokens, any_splits)
-    }
-
-    /// The rates are per SM and cycle, fitted on Hopper; what matters is their ratios, which other cards roughly share.
-    fn gemm_cycles(&self, shape: Shape, tokens: usize, gemm: Gemm, summed_anyway: bool) -> f64 {
-        const FLOPS: f64 = 4096.0;
-        const L2_BYTES: f64 = 42.0;
-        const MEMORY_BYTES: f64 = 16.0;
-        // Unpacking is bound by latency, so twice the rows, on twice the warps, take less than twice as long.
-        const UNPACKING: f64 = 8.3;
-        const LAUNCH_CYCLES: f64 = 2500.0;
-        let (height, width, sms) = (gemm.rows as f64, gemm.tokens as f64, self.sms as f64);
-        let input_bytes = if gemm.fp8_input { 1.0 } else { 2.0 };
-
-        // A tile's cycles per column are mostly those of its slowest stage.
-        let arithmetic = height * width * input_bytes / FLOPS;
-        let unpacking = if shape.format.code.is_some() && !gemm.fp8_input { height.powf(0.8) / UNPACKING } else { 0.0 };
-        let shared_by = if gemm.tokens > 64 { 2.0 } else { 1.0 };
-        let loading = (height * shape.format.bits() as f64 / 8.0 + width * input_bytes / shared_by) / L2_BYTES;
-        let column = (arithmetic.powi(2) + unpacking.powi(2)).sqrt().max(loading) + 0.1 * (loading + arithmetic);
-        let unit = shape.format.unit_columns();
-        let tile =
-            ((shape.columns / unit).div_ceil(gemm.splits) * unit) as f64 * column + 500.0 + height * width / 16.0;
-        // The WMMA kernel hides its latencies by running two blocks on an SM, each at half the speed or less.
-        let resident = if self.hopper || 4 * (gemm.rows + gemm.tokens) * 144 > self.shared_bytes { 1 } else { 2 };
-        let tile = tile * if self.hopper { 1.0 } else { 3.0 };
-        let waves = (shape.rows / gemm.rows * tokens.div_ceil(gemm.tokens) * gemm.splits).div_ceil(self.sms * resident);
-        let (computing, reading) = (waves as f64 * tile, shape.bytes() as f64 / (MEMORY_BYTES * sms));
-
-        let summing = match gemm.splits {
-            1 => 0.0,
-            splits => {
-                let traffic = (8 * splits * tokens * shape.rows) as f64 / (0.5 * L2_BYTES * sms);
-                traffic + if summed_anyway { 0.0 } else { LAUNCH_CYCLES }
-            }
-        };
-        computing.max(reading) + 0.3 * computing.min(reading) + summing
-    }
-
-    pub fn ring(&self, shape: Shape, gemm: Gemm) -> Ring {
-        let narrow = gemm.tokens <= 64;
-        let stage_columns = match shape.format.code {
-            None => 64,
-            Some(Code::Int8 | Code::Fp8) if !narrow && !gemm.fp8_input => 64,
-            Some(_) => 128,
-        };
-        let input_bytes = gemm.tokens * stage_columns * if gemm.fp8_input { 1 } else { 2 };
-        let scale_bytes = shape.format.group.map_or(0, |group| {
-            shape.format.scale_bytes()
-                * (gemm.rows * stage_columns.div_ceil(group) + if gemm.fp8_input { gemm.tokens } else { 0 })
-        });
-        let stage_bytes = input_bytes + gemm.rows * stage_columns * shape.format.bits() / 8 + scale_bytes + 32;
-        let fixed_bytes = 68 * gemm.rows;
-        let budget = if narrow { self.streaming_bytes } else { self.shared_bytes };
-        let stages = ((budget - fixed_bytes) / stage_bytes).min(6);
-        let paired = !narrow && shape.rows.is_multiple_of(2 * gemm.rows);
-        let shared_bytes = (fixed_bytes + stages * stage_bytes).max(self.claimed_bytes);
-        Ring { stages, stage_columns, cluster: 1 + usize::from(paired), shared_bytes }
-    }
-
     /// For heads that are padded to `cached_size`. The wider a head, the fewer keys fit at a time.
     pub fn prefill(&self, heads: Heads, cached_size: usize) -> Prefill {
         let (row_bytes, width) = (2 * cached_size, heads.size.max(128));
@@ -334,6 +203,7 @@ impl KvSplit {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Code;
     use crate::cuda::matrix::Format;
     use crate::cuda::tests::CARDS;
 
@@ -348,6 +218,7 @@ mod tests {
             (None, None),
             (Some(Code::Fp8), None),
             (Some(Code::Fp8), Some(32)),
+            (Some(Code::Fp8), Some(128)),
             (Some(Code::Int4), Some(32)),
             (Some(Code::Int4), Some(128)),
         ];
@@ -373,12 +244,12 @@ mod tests {
                 );
                 assert!(plan.window_steps > 0 && plan.window_steps.is_multiple_of(plan.split), "{shape:?} {plan:?}");
             }
-            for tokens in [1, 33, 100, 256, 300, 2304] {
+            for tokens in [1, 20, 33, 100, 256, 300, 2304] {
                 let gemm = target.gemm(shape, tokens, false);
                 assert!(
                     shape.rows.is_multiple_of(gemm.rows) && gemm.splits * shape.format.unit_columns() <= shape.columns
                 );
-                if target.hopper {
+                if gemm.kernel != Tiled::Wmma {
                     let ring = target.ring(shape, gemm);
                     assert!(ring.stages >= 2 && ring.shared_bytes <= target.shared_bytes, "{shape:?} {gemm:?}");
                 }

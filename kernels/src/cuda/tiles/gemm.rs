@@ -1,0 +1,222 @@
+//! The kernel, tile and ring of a tiled product.
+
+use super::{TOKEN_GRAIN, Target};
+use crate::Code;
+use crate::cuda::matrix::Shape;
+use crate::cuda::sources::WGMMA_WIDTHS;
+use crate::quantize::SCALE_BLOCK;
+
+/// Below this many multiplications, quantizing the inputs takes longer than the FP8 tensor cores save.
+const FP8_LEAST_PRODUCTS: usize = 1 << 30;
+const MOST_SCALED_TOKENS: usize = 192;
+/// With no more columns than this, a ring has nothing to hide.
+const MOST_WMMA_COLUMNS: usize = 256;
+const MOST_STAGES: usize = 6;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tiled {
+    Wgmma,
+    Mma,
+    Wmma,
+}
+
+/// A tiled product.
+#[derive(Clone, Copy, Debug)]
+pub struct Gemm {
+    pub kernel: Tiled,
+    /// The tile's height.
+    pub rows: usize,
+    /// The tile's width.
+    pub tokens: usize,
+    pub splits: usize,
+    /// Whether the inputs are quantized for the FP8 tensor cores.
+    pub fp8_input: bool,
+}
+
+/// The macros of `gemm_wgmma.cu` and `gemm_mma.cu` that a [`Gemm`] leaves open.
+pub struct Ring {
+    pub stages: usize,
+    pub stage_columns: usize,
+    pub cluster: usize,
+    pub shared_bytes: usize,
+}
+
+impl Tiled {
+    fn widths(self) -> &'static [usize] {
+        match self {
+            Self::Wgmma => &WGMMA_WIDTHS,
+            Self::Mma => &[16, 32, 64, 128],
+            Self::Wmma => &[64, 128],
+        }
+    }
+}
+
+impl Gemm {
+    /// A warp's tiles of 16 rows in `gemm_mma`.
+    pub fn warp_tiles(self) -> usize {
+        if self.rows * self.tokens > 128 * 128 { 4 } else { 2 }
+    }
+
+    /// A block's warps there.
+    pub fn warps(self) -> usize {
+        self.rows / 16 / self.warp_tiles() * self.tokens.div_ceil(64)
+    }
+
+    /// The bytes of so many columns of the tile's inputs, weights and scales.
+    fn stage_bytes(self, Shape { format, .. }: Shape, columns: usize) -> usize {
+        let scales = |group| self.rows * columns.div_ceil(group) + if self.fp8_input { self.tokens } else { 0 };
+        self.tokens * columns * if self.fp8_input { 1 } else { 2 }
+            + self.rows * columns * format.bits() / 8
+            + format.group.map_or(0, |group| format.scale_bytes() * scales(group))
+    }
+}
+
+impl Target {
+    fn tiled_kernel(&self, shape: Shape) -> Tiled {
+        match shape.columns {
+            _ if self.hopper => Tiled::Wgmma,
+            ..=MOST_WMMA_COLUMNS => Tiled::Wmma,
+            _ => Tiled::Mma,
+        }
+    }
+
+    /// The height and width of tiles for experts that get `rows` rows among them: wide enough that most experts need one.
+    pub fn routed_tile(&self, shape: Shape, rows: usize, experts: usize) -> Gemm {
+        let (mean, kernel) = (rows.div_ceil(experts), if self.hopper { Tiled::Wgmma } else { Tiled::Mma });
+        let tokens = kernel.widths().iter().copied().find(|&width| width >= mean + 2 * mean.isqrt()).unwrap_or(128);
+        let is_tall = self.hopper && tokens <= 64 && shape.rows.is_multiple_of(256);
+        Gemm { kernel, rows: if is_tall { 256 } else { 128 }, tokens, splits: 1, fp8_input: false }
+    }
+
+    /// The rows that give every SM one tile, if the matrix has just a few more. Those take a launch of their own, split
+    /// finely, rather than a second wave that leaves most of the card idle.
+    pub fn whole_wave_rows(&self, shape: Shape, tokens: usize) -> Option<usize> {
+        let is_narrow = self.hopper && !self.deterministic && !self.uses_gemv(tokens) && tokens <= 64;
+        let waves = [128, 256].map(|height| height * self.sms);
+        waves.into_iter().find(|&rows| is_narrow && (rows + 1..=rows + rows / 16).contains(&shape.rows))
+    }
+
+    /// The tile and split of K that a rough model of the card finds fastest. `summed_anyway` says that the result
+    /// goes to a kernel that can add up splits at no cost of a launch.
+    pub fn gemm(&self, shape: Shape, tokens: usize, summed_anyway: bool) -> Gemm {
+        let tokens = if tokens <= WGMMA_WIDTHS[0] { WGMMA_WIDTHS[0] } else { tokens.next_multiple_of(TOKEN_GRAIN) };
+        let kernel = self.tiled_kernel(shape);
+        let suits_fp8 = shape.format.code == Some(Code::Fp8) && matches!(shape.format.group, None | Some(SCALE_BLOCK));
+        let fp8_input = self.fp8_activations
+            && suits_fp8
+            && kernel != Tiled::Wmma
+            && tokens > 64
+            && tokens * shape.rows * shape.columns >= FP8_LEAST_PRODUCTS;
+        let heights = [128, 256].into_iter().filter(|&rows| shape.rows.is_multiple_of(rows));
+        let tile = |rows, &tokens: &usize| Gemm { kernel, rows, tokens, splits: 1, fp8_input };
+        let tiles = heights.flat_map(|rows| kernel.widths().iter().map(move |width| tile(rows, width)));
+        let tiles: Vec<_> = tiles.filter(|&tile| self.can_run(shape, tile)).collect();
+        let best = |tokens: usize, splits: std::ops::RangeInclusive<usize>| {
+            let candidates = splits
+                .flat_map(|splits| tiles.iter().map(move |&tile| Gemm { splits, ..tile }))
+                .filter(|gemm| gemm.tokens >= tokens.min(TOKEN_GRAIN));
+            let cycles = |gemm: &Gemm| self.gemm_cycles(shape, tokens, *gemm, summed_anyway) as u64;
+            candidates.min_by_key(cycles).expect("there is a candidate")
+        };
+        let any_splits = 1..=(shape.columns / 256).clamp(1, 16);
+        if self.deterministic {
+            // The splits fix the order of summation, so they are those that suit decoding, whatever the step.
+            let splits = best(64, any_splits).splits;
+            return best(tokens, splits..=splits);
+        }
+        best(tokens, any_splits)
+    }
+
+    fn can_run(&self, shape: Shape, tile: Gemm) -> bool {
+        // Each group's products then need registers beside the sums.
+        let is_scaled = tile.fp8_input && shape.format.group.is_some();
+        match (tile.kernel, tile.rows) {
+            (Tiled::Wgmma, 128) => !is_scaled || tile.tokens <= MOST_SCALED_TOKENS,
+            (Tiled::Wgmma, _) => tile.tokens <= 64,
+            (Tiled::Mma, 128) => self.ring(shape, tile).stages >= 2,
+            (Tiled::Mma, _) => self.ring(shape, tile).stages >= 3 && !(is_scaled && tile.tokens > 64),
+            (Tiled::Wmma, rows) => rows == 128,
+        }
+    }
+
+    /// The rates are per SM and cycle, fitted on Hopper; what matters is their ratios, which other cards roughly share.
+    fn gemm_cycles(&self, shape: Shape, tokens: usize, gemm: Gemm, summed_anyway: bool) -> f64 {
+        const FLOPS: f64 = 4096.0;
+        const L2_BYTES: f64 = 42.0;
+        const MEMORY_BYTES: f64 = 16.0;
+        // Unpacking is bound by latency, so twice the rows, on twice the warps, take less than twice as long.
+        const UNPACKING: f64 = 8.3;
+        const LAUNCH_CYCLES: f64 = 2500.0;
+        let (height, width, sms) = (gemm.rows as f64, gemm.tokens as f64, self.sms as f64);
+        let (input_bytes, is_mma) = (if gemm.fp8_input { 1.0 } else { 2.0 }, gemm.kernel == Tiled::Mma);
+
+        // A tile's cycles per column are mostly those of its slowest stage.
+        let arithmetic = height * width * input_bytes / FLOPS * if is_mma { 1.55 } else { 1.0 };
+        let unpacking = match shape.format.code.is_some() && !gemm.fp8_input {
+            true if is_mma => height * gemm.tokens.div_ceil(64) as f64 / 50.0,
+            true => height.powf(0.8) / UNPACKING,
+            false => 0.0,
+        };
+        let shared_by = if gemm.tokens > 64 && !is_mma { 2.0 } else { 1.0 };
+        let loading = (height * shape.format.bits() as f64 / 8.0 + width * input_bytes / shared_by) / L2_BYTES;
+        let column = (arithmetic.powi(2) + unpacking.powi(2)).sqrt().max(loading) + 0.1 * (loading + arithmetic);
+        let unit = shape.format.unit_columns();
+        let tile =
+            ((shape.columns / unit).div_ceil(gemm.splits) * unit) as f64 * column + 500.0 + height * width / 16.0;
+        let blocks = shape.rows / gemm.rows * tokens.div_ceil(gemm.tokens) * gemm.splits;
+        let (resident, slowness) = match gemm.kernel {
+            Tiled::Wgmma => (1, 1.0),
+            // Four warps alone on an SM leave it waiting.
+            Tiled::Mma if gemm.warps() == 4 && (blocks <= self.sms || !self.holds_two(shape, gemm)) => (1, 1.5),
+            Tiled::Mma => (1, 1.0),
+            // It hides its latencies by running two blocks on an SM, each at half the speed or less.
+            Tiled::Wmma => (if 4 * (gemm.rows + gemm.tokens) * 144 > self.shared_bytes { 1 } else { 2 }, 3.0),
+        };
+        let computing = blocks.div_ceil(self.sms * resident) as f64 * (tile * slowness);
+        let reading = shape.bytes() as f64 / (MEMORY_BYTES * sms);
+
+        let summing = match gemm.splits {
+            1 => 0.0,
+            splits => {
+                let traffic = (8 * splits * tokens * shape.rows) as f64 / (0.5 * L2_BYTES * sms);
+                traffic + if summed_anyway { 0.0 } else { LAUNCH_CYCLES }
+            }
+        };
+        computing.max(reading) + 0.3 * computing.min(reading) + summing
+    }
+
+    pub fn ring(&self, shape: Shape, gemm: Gemm) -> Ring {
+        if gemm.kernel == Tiled::Mma {
+            return self.mma_ring(shape, gemm);
+        }
+        let narrow = gemm.tokens <= 64;
+        let stage_columns = match shape.format.code {
+            None => 64,
+            Some(Code::Int8 | Code::Fp8) if !narrow && !gemm.fp8_input => 64,
+            Some(_) => 128,
+        };
+        let (stage_bytes, fixed_bytes) = (gemm.stage_bytes(shape, stage_columns) + 32, 68 * gemm.rows);
+        let budget = if narrow { self.streaming_bytes } else { self.shared_bytes };
+        let stages = ((budget - fixed_bytes) / stage_bytes).min(MOST_STAGES);
+        let paired = !narrow && shape.rows.is_multiple_of(2 * gemm.rows);
+        let shared_bytes = (fixed_bytes + stages * stage_bytes).max(self.claimed_bytes);
+        Ring { stages, stage_columns, cluster: 1 + usize::from(paired), shared_bytes }
+    }
+
+    /// Narrow tiles leave room for a second block where they can. A stage is as long as leaves room for three.
+    fn mma_ring(&self, shape: Shape, gemm: Gemm) -> Ring {
+        let (step, is_scaled) = (shape.format.step_columns(), gemm.fp8_input && shape.format.group.is_some());
+        let bytes = |columns| gemm.stage_bytes(shape, columns) + 256;
+        let (shortest, half) = (if is_scaled { SCALE_BLOCK } else { step }, self.shared_bytes / 2 - 1024);
+        let pairs_up = (gemm.tokens <= 32 || gemm.warps() == 4) && 3 * bytes(shortest) <= half;
+        let budget = if pairs_up { half } else { self.shared_bytes };
+        let longest = shape.format.unit_columns();
+        let stage_columns = if 3 * bytes(longest) <= budget { longest } else { shortest };
+        let stages = (budget / bytes(stage_columns)).min(MOST_STAGES);
+        Ring { stages, stage_columns, cluster: 1, shared_bytes: stages * bytes(stage_columns) }
+    }
+
+    fn holds_two(&self, shape: Shape, gemm: Gemm) -> bool {
+        self.mma_ring(shape, gemm).shared_bytes < self.shared_bytes / 2
+    }
+}
