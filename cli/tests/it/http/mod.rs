@@ -1,6 +1,7 @@
 //! The HTTP server, as its clients see it.
 
 mod agents;
+mod combinations;
 mod costs;
 mod families;
 mod fuzz;

@@ -20,6 +20,11 @@ const LINES: &[(&str, &str, &str)] = &[
     ("qwen3_5-moe", "--tensor-parallel-size 8 --max-model-len 262144 --reasoning-parser qwen3", ""),
     ("qwen3_5-moe", "--tensor-parallel-size 8 --reasoning-parser qwen3 --enable-prefix-caching", ""),
     ("qwen3_5-moe", r#"--reasoning-parser qwen3 --default-chat-template-kwargs '{"enable_thinking": false}'"#, ""),
+    (
+        "../mtp/moe",
+        r#"--reasoning-parser qwen3 --speculative-config '{"method": "mtp", "num_speculative_tokens": 2}'"#,
+        "",
+    ),
     ("qwen3_5-moe-fp8", QWEN3_5, "-dp 8 --enable-expert-parallel"),
     (
         "qwen3_5-moe-fp8",
