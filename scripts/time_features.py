@@ -1,6 +1,7 @@
 """Times what speculation gains and what a JSON schema costs, over HTTP.
 
     python3 scripts/time_features.py speculation target/release/warpline HuggingFaceTB/SmolLM2-135M-Instruct
+    python3 scripts/time_features.py speculation target/release/warpline MODEL --drafter "draft --draft-model SMALLER"
     python3 scripts/time_features.py schema target/release/warpline random:llama-3.1-8b
 
 Flags that this script does not know go to the servers.
@@ -8,6 +9,7 @@ Flags that this script does not know go to the servers.
 
 import argparse
 import json
+import shlex
 import statistics
 import time
 
@@ -35,11 +37,15 @@ CODE = '''def summarize(orders, tax_rate):
     return {"total": total, "tax": tax, "largest": largest}
 '''
 # Each is a plain prompt that a small model continues as meant, and a temperature.
+PROSE = "The history of the bicycle begins in"
+FUNCTION = 'def merge_intervals(intervals):\n    """Merges the overlapping (start, end) pairs of a list."""\n'
 TEXTS = {
     "copy": (f"Original:\n{STORY}\n\nExact copy:\nAnna kept", 0.0),
     "edit": (f"{CODE}\n# The same function, with `orders` renamed to `items`:\ndef summarize(items, tax_rate):", 0.0),
-    "prose": ("The history of the bicycle begins in", 0.8),
-    "prose, greedy": ("Autumn came early to the valley that year, and", 0.0),
+    "prose at 0": (PROSE, 0.0),
+    "prose at 0.7": (PROSE, 0.7),
+    "code at 0": (FUNCTION, 0.0),
+    "code at 0.7": (FUNCTION, 0.7),
 }
 ITEM = {"name": {"type": "string", "maxLength": 24}, "year": {"type": "integer", "minimum": 0, "maximum": 2100}}
 SCHEMA = {
@@ -59,26 +65,26 @@ def time_request(server: LocalServer, path: str, body: Json, runs: int) -> tuple
     return statistics.median(speeds), reply["choices"]
 
 
-def time_speculation(command: list[str], runs: int) -> None:
+def time_speculation(command: list[str], runs: int, drafter: list[str]) -> None:
     def measure(server: LocalServer, prompt: str, temperature: float) -> tuple[float, list[Json]]:
         body = {"prompt": prompt, "temperature": temperature, "max_tokens": 128}
         return time_request(server, "/v1/completions", body, runs)
 
     with serve(command) as server:
         plain = {name: measure(server, *text) for name, text in TEXTS.items()}
-    with serve([*command, "--speculate", "ngram"]) as server:
-        words = ["warpline_steps", "draft_steps", "accepted_draft"]
+    with serve([*command, "--speculate", *drafter]) as server:
+        words = ["warpline_steps", "draft_steps", "warpline_draft_tokens", "accepted_draft"]
         for name, text in TEXTS.items():
             before = [server.counter(word) for word in words]
             speed, choices = measure(server, *text)
-            steps, drafted, accepted = (
+            steps, drafted, drafts, accepted = (
                 (server.counter(word) - old) // runs for word, old in zip(words, before, strict=True)
             )
             plain_speed, plain_choices = plain[name]
             verdict = "the same text" if choices == plain_choices else "another text"
             print(
                 f"{name}: {plain_speed:.0f} to {speed:.0f} tokens/s ({speed / plain_speed:.2f} times); {steps} steps, "
-                f"{drafted} with drafts, {accepted} drafts right; {verdict}"
+                f"{drafted} with drafts, {accepted} of {drafts} drafts right; {verdict}"
             )
 
 
@@ -96,14 +102,18 @@ def time_schema(command: list[str], runs: int) -> None:
 
 
 def main() -> None:
-    features = {"speculation": time_speculation, "schema": time_schema}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("feature", choices=features)
+    parser.add_argument("feature", choices=["speculation", "schema"])
     parser.add_argument("binary")
     parser.add_argument("model")
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--drafter", type=shlex.split, default="ngram", help="what follows --speculate")
     args, flags = parser.parse_known_args()
-    features[args.feature]([args.binary, "serve", args.model, "--served-model-name", "model", *flags], args.runs)
+    command = [args.binary, "serve", args.model, "--served-model-name", "model", *flags]
+    if args.feature == "speculation":
+        time_speculation(command, args.runs, args.drafter)
+    else:
+        time_schema(command, args.runs)
 
 
 if __name__ == "__main__":
