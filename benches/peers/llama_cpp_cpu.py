@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Compares decode and prefill on the CPU with llama.cpp: the same GGUF files and threads, in alternating runs.
 
-Both decode 256 tokens after 128 positions, and read a prompt of 256. warpline's times include sampling and detokenizing;
-llama-bench does neither. Give a llama-bench that was built for this machine: packaged ones may use no AVX at all.
+Both decode 256 tokens after 128 positions, and read a prompt of 256. warpline's times include sampling and
+detokenizing; llama-bench does neither. Give one that was built for this machine: packaged ones may use no AVX at all.
 
     cmake -S llama.cpp -B build -DGGML_NATIVE=ON && cmake --build build --target llama-bench llama-quantize
     python llama.cpp/convert_hf_to_gguf.py SmolLM2-135M-Instruct --outtype bf16 --outfile bf16.gguf
