@@ -189,7 +189,7 @@ impl Job {
 
     /// Each drafted token needs a mask of its own, and only the first can close its reasoning.
     pub fn takes_drafts(&self) -> bool {
-        !self.constraint.as_ref().is_some_and(Constraint::is_costly) && !self.is_near_budget()
+        self.constraint.as_ref().is_none_or(Constraint::takes_drafts) && !self.is_near_budget()
     }
 
     /// Narrows the mask of its next token to the one that closes its reasoning, if that is due and allowed.

@@ -1,7 +1,7 @@
 //! Drafts by a smaller model.
 //!
 //! It reads a sequence only when that is to have a draft, and then catches up on all that it has missed. So it costs
-//! nothing while drafts do not pay, and never delays a first token.
+//! nothing while drafts do not pay.
 
 use warpline_kernels::{Limits, PAGE_TOKENS, Sampling, Sequence, Token};
 

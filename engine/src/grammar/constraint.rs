@@ -42,6 +42,11 @@ impl Constraint {
         self.mean_nanoseconds > COSTLY_NANOSECONDS
     }
 
+    /// Not while masks are costly, nor when the next one was made aside, before there were drafts.
+    pub fn takes_drafts(&self) -> bool {
+        !self.is_costly() && self.made.is_none()
+    }
+
     /// Makes the masks for the next token and for those after each draft, unless masks are waiting to be taken.
     pub fn make_masks(&mut self, drafts: &[u32]) {
         if self.made.is_none() {

@@ -1,5 +1,8 @@
 //! A request's output is the same whatever the batch, chunking, preemption, prefix cache or speculation.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::{iter, thread};
+
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
@@ -148,4 +151,25 @@ fn while_replies_with_costly_masks_sit_out_steps() {
     assert_eq!(run_all(&engine, &requests), alone);
     let stats = engine.stats();
     assert!(stats.costly_masks > 0 && stats.preemptions > 0 && stats.kv_pages_in_use == 0, "{stats:?}");
+}
+
+#[test]
+fn a_reply_that_has_sat_out_steps_has_a_mask_for_each_draft() {
+    let engine = load(Config { speculate: Speculate::Ngram, ..config("llama") });
+    let options: Vec<_> = (1..=40).map(|gap| format!("/[a-z]*[a-m][a-z]{{{gap}}}!/")).collect();
+    let grammar = engine.grammar(&GrammarSpec::Lark(format!("start: {}", options.join(" | ")))).ok();
+    let logit_bias = [("7", 100.0), ("a", 50.0)].map(|(text, bias)| (engine.tokenizer().token_id(text).unwrap(), bias));
+    let sampling = SamplingParams { temperature: 0.0, logit_bias: logit_bias.into(), ..SamplingParams::default() };
+    let is_done = AtomicBool::new(false);
+    let reply = thread::scope(|scope| {
+        for seed in 0..2 {
+            let others = iter::repeat(request(seed, 200)).take_while(|_| !is_done.load(Ordering::Relaxed));
+            scope.spawn(|| others.for_each(|other| _ = run(&engine, other)));
+        }
+        let reply = scope.spawn(|| run(&engine, Request { grammar, sampling, ..request(0, 120) })).join();
+        is_done.store(true, Ordering::Relaxed);
+        reply.unwrap()
+    });
+    assert_eq!(reply.text, "a".repeat(120));
+    assert!(engine.stats().costly_masks > 0);
 }
