@@ -7,7 +7,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::thread::{self, JoinHandle};
+use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 /// Longer than the gap between two steps.
@@ -29,7 +29,7 @@ struct Shared {
 /// Threads that help their caller through a burst of work.
 pub struct Pool {
     shared: Arc<Shared>,
-    workers: Vec<JoinHandle<()>>,
+    workers: Vec<Thread>,
 }
 
 impl Pool {
@@ -38,7 +38,7 @@ impl Pool {
         let shared = Arc::new(Shared::default());
         let spawn = |_| {
             let shared = Arc::clone(&shared);
-            thread::spawn(move || shared.serve())
+            thread::spawn(move || shared.serve()).thread().clone()
         };
         Self { workers: (1..threads).map(spawn).collect(), shared }
     }
@@ -58,7 +58,7 @@ impl Pool {
 
         *self.shared.job() = Some(job);
         self.shared.posted.fetch_add(1, Ordering::Release);
-        self.workers.iter().for_each(|worker| worker.thread().unpark());
+        self.workers.iter().for_each(Thread::unpark);
         self.shared.run(job);
         *self.shared.job() = None;
         while self.shared.inside.load(Ordering::Acquire) > 0 {
@@ -71,7 +71,7 @@ impl Pool {
 impl Drop for Pool {
     fn drop(&mut self) {
         self.shared.closed.store(true, Ordering::Release);
-        self.workers.iter().for_each(|worker| worker.thread().unpark());
+        self.workers.iter().for_each(Thread::unpark);
     }
 }
 

@@ -72,3 +72,9 @@ fn every_kernel_compiles_for_every_card() {
         }
     }
 }
+
+#[test]
+fn the_backend_can_be_used_inside_catch_unwind() {
+    fn is_unwind_safe<T: std::panic::UnwindSafe + std::panic::RefUnwindSafe>() {}
+    is_unwind_safe::<super::Cuda>();
+}
