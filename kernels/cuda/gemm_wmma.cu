@@ -1,6 +1,6 @@
 // Y = X W' for many tokens and few columns, on the tensor cores of any supported card, through wmma.
 //
-// Given:  the matrix's format; OUTPUT and ACTIVATION; TOKENS, the tile's width (64 or 128); ROUTED.
+// Given:  the matrix's format; OUTPUT and ACTIVATION; TOKENS, the tile's width (64 or 128).
 // Work:   a block takes 128 rows by TOKENS tokens over one split of K, 64 columns at a time. While its eight warps
 //         multiply one slab in shared memory, the next slab's codes are on their way to registers, to be unpacked
 //         into the other buffer, and its inputs on their way straight there.
@@ -78,10 +78,10 @@ struct Codes {
 };
 
 INLINE void write_tile(const Shared& shared, const Matrix& w, const Product& y, int first_row, int first_token,
-                       int expert_row, int split) {
+                       int split) {
   const int row = threadIdx.x % TILE_ROWS;
-  const float scale = w.row_scale(expert_row + first_row + row);
-  const float bias = split == 0 ? w.row_bias(expert_row + first_row + row) : 0.0f;
+  const float scale = w.row_scale(first_row + row);
+  const float bias = split == 0 ? w.row_bias(first_row + row) : 0.0f;
   for (int token = threadIdx.x / TILE_ROWS; token < min(TOKENS, y.tokens - first_token); token += THREADS / TILE_ROWS) {
     const float value = fmaf(shared.sums[token][row], scale, bias);
     const u64 start = u64(split * y.tokens + first_token + token) * y.stride;
@@ -106,17 +106,10 @@ struct WmmaArguments {
 
 KERNEL(THREADS, 2) gemm_wmma(WmmaArguments arguments) {
   const Matrix& w = arguments.w;
-  Product& y = arguments.y;
+  const Product& y = arguments.y;
   extern __shared__ __align__(128) u8 dynamic_shared[];
   Shared& shared = *(Shared*)dynamic_shared;
-  const int first_row = blockIdx.y * TILE_ROWS, split = blockIdx.z;
-  int first_token = blockIdx.x * TOKENS, expert_row = 0;
-  if (ROUTED) {
-    wait_for_previous_kernel();
-    if (blockIdx.x >= y.tiles->tiles) return;
-    const ExpertTile entry = y.tiles[blockIdx.x];
-    first_token = entry.first_row, y.tokens = entry.end_row, expert_row = entry.expert * w.rows;
-  }
+  const int first_token = blockIdx.x * TOKENS, first_row = blockIdx.y * TILE_ROWS, split = blockIdx.z;
   const int warp_row = warp_index() % 4 * 32, warp_token = warp_index() / 4 * (TOKENS / 2);
   const ColumnRange range(w, split, y.splits);
   const auto fetch_inputs = [&](Slab& slab, int column) {
@@ -128,7 +121,7 @@ KERNEL(THREADS, 2) gemm_wmma(WmmaArguments arguments) {
   };
 
   Codes codes;
-  codes.fetch(w, expert_row + first_row, range.begin);
+  codes.fetch(w, first_row, range.begin);
   wait_for_previous_kernel();
   let_next_kernel_start();
   fetch_inputs(shared.slabs[0], range.begin);
@@ -140,7 +133,7 @@ KERNEL(THREADS, 2) gemm_wmma(WmmaArguments arguments) {
     wait_for_async_copies();
     __syncthreads();  // this slab is whole, and every warp has left the other one
     if (column + SLAB_COLUMNS < range.end) {
-      codes.fetch(w, expert_row + first_row, column + SLAB_COLUMNS);
+      codes.fetch(w, first_row, column + SLAB_COLUMNS);
       fetch_inputs(shared.slabs[buffer ^ 1], column + SLAB_COLUMNS);
     }
     UNROLLED_FOR (int k = 0; k < SLAB_COLUMNS; k += 16) {
@@ -161,5 +154,5 @@ KERNEL(THREADS, 2) gemm_wmma(WmmaArguments arguments) {
     }
   }
   __syncthreads();
-  write_tile(shared, w, y, first_row, first_token, expert_row, split);
+  write_tile(shared, w, y, first_row, first_token, split);
 }

@@ -3,8 +3,7 @@
 // Given:  FACTORS, how scales and minimums are stored; RUN, the columns that share them; MINIMUMS, whether there are
 //         any; CODE_BITS. Without minimums, a code of under eight bits is stored with half its range added.
 // High:   codes of five or six bits keep the low four in the usual layout. Each word of a chunk has the rest in the
-// same
-//         nibbles of a word of `high`, which it shares with three others or with one.
+//         same nibbles of a word of `high`, which it shares with three others or with one.
 #pragma once
 
 enum Factors {

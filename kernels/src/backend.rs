@@ -169,6 +169,10 @@ pub trait Backend: Sized {
     fn new_draft_step(&mut self, _main: &Self::Step, _limits: &Limits, _windows: &[CacheGroup]) -> Result<Self::Step> {
         lacks("passes that draft")
     }
+    /// False only if the step has no picks. A recording keeps the answer, so a pass may branch on it.
+    fn may_have_picks(&self, _step: &Self::Step) -> bool {
+        true
+    }
     /// The width of the sums that hold a [`Delta`]'s state and its log, a slot to a row.
     fn state_width(&self, _heads: Heads) -> usize {
         0
@@ -356,7 +360,7 @@ pub struct Options {
     pub deterministic: bool,
     /// Use only the kernels that every supported card has.
     pub portable: bool,
-    /// Never round a linear layer's inputs to FP8, which large products with FP8 weights otherwise do on Hopper.
+    /// Never round a linear layer's inputs to FP8, which large products with FP8 weights otherwise do from sm_89 on.
     pub no_fp8_activations: bool,
 }
 

@@ -12,6 +12,7 @@ mod error;
 mod forms;
 mod host;
 mod inspect;
+mod meminfo;
 mod numerics;
 mod parallel;
 mod pool;

@@ -65,20 +65,23 @@ impl<B: Backend> Layers<B> {
         })
     }
 
-    /// Runs the blocks, on the stream that `start` makes.
+    /// Runs the blocks, on the stream that `start` makes. If nothing `reads_stream` afterwards, they end with the last
+    /// that keeps anything.
     pub fn run(
         &self,
         b: &mut B,
         step: &B::Step,
         (caches, states): Kept<B>,
         Scratch { partial, stream, side, buffers, sums, .. }: &mut Scratch<B>,
+        reads_stream: bool,
         start: impl FnOnce(&mut Pass<B>) -> kernels::Result<()>,
     ) -> kernels::Result<()> {
         let (ropes, side, ranks) = (&self.ropes, side.as_mut(), self.shard.ranks);
         let pass =
             &mut Pass { b, step, caches, states, ropes, stream, side, in_sum: false, partial, buffers, sums, ranks };
         start(pass)?;
-        self.blocks.iter().try_for_each(|block| block.forward(pass))
+        let kept = self.blocks.iter().rposition(|block| reads_stream || block.may_keep()).map_or(0, |last| last + 1);
+        self.blocks[..kept].iter().try_for_each(|block| block.forward(pass))
     }
 
     /// Leaves the logits of the step's picks in `s`.

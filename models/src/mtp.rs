@@ -42,7 +42,9 @@ impl<B: Backend> Mtp<B> {
         b.update_stream(states, update, &mut s.stream)?;
         b.linear(Normed(&s.stream), &self.join[1], Sums(&mut s.sums[self.joined]))?;
 
-        self.layers.run(b, step, (caches, &mut []), s, |pass| {
+        // While drafting rests, the layer only stores its keys and values.
+        let drafts = b.may_have_picks(step);
+        self.layers.run(b, step, (caches, &mut []), s, drafts, |pass| {
             main.embed(pass)?;
             main.start(pass, Some(&self.norms[0]))?;
             pass.b.linear(Normed(pass.stream), &self.join[0], Sums(pass.partial))?;

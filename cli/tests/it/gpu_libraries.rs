@@ -87,7 +87,7 @@ fn a_toolkit_s_stub_does_not_hide_the_driver() {
 fn an_nvrtc_that_does_not_suit_is_passed_over_or_refused_with_the_cure() {
     let for_12 = format!("{INSTALL} \"nvidia-cuda-nvrtc-cu12==12.9.*\" nvidia-nccl-cu12");
     for (driver, file, nvrtc, says) in [
-        ("CAPABILITY=89", "first/libnvrtc.so.12", "VERSION=120 NEWEST_CARD=90", "12.0, which has no FP8"),
+        ("CAPABILITY=89", "first/libnvrtc.so.12", "VERSION=123 NEWEST_CARD=90", "12.3, which has no FP8"),
         (
             "CAPABILITY=120",
             "first/libnvrtc.so.12",

@@ -7,8 +7,9 @@ use std::ptr::{NonNull, null_mut};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use bytemuck::Pod;
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
+use crate::meminfo::Meminfo;
 use crate::{Error, Memory, Result};
 
 /// Calls the driver and turns its status into a [`Result`].
@@ -74,8 +75,26 @@ impl Queue {
         Ok(Self { raw })
     }
 
+    /// Where Linux manages the card's memory, the driver counts the page cache in it as used, although Linux gives it up
+    /// on demand. Reading a checkpoint fills that cache, so it would cost the KV cache the size of the weights again.
     pub fn memory(&self) -> Result<Memory> {
-        super::memory::of_current_card()
+        let (mut free_bytes, mut total_bytes, mut device) = (0, 0, 0);
+        // SAFETY: the results outlive the calls.
+        unsafe { call!(cuMemGetInfo_v2(&mut free_bytes, &mut total_bytes)).and(call!(cuCtxGetDevice(&mut device))) }?;
+        let attribute = |attribute| {
+            let mut value = 0;
+            // SAFETY: `value` outlives the call.
+            unsafe { call!(cuDeviceGetAttribute(&mut value, attribute, device)) }.ok().map(|()| value)
+        };
+        if attribute(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED) == Some(1) {
+            free_bytes = free_bytes.max(Meminfo::read("/proc/meminfo").available_to_integrated_card());
+        } else if attribute(Attribute::CU_DEVICE_ATTRIBUTE_NUMA_CONFIG) == Some(1)
+            && let Some(node) = attribute(Attribute::CU_DEVICE_ATTRIBUTE_NUMA_ID)
+        {
+            // A GH200's memory is its own, but Linux may use it as a node. The host's other nodes are of no use to it.
+            free_bytes += Meminfo::read(&format!("/sys/devices/system/node/node{node}/meminfo")).clean_page_cache();
+        }
+        Ok(Memory { free_bytes: free_bytes.min(total_bytes), total_bytes })
     }
 
     /// Memory that the stream will find zeroed.

@@ -136,6 +136,7 @@ impl Launcher {
         if launch.grid.contains(&0) {
             return Ok(());
         }
+        assert!(launch.shared_bytes <= self.card.shared_bytes, "{} fits the card's shared memory", launch.kernel);
         if let Mode::Plan(kernels) = &mut self.mode {
             kernels.insert(launch.kernel);
             return Ok(());

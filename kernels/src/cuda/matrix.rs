@@ -3,65 +3,9 @@
 use std::ops::Range;
 
 use super::arguments;
-use super::compiler::Kernel;
 use super::driver::Allocation;
-use super::records::Record;
-use crate::{Activation, Code, Stacking};
-
-/// How a matrix's values are stored.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Format {
-    /// `None` is bf16.
-    pub code: Option<Code>,
-    /// The columns that share a scale; `None` if a row has at most one.
-    pub group: Option<usize>,
-    /// Whether any group's scale has more bits than a bf16.
-    pub fine_scales: bool,
-    /// Whether four-bit codes are e2m1, with a byte for each scale.
-    pub fp4: bool,
-    /// What stands in the place of a group's scale, for weights that came in blocks.
-    pub record: Option<Record>,
-}
-
-impl Format {
-    pub fn bits(self) -> usize {
-        match self.code {
-            None => 16,
-            Some(Code::Int8 | Code::Fp8) => 8,
-            Some(Code::Int4) => 4,
-        }
-    }
-
-    /// Of a group's scale.
-    pub fn scale_bytes(self) -> usize {
-        self.record.map_or(if self.fp4 { 1 } else { 4 }, Record::bytes)
-    }
-
-    /// The columns in 64 bytes.
-    pub fn step_columns(self) -> usize {
-        512 / self.bits()
-    }
-
-    /// Rows are padded to a multiple of this, and K is split at multiples of it.
-    pub fn unit_columns(self) -> usize {
-        if self.code.is_none() { 64 } else { 128 }
-    }
-
-    pub fn kernel(self, name: &'static str) -> Kernel {
-        let format = match self.code {
-            None => 0,
-            Some(Code::Int8) => 1,
-            Some(Code::Fp8) => 2,
-            Some(Code::Int4) => 3 + usize::from(self.fp4),
-        };
-        let macros = [("FORMAT", format), ("GROUP", self.group.unwrap_or(0)), ("FINE_SCALES", self.fine_scales.into())];
-        let kernel = Kernel::new(name).given(macros);
-        match self.record {
-            Some(record) => kernel.given(record.macros()),
-            None => kernel.given([("FACTORS", 0)]),
-        }
-    }
-}
+use super::format::Format;
+use crate::{Activation, Stacking};
 
 /// A segment's format and padded dimensions: all that tiles are chosen from.
 #[derive(Clone, Copy, Debug)]

@@ -13,6 +13,7 @@ mod compiler;
 mod delta;
 mod driver;
 mod experts;
+mod format;
 mod graphs;
 mod inspect;
 mod kv;
@@ -21,7 +22,6 @@ mod libcuda;
 mod libraries;
 mod linear;
 mod matrix;
-mod memory;
 mod nccl;
 mod nvrtc;
 mod records;
@@ -219,6 +219,10 @@ impl Backend for Cuda {
         assert!(keep_all, "a token that moves back finds its pages");
         self.staging = None;
         Step::new(&self.launcher.queue, &self.target, limits, windows, false, Some(main))
+    }
+
+    fn may_have_picks(&self, step: &Step) -> bool {
+        step.shape.picks > 0
     }
 
     fn state_width(&self, heads: Heads) -> usize {

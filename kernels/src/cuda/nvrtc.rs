@@ -22,7 +22,7 @@ pub fn find(driver_version: i32, capability: Option<usize>) -> Result<(Found, Ve
             _ if version.0 > driver_version / 1000 => "too new for the driver".to_owned(),
             _ if version < (12, 0) => "too old for the kernels".to_owned(),
             Some(capability) if !is_known(capability) => format!("which cannot compile for sm_{capability}"),
-            Some(89) if version < (12, 1) => "which has no FP8 instructions for sm_89".to_owned(),
+            Some(89) if version < (12, 4) => "which has no FP8 products for sm_89".to_owned(),
             _ => return Ok(version),
         };
         Err(format!("is version {}.{}, {fault}", version.0, version.1))

@@ -2,66 +2,9 @@
 
 use half::f16;
 
-use super::matrix::Format;
+use super::format::{Factors, Format, Record};
 use crate::blocks::{RUN, e2m1};
-use crate::{BlockType, Blocks, Code};
-
-/// `Factors` in `cuda/record.cuh`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Factors {
-    Steps = 1,
-    Halves,
-    Floats,
-    Minifloats,
-}
-
-/// What a row keeps for each step beside its codes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Record {
-    factors: Factors,
-    /// The columns that share a scale.
-    run: usize,
-    minimums: bool,
-    code_bits: usize,
-}
-
-impl Record {
-    /// Holds any type, at twelve bits a weight.
-    pub const WIDEST: Self = Self { factors: Factors::Floats, run: 16, minimums: true, code_bits: 8 };
-
-    pub fn format(self) -> Format {
-        let (code, group) = if self.code_bits == 8 { (Code::Int8, 64) } else { (Code::Int4, 128) };
-        let fp4 = self.factors == Factors::Minifloats;
-        Format { code: Some(code), group: Some(group), fine_scales: false, fp4, record: Some(self) }
-    }
-
-    pub fn macros(self) -> [(&'static str, usize); 4] {
-        let Self { factors, run, minimums, code_bits } = self;
-        [("FACTORS", factors as usize), ("RUN", run), ("MINIMUMS", minimums.into()), ("CODE_BITS", code_bits)]
-    }
-
-    pub fn bytes(self) -> usize {
-        self.sent_bytes() + if matches!(self.code_bits, 5 | 6) { 16 * (self.code_bits - 4) } else { 0 }
-    }
-
-    /// All but the high bits, which `pack` takes from the codes.
-    fn sent_bytes(self) -> usize {
-        self.first_factor() + self.format().step_columns() / self.run * self.run_bytes()
-    }
-
-    fn first_factor(self) -> usize {
-        if self.factors == Factors::Steps { 4 } else { 0 }
-    }
-
-    fn run_bytes(self) -> usize {
-        let each = match self.factors {
-            Factors::Steps | Factors::Minifloats => 1,
-            Factors::Halves => 2,
-            Factors::Floats => 4,
-        };
-        each * (1 + usize::from(self.minimums))
-    }
-}
+use crate::{BlockType, Blocks};
 
 /// The smallest format that holds the blocks as they were cut.
 pub fn format_of(blocks: &Blocks) -> Format {

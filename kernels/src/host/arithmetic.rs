@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::cache::{Cache, Place};
-use super::delta::Recurrence;
+use super::recurrence::Recurrence;
 use super::rows::{Rope, Rows};
 use crate::{Activation, Blocks, Pick, Picked, Weights};
 

@@ -3,9 +3,9 @@
 use std::borrow::Cow;
 
 use super::arithmetic::{Arithmetic, Draw, Query};
-use super::delta::Recurrence;
 use super::packed::{Number, Packed};
 use super::product::{BLOCK_ROWS, Product, Row, TILE_TOKENS};
+use super::recurrence::Recurrence;
 use super::rows::{Rope, Rows};
 use super::simd::{Isa, Kernel, LANES, STRANDS, dispatch, exp, total};
 use crate::{Activation, Blocks, DELTA_TAPS, KvDtype, PAGE_TOKENS, Picked, Pool, Weights};

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use super::arithmetic::Arithmetic;
-use super::rows::{Norm, Rows};
+use super::recurrence::{Layer, Recurrence};
+use super::rows::Rows;
 use super::step::Step;
 use crate::{DELTA_TAPS, Heads, MOST_DRAFTS};
 
@@ -14,47 +15,7 @@ pub fn slot_widths(heads: Heads) -> [usize; 2] {
     [values * size * (size + 3 * (DELTA_TAPS - 1)), MOST_DRAFTS * (heads.qkv_width() + values * (size + 2))]
 }
 
-/// A layer's constants, and a step's inputs to it.
-pub struct Layer<'a> {
-    pub heads: Heads,
-    pub taps: &'a [f32],
-    pub decays: &'a [f32],
-    pub norm: &'a Norm,
-    pub projected: &'a Rows,
-    pub gates: &'a Rows,
-}
-
-/// One value head over consecutive tokens of a sequence.
-pub struct Recurrence<'a> {
-    pub(super) layer: &'a Layer<'a>,
-    pub(super) head: usize,
-    pub(super) rows: Range<usize>,
-    /// `[key][value]`.
-    pub(super) matrix: &'a mut [f32],
-    /// For each of [`Layer::channels`], the convolution's last inputs, oldest first.
-    pub(super) inputs: &'a mut [[f32; DELTA_TAPS - 1]],
-    /// A head's values for each token.
-    pub(super) out: &'a mut [f32],
-}
-
 impl Layer<'_> {
-    /// The channels of a value head's query, key and value.
-    pub fn channels(&self, head: usize) -> impl Iterator<Item = usize> {
-        let Heads { query: values, kv: keys, size } = self.heads;
-        let key_head = head / (values / keys);
-        [key_head, keys + key_head, 2 * keys + head].into_iter().flat_map(move |index| index * size..(index + 1) * size)
-    }
-
-    pub fn z(&self, row: usize, head: usize) -> &[f32] {
-        &self.projected.row(row)[self.heads.size * (2 * self.heads.kv + self.heads.query + head)..][..self.heads.size]
-    }
-
-    /// A head's rate of decay, `a` with its bias, and `b`.
-    pub fn gates(&self, row: usize, head: usize) -> [f32; 3] {
-        let (gates, second) = (self.gates.row(row), self.heads.query + head);
-        [self.decays[head], gates[head] + self.decays[second], gates[second]]
-    }
-
     pub fn run(&self, arithmetic: &mut impl Arithmetic, step: &Step, states: &mut Rows, out: &mut Rows) {
         let Heads { query: values, kv: keys, size } = self.heads;
         let widths = (self.projected.width, self.gates.width, out.width);

@@ -3,28 +3,27 @@
 use std::fs::read_to_string;
 
 use crate::Memory;
+use crate::meminfo::Meminfo;
 
 /// Assumed where the system does not say.
 const DEFAULT_MEMORY_BYTES: usize = 8 << 30;
 
-fn field(path: &str, name: &str) -> Option<String> {
-    let text = read_to_string(path).ok()?;
-    let (_, value) = text.lines().find(|line| line.starts_with(name))?.split_once(':')?;
-    Some(value.trim().to_owned())
-}
-
 pub fn processor_name() -> String {
-    field("/proc/cpuinfo", "model name").unwrap_or_else(|| format!("{} CPU", std::env::consts::ARCH))
+    let text = read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let name = text.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':'));
+    name.map_or_else(|| format!("{} CPU", std::env::consts::ARCH), |(_, name)| name.trim().to_owned())
 }
 
 pub fn memory() -> Memory {
-    let bytes = |name| {
-        let kib = field("/proc/meminfo", name).and_then(|value| value.strip_suffix(" kB")?.parse::<usize>().ok());
-        kib.map_or(DEFAULT_MEMORY_BYTES, |kib| kib << 10)
+    let machine = Meminfo::read("/proc/meminfo");
+    let (free_bytes, total_bytes) = match machine.get("MemTotal") {
+        0 => (DEFAULT_MEMORY_BYTES, DEFAULT_MEMORY_BYTES),
+        total_bytes => (machine.get("MemAvailable"), total_bytes),
     };
-    let container_limit = read_to_string("/sys/fs/cgroup/memory.max").ok().and_then(|text| text.trim().parse().ok());
-    let total_bytes = bytes("MemTotal").min(container_limit.unwrap_or(usize::MAX));
-    Memory { free_bytes: bytes("MemAvailable").min(total_bytes), total_bytes }
+    let limit = read_to_string("/sys/fs/cgroup/memory.max").ok().and_then(|text| text.trim().parse().ok());
+    let limit = limit.unwrap_or(usize::MAX);
+    let left = Meminfo::read("/sys/fs/cgroup/memory.stat").left_in_container(limit);
+    Memory { free_bytes: free_bytes.min(left), total_bytes: total_bytes.min(limit) }
 }
 
 /// Asks for huge pages where `untouched` holds whole ones. They stream about a quarter faster.

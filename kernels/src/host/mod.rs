@@ -9,14 +9,13 @@ mod delta;
 pub(crate) mod machine;
 mod packed;
 mod product;
+mod recurrence;
 mod reference;
 mod routing;
 mod rows;
 mod sample;
 mod simd;
 mod step;
-#[cfg(target_arch = "x86_64")]
-mod x86;
 
 use std::sync::atomic::Ordering;
 use std::time::Instant;
@@ -225,6 +224,10 @@ impl<A: Arithmetic> Backend for Host<A> {
         Ok(Step { windows: windows.to_vec(), picked: main.picked.clone(), ..Step::default() })
     }
 
+    fn may_have_picks(&self, step: &Step) -> bool {
+        step.work.batch.pick_count() > 0
+    }
+
     fn state_width(&self, heads: Heads) -> usize {
         delta::slot_widths(heads).iter().sum()
     }
@@ -353,7 +356,7 @@ impl<A: Arithmetic> Backend for Host<A> {
         out: &mut Rows,
     ) -> Result<()> {
         let (started, Delta { heads, taps, decays, norm }) = (Instant::now(), layer);
-        let layer = delta::Layer { heads, taps: &taps.values, decays: &decays.values, norm, projected, gates };
+        let layer = recurrence::Layer { heads, taps: &taps.values, decays: &decays.values, norm, projected, gates };
         layer.run(&mut self.arithmetic, step, states, out);
         self.note(started, || Cost::delta("delta", step.work.states.len(), out.count(), heads));
         Ok(())

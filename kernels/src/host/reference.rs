@@ -4,7 +4,7 @@
 use std::f64::consts::PI;
 
 use super::arithmetic::{Arithmetic, Draw, Query};
-use super::delta::Recurrence;
+use super::recurrence::Recurrence;
 use super::rows::{Rope, Rows};
 use crate::numerics::{gumbel, noise_key};
 use crate::quantize::Settled;

@@ -58,6 +58,11 @@ impl<B: Backend> Block<B> {
         self.forward_into(pass, false)
     }
 
+    /// Whether it may leave something in a cache or a state.
+    pub fn may_keep(&self) -> bool {
+        !matches!(self.op, Op::Mlp(_) | Op::Experts(_))
+    }
+
     /// The block's update `starts` the stream that it goes to, or adds to it.
     fn forward_into(&self, pass: &mut Pass<B>, starts: bool) -> kernels::Result<()> {
         let mut update = Update::adding(self.post.as_ref(), self.scale, self.next.as_ref());

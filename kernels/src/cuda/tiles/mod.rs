@@ -95,14 +95,21 @@ impl Target {
         !self.deterministic && tokens <= if self.hopper { 8 } else { GEMV_MOST_TOKENS }
     }
 
-    /// As few waves of one block per SM as the matrix needs.
+    /// As few waves of one block per SM as the matrix needs. Where many warps with large records leave the inputs too
+    /// little shared memory, their windows shrink.
     pub fn gemv(&self, shape: Shape, tokens: usize) -> Gemv {
+        let mut plans =
+            (1..=4).rev().map(|quarters| self.gemv_with(shape, tokens, self.streaming_bytes * quarters / 4));
+        plans.find(|plan| plan.shared_bytes <= self.shared_bytes).expect("the narrowest windows fit any card")
+    }
+
+    /// The inputs get up to half of `input_budget`.
+    fn gemv_with(&self, shape: Shape, tokens: usize, input_budget: usize) -> Gemv {
         let (format, tokens) = (shape.format, tokens.next_power_of_two());
         let steps = shape.columns / format.step_columns();
         let step_bytes = 2 * tokens * format.step_columns();
-        let budget = self.streaming_bytes;
-        let fits_whole = steps * step_bytes <= budget / 3;
-        let window_bytes = if fits_whole { budget / 3 } else { (32 << 10).min(budget / 4) };
+        let fits_whole = steps * step_bytes <= input_budget / 3;
+        let window_bytes = if fits_whole { input_budget / 3 } else { (input_budget / 4).clamp(step_bytes, 32 << 10) };
 
         let waves = (shape.rows / 16).div_ceil(16 * self.sms);
         let tiles = (shape.rows / 16).div_ceil(self.sms * waves);
@@ -119,10 +126,9 @@ impl Target {
             8 => 4,
             _ => 10,
         };
-        let slot_bytes =
-            1024 + format.group.map_or(0, |group| 16 * format.scale_bytes() * format.step_columns().div_ceil(group));
-        let ring_bytes = tiles * split * slot_bytes;
-        let depth = (budget.saturating_sub(fixed_bytes) / ring_bytes).clamp(1, wanted_depth).min(steps.div_ceil(split));
+        let ring_bytes = tiles * split * format.slot_bytes();
+        let fitting = self.streaming_bytes.saturating_sub(fixed_bytes) / ring_bytes;
+        let depth = fitting.clamp(1, wanted_depth).min(steps.div_ceil(split));
         let shared_bytes = (fixed_bytes + depth * ring_bytes).max(self.claimed_bytes);
         Gemv { tokens, tiles, split, depth, window_steps, shared_bytes }
     }
@@ -149,11 +155,10 @@ impl Target {
         let split = wanted_split.min(WARPS).min(1 << steps.div_ceil(2).ilog2()).min(WINDOW_BYTES / step_bytes);
         let fits_whole = steps * step_bytes <= 2 * WINDOW_BYTES;
         let window_steps = if fits_whole { steps.next_multiple_of(split) } else { WINDOW_BYTES / step_bytes };
-        let slot_bytes =
-            1024 + format.group.map_or(0, |group| 16 * format.scale_bytes() * format.step_columns().div_ceil(group));
-        let depth = steps.div_ceil(split).min(4);
-        let window_bytes = steps.div_ceil(window_steps).min(2) * window_steps * step_bytes;
-        let shared_bytes = window_bytes + (WARPS + 1) * tokens * 64 + depth * WARPS * slot_bytes;
+        let fixed_bytes = steps.div_ceil(window_steps).min(2) * window_steps * step_bytes + (WARPS + 1) * tokens * 64;
+        let ring_bytes = WARPS * format.slot_bytes();
+        let depth = steps.div_ceil(split).min(4).min((self.shared_bytes - fixed_bytes) / ring_bytes);
+        let shared_bytes = fixed_bytes + depth * ring_bytes;
         Gemv { tokens, tiles: WARPS / split, split, depth, window_steps, shared_bytes }
     }
 
@@ -203,59 +208,75 @@ impl KvSplit {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Code;
-    use crate::cuda::matrix::Format;
-    use crate::cuda::tests::CARDS;
+    use crate::BlockType::*;
+    use crate::cuda::format::{Format, Record};
+    use crate::cuda::records::format_of;
+    use crate::cuda::tests::{CARDS, card};
+    use crate::{Blocks, Code};
 
+    /// With an RTX 3090, 4080 and 4090, and a GB10.
     fn targets() -> impl Iterator<Item = Target> {
-        let on_card =
-            |card| crate::selftest::paths().map(|(_, options)| Target::new(&crate::cuda::tests::card(card), options));
-        CARDS.into_iter().flat_map(on_card)
+        let more = [(86, 82), (89, 76), (89, 128), (121, 48)].map(|(capability, sms)| (capability, sms, 99 << 10));
+        let on_card = |figures| crate::selftest::paths().map(|(_, options)| Target::new(&card(figures), options));
+        CARDS.into_iter().chain(more).flat_map(on_card)
     }
 
-    fn shapes() -> impl Iterator<Item = Shape> {
-        let formats = [
-            (None, None),
-            (Some(Code::Fp8), None),
-            (Some(Code::Fp8), Some(32)),
-            (Some(Code::Fp8), Some(128)),
-            (Some(Code::Int4), Some(32)),
-            (Some(Code::Int4), Some(128)),
-        ];
-        let sizes =
-            [(128, 128), (640, 640), (19_072, 3584), (3584, 18_944), (57_344, 8192), (8192, 28_672), (152_064, 896)];
-        formats.into_iter().flat_map(move |(code, group)| {
-            sizes.map(|(rows, columns)| Shape {
-                format: Format { code, group, fine_scales: false, fp4: false, record: None },
-                rows,
-                columns,
-            })
-        })
+    fn formats() -> Vec<Format> {
+        let own = [(Code::Fp8, None), (Code::Fp8, Some(32)), (Code::Fp8, Some(128)), (Code::Int4, Some(32))];
+        let plain = Format { code: None, group: None, fine_scales: false, fp4: false, record: None };
+        let own = own.into_iter().chain([(Code::Int4, Some(128))]);
+        let kinds = [Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4, NVFP4];
+        let cut = |kind, at| format_of(&Blocks::random(kind, 0, 1.0, 0..1, 512, vec![0..at, at..512]));
+        let mut formats = vec![plain, Record::WIDEST.format()];
+        formats.extend(own.map(|(code, group)| Format { code: Some(code), group, ..plain }));
+        formats.extend(kinds.into_iter().flat_map(|kind| [cut(kind, 128), cut(kind, 32)]));
+        formats
+    }
+
+    /// Every format at each size, on every card.
+    fn for_each_shape(sizes: &[(usize, usize)], check: impl Fn(&Target, Shape)) {
+        let formats = formats();
+        for target in targets() {
+            for &format in &formats {
+                sizes.iter().for_each(|&(rows, columns)| check(&target, Shape { format, rows, columns }));
+            }
+        }
     }
 
     #[test]
-    fn every_choice_fits_its_card() {
-        for (target, shape) in targets().flat_map(|target| shapes().map(move |shape| (target.clone(), shape))) {
-            for tokens in 1..=GEMV_MOST_TOKENS {
-                let plan = target.gemv(shape, tokens);
-                assert!(
-                    plan.shared_bytes <= target.shared_bytes && plan.tiles * plan.split <= 32,
-                    "{shape:?} {plan:?}"
-                );
-                assert!(plan.window_steps > 0 && plan.window_steps.is_multiple_of(plan.split), "{shape:?} {plan:?}");
+    fn every_gemv_fits_its_card() {
+        let heights = (128..=65_536).step_by(640).chain([262_144]);
+        let sizes: Vec<_> =
+            heights.flat_map(|rows| [128, 896, 2560, 4096, 28_672].map(|width| (rows, width))).collect();
+        for_each_shape(&sizes, |target, shape| {
+            let routed =
+                [(1, 8), (4, 64), (8, 8), (8, 512)].map(|(tokens, all)| target.routed_gemv(shape, tokens, all));
+            for plan in [1, 2, 4, 8, GEMV_MOST_TOKENS].map(|tokens| target.gemv(shape, tokens)).iter().chain(&routed) {
+                let fits = plan.shared_bytes <= target.shared_bytes && plan.tiles * plan.split <= 32 && plan.depth > 0;
+                assert!(fits && plan.window_steps > 0, "{shape:?} {plan:?}");
+                assert!(plan.window_steps.is_multiple_of(plan.split), "{shape:?} {plan:?}");
             }
+        });
+    }
+
+    #[test]
+    fn every_tile_fits_its_card() {
+        let sizes =
+            [(128, 128), (640, 640), (19_072, 3584), (3584, 18_944), (57_344, 8192), (8192, 28_672), (152_064, 896)];
+        for_each_shape(&sizes, |target, shape| {
             for tokens in [1, 20, 33, 100, 256, 300, 2304] {
-                let gemm = target.gemm(shape, tokens, false);
-                assert!(
-                    shape.rows.is_multiple_of(gemm.rows) && gemm.splits * shape.format.unit_columns() <= shape.columns
-                );
-                if gemm.kernel != Tiled::Wmma {
-                    let ring = target.ring(shape, gemm);
-                    assert!(ring.stages >= 2 && ring.shared_bytes <= target.shared_bytes, "{shape:?} {gemm:?}");
+                let (dense, routed) = (target.gemm(shape, tokens, false), target.routed_tile(shape, 8 * tokens, 32));
+                assert!(dense.splits * shape.format.unit_columns() <= shape.columns);
+                assert!(!target.deterministic || dense.splits == target.gemm(shape, 1, false).splits);
+                for gemm in [dense, routed] {
+                    assert!(shape.rows.is_multiple_of(gemm.rows), "{shape:?} {gemm:?}");
+                    if gemm.kernel != Tiled::Wmma {
+                        let ring = target.ring(shape, gemm);
+                        assert!(ring.stages >= 2 && ring.shared_bytes <= target.shared_bytes, "{shape:?} {gemm:?}");
+                    }
                 }
-                assert!(!target.deterministic || gemm.splits == target.gemm(shape, 1, false).splits);
             }
-        }
+        });
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::{cast, pod_read_unaligned as read};
 
-use super::simd::{Isa, Kernel, LANES, inlined};
+use super::{Isa, Kernel, LANES, inlined};
 
 const E2M1: [f32; 16] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0];
 

@@ -3,6 +3,9 @@
 //! Lanes are rows of a matrix, or positions of a page. No sum runs across them, so the width of the processor's
 //! vectors changes no result.
 
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
 use bytemuck::{cast, pod_read_unaligned as read};
 use half::f16;
 
@@ -75,12 +78,12 @@ pub trait Kernel {
 /// Runs `kernel` with the best instruction set that the processor has.
 pub fn dispatch(kernel: impl Kernel) {
     #[cfg(target_arch = "x86_64")]
-    if super::x86::has_avx512() {
+    if x86::has_avx512() {
         // SAFETY: the features were just detected.
-        return unsafe { super::x86::run_avx512(kernel) };
-    } else if super::x86::has_avx2() {
+        return unsafe { x86::run_avx512(kernel) };
+    } else if x86::has_avx2() {
         // SAFETY: likewise.
-        return unsafe { super::x86::run_avx2(kernel) };
+        return unsafe { x86::run_avx2(kernel) };
     }
     kernel.run(Portable);
 }
@@ -104,7 +107,7 @@ macro_rules! inlined {
     )*};
 }
 #[cfg(target_arch = "x86_64")]
-pub(super) use inlined;
+use inlined;
 
 impl Isa for Portable {
     type Floats = [f32; LANES];
@@ -132,7 +135,6 @@ impl Isa for Portable {
 #[cfg(all(test, target_arch = "x86_64"))]
 mod tests {
     use super::*;
-    use crate::host::x86;
 
     /// Every operation, on every byte but FP8's and F16's NaNs.
     struct Everything<'a>(&'a mut Vec<[f32; LANES]>);
