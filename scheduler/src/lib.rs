@@ -12,12 +12,14 @@ mod plan;
 mod scheduler;
 mod sequence;
 mod states;
+mod table;
 mod waiting;
 
 pub use cache::Window;
 pub use pages::{PAGE_TOKENS, PageId};
 pub use plan::{Entry, Inputs, Pick, StepPlan, Verdict};
 pub use scheduler::{Limits, Scheduler};
-pub use sequence::{Prompt, SequenceId};
+pub use sequence::Prompt;
 pub use states::StateUse;
+pub use table::SequenceId;
 pub use waiting::Terms;

@@ -3,8 +3,9 @@
 use std::collections::VecDeque;
 
 use crate::cache::{Cache, Holding};
-use crate::sequence::{Sequence, Table};
+use crate::sequence::Sequence;
 use crate::states::States;
+use crate::table::Table;
 use crate::waiting::{Rank, Waiting};
 use crate::{Entry, Inputs, PAGE_TOKENS, PageId, Pick, Prompt, SequenceId, StateUse, StepPlan, Terms, Verdict, Window};
 
@@ -43,7 +44,7 @@ pub struct Limits {
 /// every entry of the step has a single token.
 pub struct Scheduler<T> {
     limits: Limits,
-    sequences: Table<T>,
+    sequences: Table<Sequence<T>>,
     /// In order.
     running: Vec<Rank>,
     waiting: Waiting,

@@ -1,18 +1,11 @@
-//! One sequence's progress, and the table that holds them all.
+//! One sequence's progress.
 
-use std::ops::{Index, IndexMut, Range};
+use std::ops::Range;
 
 use crate::cache::{Cache, Holding};
 use crate::pages::Prefix;
 use crate::waiting::Rank;
 use crate::{Entry, Pick, Verdict};
-
-/// Names a sequence. Ids are ordered by arrival and never used twice.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct SequenceId {
-    arrival: u64,
-    slot: usize,
-}
 
 /// The start of a sequence.
 #[derive(Clone, Debug, Default)]
@@ -140,53 +133,5 @@ impl<T> Sequence<T> {
             *prefix = cache.publish(&mut self.held, *count, (*prefix, tokens));
             *count += 1;
         }
-    }
-}
-
-/// The live sequences, found without hashing.
-pub(crate) struct Table<T> {
-    slots: Vec<Option<(SequenceId, Sequence<T>)>>,
-    vacant: Vec<usize>,
-    arrivals: u64,
-}
-
-impl<T> Table<T> {
-    pub fn new() -> Self {
-        Self { slots: Vec::new(), vacant: Vec::new(), arrivals: 0 }
-    }
-
-    pub fn insert(&mut self, sequence: impl FnOnce(SequenceId) -> Sequence<T>) -> SequenceId {
-        let slot = self.vacant.pop().unwrap_or_else(|| {
-            self.slots.push(None);
-            self.slots.len() - 1
-        });
-        self.arrivals += 1;
-        let id = SequenceId { arrival: self.arrivals, slot };
-        self.slots[slot] = Some((id, sequence(id)));
-        id
-    }
-
-    pub fn remove(&mut self, id: SequenceId) -> Option<Sequence<T>> {
-        let (_, sequence) = self.slots[id.slot].take_if(|(holder, _)| *holder == id)?;
-        self.vacant.push(id.slot);
-        Some(sequence)
-    }
-
-    pub fn get_mut(&mut self, id: SequenceId) -> Option<&mut Sequence<T>> {
-        self.slots[id.slot].as_mut().filter(|(holder, _)| *holder == id).map(|(_, sequence)| sequence)
-    }
-}
-
-impl<T> Index<SequenceId> for Table<T> {
-    type Output = Sequence<T>;
-
-    fn index(&self, id: SequenceId) -> &Sequence<T> {
-        &self.slots[id.slot].as_ref().filter(|(holder, _)| *holder == id).expect("the sequence is live").1
-    }
-}
-
-impl<T> IndexMut<SequenceId> for Table<T> {
-    fn index_mut(&mut self, id: SequenceId) -> &mut Sequence<T> {
-        self.get_mut(id).expect("the sequence is live")
     }
 }

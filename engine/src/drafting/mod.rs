@@ -8,13 +8,14 @@ mod mtp;
 mod ngram;
 mod pace;
 mod passes;
+mod repeats;
 
 use warpline_kernels::{Limits, MOST_DRAFTS, Token, Work};
 use warpline_scheduler::{Scheduler, StepPlan};
 
-pub(crate) use self::ngram::Repeats;
 use self::passes::Passes;
 pub(crate) use self::passes::first_pass_limits;
+pub(crate) use self::repeats::Repeats;
 use crate::executor::Executor;
 use crate::job::Job;
 use crate::models::Models;

@@ -2,7 +2,7 @@
 //!
 //! A length is kept for a spell of steps, so that they can be timed. One that was not timed at this size of batch is
 //! taken to be cheap, and so is tried once it promises a gain. When none does, drafting rests, for so long that trying
-//! it again costs a fiftieth of the time.
+//! it again costs a hundredth of the time.
 
 use std::collections::HashMap;
 use std::time::Instant;
@@ -16,7 +16,7 @@ const SETTLING_STEPS: usize = 2;
 const HOPED_COST: f64 = 0.08;
 /// A length must promise this much more than no drafts.
 const LEAST_GAIN: f64 = 1.03;
-const REST_PER_LOSS: f64 = 50.0;
+const REST_PER_LOSS: f64 = 100.0;
 const REST_STEPS: std::ops::RangeInclusive<f64> = 32.0..=2048.0;
 /// About how many drafts the acceptance is measured over.
 const REMEMBERED_DRAFTS: f64 = 100.0;
@@ -151,7 +151,7 @@ mod tests {
     fn drafts_that_are_always_wrong_cost_little_whatever_their_price() {
         for (steps, cost) in [256, 5000].into_iter().flat_map(|steps| [0.05, 0.3, 1.0].map(|cost| (steps, cost))) {
             let gain = gain(steps, cost, |_| 0.0);
-            assert!(gain > 0.96, "{gain} over {steps} steps at {cost}");
+            assert!(gain > 0.975, "{gain} over {steps} steps at {cost}");
         }
     }
 

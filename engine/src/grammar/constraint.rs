@@ -79,7 +79,8 @@ impl Constraint {
             {
                 break;
             }
-            masks.push(allowed(&mut ahead, lexers)?);
+            // A mask that cannot be made allows nothing, so the reply fails only if that draft proves right.
+            masks.push(allowed(&mut ahead, lexers).unwrap_or_else(|_| vec![0; masks[0].len()]));
         }
         Ok(masks)
     }
@@ -101,4 +102,27 @@ fn allowed(cursor: &mut Cursor, Lexers { stop_tokens, vocabulary, .. }: &Lexers)
 
 fn gave_up(error: String) -> String {
     format!("the grammar cannot be enforced any further: {}", super::brief(&error))
+}
+
+#[cfg(test)]
+mod tests {
+    use llguidance::ParserFactory;
+    use llguidance::api::TopLevelGrammar;
+    use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+
+    use super::*;
+    use crate::grammar::{Compiled, Grammar};
+
+    #[test]
+    fn a_wrong_draft_that_leads_nowhere_does_not_fail_the_reply() {
+        let words = ["a", "b", "c", ""].map(|word| word.as_bytes().to_vec());
+        let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(TokTrie::from(&TokRxInfo::new(4, 3), &words)));
+        let grammar = TopLevelGrammar::from_lark("start: /ac|bz/".into());
+        let start = Cursor::new(ParserFactory::new_simple(&tokens).unwrap().create_parser(grammar).unwrap());
+        let grammar = Grammar(Arc::new(Compiled { start, lexer_bytes: 0, rules: 1 }));
+        let mut constraint = Constraint::new(grammar.lexers(Arc::default(), 3));
+        assert_eq!(constraint.masks(&[1, 2]), Ok(vec![vec![0b011], vec![0]]));
+        constraint.advance(0).unwrap();
+        assert_eq!(constraint.masks(&[]), Ok(vec![vec![0b100]]));
+    }
 }

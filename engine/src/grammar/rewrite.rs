@@ -33,7 +33,7 @@ pub(super) fn rewrite(schema: &mut Schema, root: &Value, budget: &mut Budget) ->
     match schema.get("uniqueItems") {
         Some(Value::Bool(false)) => drop(schema.shift_remove("uniqueItems")),
         Some(_) => {
-            if let Some(rule) = unique::rule(schema, root, budget)? {
+            if let Some(rule) = unique_rule(schema, root, budget)? {
                 replace(schema, "uniqueItems", rule);
             }
         }
@@ -81,13 +81,17 @@ fn can_enforce(schema: &Value, root: &Value, budget: &mut Budget) -> Result<bool
         || text("format").is_some_and(|format| !ENFORCED_FORMATS.contains(&format))
         || ["if", "contains"].into_iter().any(|keyword| keywords.contains_key(keyword))
         || keywords.get("not").is_some_and(|rule| !allows_anything(rule))
-        || schema["uniqueItems"] == true && unique::rule(keywords, root, budget)?.is_none();
+        || schema["uniqueItems"] == true && unique_rule(keywords, root, budget)?.is_none();
     for part in schema["properties"].as_object().into_iter().flat_map(Map::values).chain(keywords.get("items")) {
         if is_refused || !can_enforce(part, root, budget)? {
             return Ok(false);
         }
     }
     Ok(!is_refused)
+}
+
+fn unique_rule(array: &Schema, root: &Value, budget: &mut Budget) -> Result<Option<Value>, String> {
+    unique::rule(array, array.get("items").and_then(|items| resolve(items, root)), budget)
 }
 
 /// Whether a pattern has look-around, a word boundary or a back-reference.
@@ -121,7 +125,7 @@ fn replace(schema: &mut Schema, keyword: &str, rule: Value) {
 }
 
 /// The schema itself, or the one that it only refers to.
-pub(super) fn resolve<'a>(schema: &'a Value, root: &'a Value) -> Option<&'a Value> {
+fn resolve<'a>(schema: &'a Value, root: &'a Value) -> Option<&'a Value> {
     match schema.get("$ref").filter(|_| schema.as_object().is_some_and(|schema| schema.len() == 1)) {
         Some(reference) => root.pointer(reference.as_str()?.strip_prefix('#')?),
         None => Some(schema),

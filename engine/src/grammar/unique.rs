@@ -3,7 +3,6 @@
 use serde_json::{Map, Value, json};
 
 use super::expansion::Budget;
-use super::rewrite::resolve;
 
 /// Every order of five values, or every subset of nine.
 const MAX_ARRAYS: usize = 512;
@@ -11,14 +10,17 @@ const MAX_ARRAYS: usize = 512;
 /// What an item of the list costs besides its text, as text.
 const ITEM_BYTES: usize = 32;
 
-/// A rule that keeps the items of `array` distinct, if they come from a short enough list.
-pub(super) fn rule(array: &Map<String, Value>, root: &Value, budget: &mut Budget) -> Result<Option<Value>, String> {
+/// A rule that keeps the `items` of `array` distinct, if they come from a short enough list.
+pub(super) fn rule(
+    array: &Map<String, Value>,
+    items: Option<&Value>,
+    budget: &mut Budget,
+) -> Result<Option<Value>, String> {
     let longest = array.get("maxItems").and_then(Value::as_u64).map_or(usize::MAX, |count| count as usize);
     if longest <= 1 {
         return Ok(Some(true.into()));
     }
-    let items =
-        array.get("items").and_then(|items| resolve(items, root)).filter(|_| !array.contains_key("prefixItems"));
+    let items = items.filter(|_| !array.contains_key("prefixItems"));
     let Some(listed) = items.and_then(values).filter(|listed| listed.len() < MAX_ARRAYS) else { return Ok(None) };
     let value_bytes = listed.iter().map(|value| value.to_string().len()).max().unwrap_or(0);
     budget.spend_on_text(listed.len() * (listed.len() + value_bytes) + MAX_ARRAYS)?;

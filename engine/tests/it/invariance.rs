@@ -8,7 +8,8 @@ use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use serde_json::json;
 use warpline_engine::{
-    Config, DraftWith, Engine, Extras, FinishReason, GrammarSpec, NoProgress, Request, SamplingParams, Speculate, Stats,
+    Config, DraftWith, Engine, Extras, FinishReason, Grammar, GrammarSpec, NoProgress, Request, SamplingParams,
+    Speculate, Stats,
 };
 
 use crate::support::{config, draft_model, drafting, load, request, run, run_all};
@@ -135,11 +136,15 @@ fn with_a_draft_model_whose_drafts_follow_the_pace() {
     assert!(stats.draft_tokens > 0, "{stats:?}");
 }
 
+fn costly_grammar(engine: &Engine) -> Grammar {
+    let options: Vec<_> = (1..=40).map(|gap| format!("/[a-z]*[a-m][a-z]{{{gap}}}!/")).collect();
+    engine.grammar(&GrammarSpec::Lark(format!("start: {}", options.join(" | ")))).unwrap()
+}
+
 #[test]
 fn while_replies_with_costly_masks_sit_out_steps() {
     let engine = load(Config { speculate: Speculate::Ngram, kv_cache_tokens: Some(256), ..config("llama") });
-    let options: Vec<_> = (1..=40).map(|gap| format!("/[a-z]*[a-m][a-z]{{{gap}}}!/")).collect();
-    let costly = engine.grammar(&GrammarSpec::Lark(format!("start: {}", options.join(" | ")))).unwrap();
+    let costly = costly_grammar(&engine);
     let requests: Vec<_> = (0..8)
         .map(|seed| Request {
             grammar: (seed % 2 == 1).then(|| costly.clone()),
@@ -156,8 +161,7 @@ fn while_replies_with_costly_masks_sit_out_steps() {
 #[test]
 fn a_reply_that_has_sat_out_steps_has_a_mask_for_each_draft() {
     let engine = load(Config { speculate: Speculate::Ngram, ..config("llama") });
-    let options: Vec<_> = (1..=40).map(|gap| format!("/[a-z]*[a-m][a-z]{{{gap}}}!/")).collect();
-    let grammar = engine.grammar(&GrammarSpec::Lark(format!("start: {}", options.join(" | ")))).ok();
+    let grammar = Some(costly_grammar(&engine));
     let logit_bias = [("7", 100.0), ("a", 50.0)].map(|(text, bias)| (engine.tokenizer().token_id(text).unwrap(), bias));
     let sampling = SamplingParams { temperature: 0.0, logit_bias: logit_bias.into(), ..SamplingParams::default() };
     let is_done = AtomicBool::new(false);
