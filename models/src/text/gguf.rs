@@ -73,7 +73,9 @@ impl<'a> Vocabulary<'a> {
         let role = |text: &str, kind: f64| match kind as i32 {
             _ if text.is_empty() => Role::Ordinary,
             2 | 3 => Role::Control,
-            4 if is_tag(text) || STOPS.contains(&text) => Role::Control,
+            // Many files fail to mark their stop tokens. But to Gemma and Qwen, `</s>` is a tag of HTML.
+            _ if STOPS.contains(&text) && text != "</s>" => Role::Control,
+            4 if is_tag(text) => Role::Control,
             4 => Role::UserDefined,
             _ => Role::Ordinary,
         };

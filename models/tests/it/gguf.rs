@@ -313,6 +313,21 @@ fn replies_end_at_the_tokens_that_keys_name_and_at_the_customary_ones() {
 }
 
 #[test]
+fn a_customary_stop_counts_whatever_its_type_unless_it_may_be_html() {
+    for kind in [1, 4] {
+        let folder = converted("mixtral").gguf(|file| {
+            file.list("tokenizer.ggml.token_type", |types| types[3..5].fill(I32(kind)));
+            let names = ["<eos>", "</s>", "<|im_end|>"].map(text);
+            file.list("tokenizer.ggml.tokens", |tokens| tokens[2..5].clone_from_slice(&names));
+        });
+        assert_eq!(folder.open().unwrap().eos_token_ids(), [2, 4], "type {kind}");
+        let tokenizer = folder.tokenizer();
+        assert_eq!(tokenizer.encode("<|im_end|>", false).unwrap(), [4], "type {kind}");
+        assert_eq!(tokenizer.decode(&[3, 4], true).unwrap(), "</s>", "type {kind}");
+    }
+}
+
+#[test]
 fn a_lying_file_is_refused_by_the_name_of_the_key_or_tensor() {
     const UP: &str = "blk.0.ffn_up.weight";
     for (name, key, value, word) in [
