@@ -150,10 +150,10 @@ impl<'a> Config<'a> {
         if kind != "none" && self.get(factor).is_some_and(|factor| factor.as_f64() != Some(0.0)) {
             self.derive(&ours("rope_type"), "rope.scaling.type", kind);
             self.copy(&ours("factor"), factor);
+            // `yarn_attn_factor` may be the magnitude or a factor of it. llama.cpp reads it for none of our families.
             for key in ["beta_fast", "beta_slow", "truncate"] {
                 self.copy(&ours(key), &format!("rope.scaling.yarn_{key}"));
             }
-            self.copy(&ours("attention_factor"), "rope.scaling.yarn_attn_factor");
         }
         self.copy(&ours("original_max_position_embeddings"), "rope.scaling.original_context_length");
         if let Some(turned) = self.file.keys().integer(&self.key("rope.dimension_count"), 2..=self.head_size)? {

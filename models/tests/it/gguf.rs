@@ -187,6 +187,9 @@ fn other_forms_of_a_file_score_alike() {
         assert!(scores(converted("qwen2").gguf(|file| file.set("general.alignment", U32(alignment)))) == expected);
     }
     assert!(scores(converted("qwen2").bytes(FILE, |bytes| bytes[4] = 2)) == expected);
+    // From DeepSeek-R1-0528-Qwen3-8B's `attn_factor`, which transformers passes over too.
+    let noted = converted("qwen2").gguf(|file| file.set("qwen2.rope.scaling.yarn_attn_factor", F32(0.878)));
+    assert!(scores(noted) == expected);
 
     let folder = converted("qwen2");
     std::fs::rename(folder.path(FILE), folder.path("sha256-0123")).unwrap();
