@@ -147,7 +147,8 @@ impl<'a> Config<'a> {
         let factor =
             if self.get("rope.scaling.factor").is_some() { "rope.scaling.factor" } else { "rope.scale_linear" };
         let kind = self.file.keys().text(&self.key("rope.scaling.type"))?.unwrap_or("linear");
-        if kind != "none" && self.get(factor).is_some_and(|factor| factor.as_f64() != Some(0.0)) {
+        let has_factor = self.get(factor).is_some_and(|factor| factor.as_f64() != Some(0.0));
+        if kind == "longrope" || kind != "none" && has_factor {
             self.derive(&ours("rope_type"), "rope.scaling.type", kind);
             self.copy(&ours("factor"), factor);
             // `yarn_attn_factor` may be the magnitude or a factor of it. llama.cpp reads it for none of our families.

@@ -79,6 +79,11 @@ fn query_growth(config: &Fields) -> Result<Option<(f32, usize)>> {
 pub(super) const GGUF: Architecture = Architecture {
     name: "mistral3",
     config: |config| {
+        const DELAY: &str = "realtime_delay_tokens";
+        if config.get(DELAY).is_some() {
+            let why = "Voxtral Realtime, whose norms depend on this delay, is not supported";
+            return Err(config.file.keys().refuse(&config.key(DELAY), why));
+        }
         config.copy_nonzero("rope_parameters.llama_4_scaling_beta", "attention.temperature_scale");
         config.copy("rope_parameters.mscale_all_dim", "rope.scaling.yarn_log_multiplier");
         config.set("rope_parameters.mscale", 1);

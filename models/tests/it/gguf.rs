@@ -347,6 +347,8 @@ fn a_lying_file_is_refused_by_the_name_of_the_key_or_tensor() {
         ("llama", "tokenizer.ggml.pre", Some(text("falcon")), "llama-bpe"),
         ("llama", "tokenizer.ggml.pre", None, "missing"),
         ("llama", "tokenizer.ggml.merges", None, "list of strings"),
+        ("llama", "llama.rope.scaling.type", Some(text("longrope")), "for Phi"),
+        ("mistral3", "mistral3.realtime_delay_tokens", Some(U32(6)), "Voxtral"),
         ("qwen2", "qwen2.rope.scaling.type", Some(text("spiral")), "spiral"),
         ("qwen35", "qwen35.ssm.conv_kernel", Some(U32(3)), "from 4 to 4"),
         ("gemma4", "gemma4.attention.key_length_swa", None, "required"),
