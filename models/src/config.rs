@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::families::{self, Found};
+use crate::families::{self, Family, Found};
 use crate::json::{Fields, JsonFile, whole};
 use crate::source::{Format, gguf};
 use crate::spec::Spec;
@@ -63,7 +63,8 @@ impl Settings {
 
     /// The same from a GGUF file's keys, and where that has its tensors.
     pub fn of_gguf(file: &gguf::File) -> Result<(Self, gguf::Layout)> {
-        let (mut settings, layout) = families::gguf::read(file)?;
+        let (family, spec, layout) = families::gguf::read(file)?;
+        let mut settings = Self::new(family, spec, None);
         for (ours, theirs) in SAMPLING_KEYS {
             // An f32's shortest digits are what was written into it.
             let value = file.keys().get(&format!("general.sampling.{theirs}")).and_then(serde_json::Value::as_f64);
@@ -84,12 +85,17 @@ impl Settings {
     /// Everything but the stop tokens.
     pub fn parse(config: &Fields) -> Result<Self> {
         let found = families::find(config)?;
-        let (model_type, spec) = (found.family.model_types[0], found.spec()?);
+        let spec = found.spec()?;
         let format = match Format::parse(config)? {
             None => Format::parse(&found.text)?,
             outer => outer,
         };
-        Ok(Self { model_type, spec, format, eos_token_ids: Vec::new(), sampling_defaults: Default::default() })
+        Ok(Self::new(found.family, spec, format))
+    }
+
+    fn new(family: &Family, spec: Spec, format: Option<Format>) -> Self {
+        let model_type = family.model_types[0];
+        Self { model_type, spec, format, eos_token_ids: Vec::new(), sampling_defaults: Default::default() }
     }
 }
 

@@ -5,9 +5,8 @@ use std::collections::BTreeMap;
 use serde_json::{Map, Value, json};
 
 use super::dimensions::{MAX_HEADS, MAX_LAYERS, MAX_WIDTH};
-use super::{gemma3, gemma4, gpt_oss, llama, mistral, phi3, qwen, qwen3_5, smollm3};
+use super::{Family, gemma3, gemma4, gpt_oss, llama, mistral, phi3, qwen, qwen3_5, smollm3};
 use crate::Result;
-use crate::config::Settings;
 use crate::json::{Fields, JsonFile};
 use crate::source::gguf::{File, Layout, Names};
 use crate::spec::{Keys, Op, Spec};
@@ -199,27 +198,29 @@ impl<'a> Config<'a> {
     }
 }
 
-/// The settings of a GGUF file but its stop tokens, and where its tensors are.
-pub(crate) fn read(file: &File) -> Result<(Settings, Layout)> {
+/// The model in a GGUF file, and where its tensors are.
+pub(crate) fn read(file: &File) -> Result<(&'static Family, Spec, Layout)> {
     let keys = file.keys();
     let architecture = architecture(&keys)?;
     let mut config = Config::usual(file, architecture.name)?;
     let model_type = (architecture.config)(&mut config)?;
     config.set("model_type", model_type);
     let magnitude = keys.positive(&config.key("rope.scaling.attn_factor"))?.unwrap_or(1.0) as f32;
-    let mut settings = Settings::parse(&JsonFile::of(file.path(), config.values, config.origins).fields())?;
-    scale_ropes(&mut settings.spec, file, magnitude)?;
+    let config = JsonFile::of(file.path(), config.values, config.origins);
+    let found = super::find(&config.fields())?;
+    let mut spec = found.spec()?;
+    scale_ropes(&mut spec, file, magnitude)?;
 
     let mut layout = Layout { names: vec![architecture.names, NAMES], ..Layout::default() };
-    for op in settings.spec.attentions().chain(settings.spec.mtp.iter().flat_map(|mtp| mtp.spec.attentions())) {
+    for op in spec.attentions().chain(spec.mtp.iter().flat_map(|mtp| mtp.spec.attentions())) {
         if let Keys::Own { key, value } = &op.keys
             && key.name != op.query.name
         {
             layout.joined.push((vec![op.query.clone(), key.clone(), value.clone()], "attn_qkv"));
         }
     }
-    (architecture.layout)(&settings.spec, &mut layout);
-    Ok((settings, layout))
+    (architecture.layout)(&spec, &mut layout);
+    Ok((found.family, spec, layout))
 }
 
 fn architecture(keys: &Fields) -> Result<&'static Architecture> {
