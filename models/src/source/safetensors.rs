@@ -34,14 +34,17 @@ pub(crate) fn weight_files(folder: &Path) -> Result<Option<BTreeSet<String>>> {
     map.keys().filter(|tensor| !is_tower(tensor)).map(file_of).collect::<Result<_>>().map(Some)
 }
 
-/// What stands for `model.` and for `lm_head` in the names of a text model: alone, and in the two kinds of wrapper.
-const NAMINGS: [[&str; 2]; 3] =
-    [["model.", "lm_head"], ["model.language_model.", "lm_head"], ["language_model.model.", "language_model.lm_head"]];
+/// The modules that lie around a text model's layers and its head. Which, and how often, depends on the wrapper and on
+/// the version of transformers that saved it.
+const ENCLOSING: [&str; 2] = ["model", "language_model"];
+/// How the names of a text model start without a wrapper.
+const BARE: [&str; 2] = ["model.", "lm_head"];
 
 /// Every tensor of a checkpoint, by the name that it would have without a wrapper.
 pub(crate) struct Tensors {
     folder: PathBuf,
-    naming: [&'static str; 2],
+    /// What stands for each of [`BARE`].
+    naming: [String; 2],
     /// Starts of names that lie outside the text model, and what stands for each.
     renamed: Vec<(String, &'static str)>,
     /// Each with the place where its data starts.
@@ -55,7 +58,7 @@ impl Tensors {
         let names = weight_files(folder)?.ok_or_else(|| no_weights(folder))?;
         let mut tensors = Self {
             folder: folder.to_owned(),
-            naming: NAMINGS[0],
+            naming: BARE.map(String::from),
             renamed,
             files: Vec::new(),
             entries: BTreeMap::new(),
@@ -63,15 +66,24 @@ impl Tensors {
         for name in names {
             tensors.add_file(folder.join(name))?;
         }
-        let has_layers = |[model, _]: &[&str; 2]| tensors.starting_with(format!("{model}layers.")).next().is_some();
-        tensors.naming = NAMINGS.into_iter().find(has_layers).unwrap_or(NAMINGS[0]);
+        let head = [tensors.around("lm_head.").unwrap_or_default(), BARE[1]].concat();
+        tensors.naming = [tensors.around("layers.").unwrap_or(BARE[0]).to_owned(), head];
         Ok(tensors)
+    }
+
+    /// The shortest path of [`ENCLOSING`] modules that leads to `module`.
+    fn around(&self, module: &str) -> Option<&str> {
+        let paths = self.entries.keys().filter_map(|name| Some(name.split_once(module)?.0));
+        paths
+            .filter(|path| path.split_terminator('.').all(|outer| ENCLOSING.contains(&outer)))
+            .min_by_key(|path| path.len())
     }
 
     fn stored_name(&self, name: &str) -> String {
         let rename = |(plain, stored): (&str, &str)| Some(format!("{stored}{}", name.strip_prefix(plain)?));
         let renamed = self.renamed.iter().map(|(plain, stored)| (&**plain, *stored));
-        renamed.chain(NAMINGS[0].into_iter().zip(self.naming)).find_map(rename).unwrap_or_else(|| name.to_owned())
+        let naming = BARE.into_iter().zip(self.naming.iter().map(String::as_str));
+        renamed.chain(naming).find_map(rename).unwrap_or_else(|| name.to_owned())
     }
 
     fn starting_with(&self, prefix: String) -> impl Iterator<Item = Tensor<'_>> {
@@ -123,7 +135,7 @@ impl Tensors {
     /// Hashes every tensor's name, type and shape, and a few bytes from its middle. Towers, which one copy of a
     /// model may lack, are left out.
     pub fn sample_into(&self, digest: &mut Sha256) {
-        for tensor in self.naming.into_iter().flat_map(|prefix| self.starting_with(prefix.to_owned())) {
+        for tensor in self.naming.iter().flat_map(|prefix| self.starting_with(prefix.clone())) {
             let bytes = tensor.bytes();
             let sample = bytes.len() / 2..bytes.len().min(bytes.len() / 2 + 256);
             digest.update(format!("{} {:?} {:?}", tensor.name, tensor.dtype(), tensor.shape()));

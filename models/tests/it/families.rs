@@ -112,6 +112,25 @@ fn towers_and_unused_keys_are_never_read() {
     assert!(bare.logprobs(1, Quantize::default()) == Folder::of("gemma4-e").logprobs(1, Quantize::default()));
 }
 
+/// This wrapper ties its head unless the checkpoint has one, so a head that is overlooked gives another model.
+#[test]
+fn the_layers_and_the_head_are_each_found_under_any_wrapper() {
+    let expected = Folder::of("ministral3").logprobs(1, Quantize::default());
+    for (model, head) in [
+        ("language_model.model.", "lm_head"),
+        ("model.language_model.", "language_model.lm_head"),
+        ("model.language_model.language_model.language_model.", "lm_head"),
+        ("", "lm_head"),
+    ] {
+        let renamed =
+            |name: String| name.replace("language_model.model.", model).replace("language_model.lm_head", head);
+        let folder = Folder::of("ministral3").tensors(|all| {
+            *all = std::mem::take(all).into_iter().map(|(name, tensor)| (renamed(name), tensor)).collect()
+        });
+        assert!(folder.logprobs(1, Quantize::default()) == expected, "{model} and {head}");
+    }
+}
+
 #[test]
 fn a_missing_tensor_is_named_as_the_wrapper_has_it() {
     for (family, name) in
