@@ -159,10 +159,14 @@ impl Model {
         if self.settings.spec.tied_head { self.source.tie(EMBEDDING, HEAD) } else { (EMBEDDING, Some(HEAD)) }
     }
 
+    fn has_own_head(&self) -> bool {
+        !self.settings.spec.tied_head || self.source.may_be_untied(EMBEDDING, HEAD)
+    }
+
     /// Whether the head is stored in floating point, and so may be quantized.
     pub fn has_plain_head(&self) -> bool {
         let Settings { spec, format, .. } = &self.settings;
-        let head = Shard::WHOLE.table(if spec.tied_head { EMBEDDING } else { HEAD }, spec.vocabulary, spec.hidden);
+        let head = Shard::WHOLE.table(if self.has_own_head() { HEAD } else { EMBEDDING }, spec.vocabulary, spec.hidden);
         self.source.storage(&Rectangle { exact: true, ..head }, format.as_ref()) == Storage::Plain
     }
 
@@ -176,10 +180,11 @@ impl Model {
         if self.split(shard.ranks).is_err() {
             return 0;
         }
-        let has_head = !spec.tied_head || self.source.may_be_untied(EMBEDDING, HEAD);
         let inputs = spec.layer_inputs.as_ref().map(|all| (all.table.as_str(), all.projection.rows.len()));
-        let tables =
-            [(EMBEDDING, spec.hidden)].into_iter().chain(has_head.then_some((HEAD, spec.hidden))).chain(inputs);
+        let tables = [(EMBEDDING, spec.hidden)]
+            .into_iter()
+            .chain(self.has_own_head().then_some((HEAD, spec.hidden)))
+            .chain(inputs);
         let tables = tables.map(|(name, width)| Rectangle { exact: true, ..shard.table(name, spec.vocabulary, width) });
         let parts = blocks::parts(spec, shard).chain(tables);
         parts.map(|part| measure(&part)).sum()

@@ -152,16 +152,23 @@ impl Source {
     /// both, and two that differ are not tied after all.
     pub fn tie<'a>(&self, table: &'a str, head: &'a str) -> (&'a str, Option<&'a str>) {
         match [table, head].map(|name| self.tensors()?.find(&format!("{name}.weight"))) {
+            _ if self.is_packed(head) => (table, Some(head)),
             [None, Some(_)] => (head, None),
             [Some(first), Some(second)] if !first.equals(&second) => (table, Some(head)),
             _ => (table, None),
         }
     }
 
-    /// Whether two such matrices differ in their first values, which is quick to tell.
+    /// Whether two such matrices differ in their form or their first values, which is quick to tell.
     pub fn may_be_untied(&self, table: &str, head: &str) -> bool {
         let start = |name| self.tensors()?.find(&format!("{name}.weight"))?.bytes().first_chunk::<256>();
-        start(table).zip(start(head)).is_some_and(|(table, head)| table != head)
+        self.is_packed(head) || start(table).zip(start(head)).is_some_and(|(table, head)| table != head)
+    }
+
+    /// Whether a matrix has codes under a name of their own, in place of its `weight`.
+    fn is_packed(&self, name: &str) -> bool {
+        let has = |codes| self.tensors().is_some_and(|tensors| tensors.find(&format!("{name}.{codes}")).is_some());
+        has("qweight") || has("weight_packed")
     }
 
     /// Gives back the host memory of a matrix that was loaded.

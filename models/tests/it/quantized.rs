@@ -109,6 +109,25 @@ fn symmetric_and_asymmetric_groups_may_share_a_checkpoint() {
 }
 
 #[test]
+fn a_quantized_head_is_used_even_if_the_config_ties_it() {
+    let with_head = |tied: bool| {
+        Folder::of("w4a16").config(json!({"tie_word_embeddings": tied})).tensors(|all| {
+            for end in ["weight_packed", "weight_scale"] {
+                let Tensor { dtype, shape, bytes } = &all[&format!("model.layers.0.mlp.gate_proj.{end}")];
+                let bytes = bytes.iter().copied().cycle().take(bytes.len() / shape[0] * 384).collect();
+                let head = Tensor { dtype: *dtype, shape: vec![384, shape[1]], bytes };
+                all.insert(format!("lm_head.{end}"), head);
+            }
+        })
+    };
+    let describe = |folder: Folder| {
+        let (model, plain) = (folder.open().unwrap(), Quantize::default());
+        (model.has_plain_head(), model.weight_bytes(Shard::WHOLE, plain), folder.logprobs(1, plain))
+    };
+    assert!(describe(with_head(true)) == describe(with_head(false)));
+}
+
+#[test]
 fn other_schemes_are_refused_by_name() {
     let weights = |weights| json!({"config_groups": {"group_0": {"weights": weights}}});
     for (name, change, words) in [
