@@ -22,8 +22,20 @@ pub(crate) const INDEX_FILE: &str = "model.safetensors.index.json";
 /// Shards that hold only towers are left out.
 pub(crate) fn weight_files(folder: &Path) -> Result<Option<BTreeSet<String>>> {
     if folder.join(SINGLE_FILE).symlink_metadata().is_ok() {
-        return Ok(Some([SINGLE_FILE.to_owned()].into()));
+        let beside = companions(folder).into_iter().filter(|name| folder.join(name).exists());
+        return Ok(Some(beside.chain([SINGLE_FILE.to_owned()]).collect()));
     }
+    listed_shards(folder)
+}
+
+/// The other shards of an index that lists the single file too, as llm-compressor's does when it adds an MTP layer.
+/// Beside a single file, any other index is a leftover, and need not even be valid.
+pub(crate) fn companions(folder: &Path) -> BTreeSet<String> {
+    let mut listed = listed_shards(folder).ok().flatten().unwrap_or_default();
+    if listed.remove(SINGLE_FILE) { listed } else { BTreeSet::new() }
+}
+
+fn listed_shards(folder: &Path) -> Result<Option<BTreeSet<String>>> {
     let Some(index) = JsonFile::read(&folder.join(INDEX_FILE))? else { return Ok(None) };
     let map = index.fields().require("weight_map", Fields::object)?;
     let file_of = |tensor| {

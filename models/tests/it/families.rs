@@ -132,6 +132,20 @@ fn the_layers_and_the_head_are_each_found_under_any_wrapper() {
 }
 
 #[test]
+fn an_mtp_layer_may_lie_beside_a_single_file_if_an_index_lists_both() {
+    const LAYER: &str = "model_mtp.safetensors";
+    let share = |is_mtp| Folder::of("qwen3_5").tensors(|all| all.retain(|name, _| name.starts_with("mtp.") == is_mtp));
+    let with_index = |main: &str| {
+        let index = json!({"weight_map": {"model.language_model.norm.weight": main, "mtp.fc.weight": LAYER}});
+        let layer = std::fs::read(share(true).path("model.safetensors")).unwrap();
+        share(false).write(LAYER, layer).write("model.safetensors.index.json", index.to_string())
+    };
+    assert!(with_index("model.safetensors").open().unwrap().has_mtp());
+    assert!(!with_index("model.safetensors").remove(LAYER).open().unwrap().has_mtp());
+    assert!(!with_index("model-00001-of-00001.safetensors").open().unwrap().has_mtp());
+}
+
+#[test]
 fn a_missing_tensor_is_named_as_the_wrapper_has_it() {
     for (family, name) in
         [("gemma3", "language_model.model.norm.weight"), ("gemma4", "model.language_model.layers.1.layer_scalar")]

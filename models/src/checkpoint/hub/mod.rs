@@ -24,7 +24,7 @@ use remote::Remote;
 use settings::Settings;
 
 use super::{Check, Model, Preview};
-use crate::source::safetensors::{INDEX_FILE, SINGLE_FILE, weight_files};
+use crate::source::safetensors::{INDEX_FILE, SINGLE_FILE, companions, weight_files};
 use crate::source::{MODEL_OPT_FILE, Source};
 use crate::text::{CONFIG_FILE, TEMPLATE_FILE, TOKENIZER_FILE, TOKENS_FILE, TOOL_TEMPLATE_FILE};
 use crate::{Error, Progress, Result};
@@ -116,10 +116,14 @@ impl Hub {
         if let Err(refusal) = check(Preview::Config(&Model { settings, source: Source::Absent })) {
             return or_gguf(Error::Options(refusal));
         }
+        let has_index = get(&commit, INDEX_FILE)?.is_some();
+        for shard in companions(&folder) {
+            get(&commit, &shard)?;
+        }
         if get(&commit, SINGLE_FILE)?.is_none() {
             let no_weights =
                 "model.safetensors and no index of shards; only safetensors and GGUF weights are supported";
-            if get(&commit, INDEX_FILE)?.is_none() {
+            if !has_index {
                 return or_gguf(lacks(no_weights));
             }
             for shard in weight_files(&folder)?.unwrap_or_default() {

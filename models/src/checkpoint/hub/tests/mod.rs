@@ -131,6 +131,20 @@ fn only_the_text_model_s_shards_are_downloaded_and_they_are_enough() {
 }
 
 #[test]
+fn a_single_file_brings_the_shards_that_an_index_lists_beside_it() {
+    for (main, expected) in [(super::SINGLE_FILE, true), ("model-00001-of-00002.safetensors", false)] {
+        let index = serde_json::json!({"weight_map": {"model.norm.weight": main, "mtp.fc.weight": LAST_SHARD}});
+        let user = User::new(&[], move |request| match request.path.rsplit('/').next().unwrap() {
+            super::INDEX_FILE => serve(request, index.to_string().as_bytes()),
+            super::SINGLE_FILE => serve(request, b"weights"),
+            _ => hub(request),
+        });
+        let folder = user.hub.fetch("org/tiny", &NoProgress, &|_| Ok(())).unwrap();
+        assert_eq!([super::SINGLE_FILE, LAST_SHARD].map(|file| folder.join(file).exists()), [true, expected]);
+    }
+}
+
+#[test]
 fn a_damaged_file_comes_back_whole_once_the_file_that_the_message_names_is_deleted() {
     let user = User::new(&[], hub);
     let folder = user.assert_fetches("org/tiny");
