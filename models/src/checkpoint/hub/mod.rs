@@ -100,10 +100,10 @@ impl Hub {
         // Asking for the others by commit keeps them from a branch that moves meanwhile.
         let Some(commit) = get(id.revision, "config.json")? else { return or_gguf(not_found(id)) };
         let folder = cache.snapshot(&commit);
-        let settings = match crate::config::Settings::read(&folder) {
-            Ok(settings) => settings,
-            Err(error) => return or_gguf(error),
-        };
+        let read_settings = || crate::config::Settings::read(&folder);
+        if let Err(error) = read_settings() {
+            return or_gguf(error);
+        }
         let lacks = |what: &str| Error::Checkpoint(format!("{} has no {what}", id.repository));
         if get(&commit, TOKENIZER_FILE)?.is_none() {
             return or_gguf(lacks("tokenizer.json; other forms of tokenizer are not supported"));
@@ -113,8 +113,10 @@ impl Hub {
         {
             get(&commit, optional)?;
         }
-        if let Err(refusal) = check(Preview::Config(&Model { settings, source: Source::Absent })) {
-            return or_gguf(Error::Options(refusal));
+        // One of those may be all that says how the weights are quantized.
+        let preview = |settings| check(Preview::Config(&Model { settings, source: Source::Absent }));
+        if let Err(error) = read_settings().and_then(|settings| preview(settings).map_err(Error::Options)) {
+            return or_gguf(error);
         }
         let has_index = get(&commit, INDEX_FILE)?.is_some();
         for shard in companions(&folder) {

@@ -14,7 +14,7 @@ use mock::{Answer, COMMIT, Request, Server, hub, serve, source};
 use tempfile::TempDir;
 
 use super::{Hub, Settings};
-use crate::NoProgress;
+use crate::{NoProgress, Preview};
 
 const LAST_SHARD: &str = "model-00002-of-00002.safetensors";
 
@@ -141,6 +141,23 @@ fn a_single_file_brings_the_shards_that_an_index_lists_beside_it() {
         });
         let folder = user.hub.fetch("org/tiny", &NoProgress, &|_| Ok(())).unwrap();
         assert_eq!([super::SINGLE_FILE, LAST_SHARD].map(|file| folder.join(file).exists()), [true, expected]);
+    }
+}
+
+#[test]
+fn model_opt_s_own_file_counts_before_the_weights_are_downloaded() {
+    for (algorithm, says) in [("NVFP4", "previewed as nvfp4"), ("W4A8_AWQ", "`quantization.quant_algo`")] {
+        let file = serde_json::json!({"quantization": {"quant_algo": algorithm}});
+        let user = User::new(&[], move |request| match request.path.rsplit('/').next().unwrap() {
+            super::MODEL_OPT_FILE => serve(request, file.to_string().as_bytes()),
+            _ => hub(request),
+        });
+        let check = |preview: Preview| match preview {
+            Preview::Config(model) => Err(format!("previewed as {}", model.quant_method().unwrap_or("plain"))),
+            Preview::Gguf(..) => Ok(()),
+        };
+        let message = user.hub.fetch("org/tiny", &NoProgress, &check).unwrap_err().to_string();
+        assert!(message.contains(says) && user.take_starts().is_empty(), "{message}");
     }
 }
 
