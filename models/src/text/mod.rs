@@ -22,6 +22,8 @@ pub(crate) const TOKENIZER_FILE: &str = "tokenizer.json";
 pub(crate) const CONFIG_FILE: &str = "tokenizer_config.json";
 pub(crate) const TOKENS_FILE: &str = "special_tokens_map.json";
 pub(crate) const TEMPLATE_FILE: &str = "chat_template.jinja";
+/// Where some multimodal checkpoints have their only template.
+pub(crate) const PROCESSOR_TEMPLATE_FILE: &str = "chat_template.json";
 pub(crate) const TOOL_TEMPLATE_FILE: &str = "additional_chat_templates/tool_use.jinja";
 
 /// The most that a template may write: some four million tokens.

@@ -7,7 +7,7 @@ use serde_json::Value;
 use tokenizers::AddedToken;
 
 use super::template::Template;
-use super::{CONFIG_FILE, TEMPLATE_FILE, TOKENS_FILE, TOOL_TEMPLATE_FILE};
+use super::{CONFIG_FILE, PROCESSOR_TEMPLATE_FILE, TEMPLATE_FILE, TOKENS_FILE, TOOL_TEMPLATE_FILE};
 use crate::Result;
 use crate::json::{Fields, JsonFile};
 
@@ -47,19 +47,26 @@ impl<'a> Settings<'a> {
         if let Some(usual) = Template::read(&self.folder.join(TEMPLATE_FILE))? {
             return Ok([Some(usual), Template::read(&self.folder.join(TOOL_TEMPLATE_FILE))?]);
         }
-        let Some(fields) = self.config.as_ref().map(JsonFile::fields) else { return Ok([None, None]) };
-        let sources = fields.typed("chat_template", "a template or a list of named templates", |value| {
-            let named = |name: &str| match value {
-                Value::Array(list) => list.iter().find(|entry| entry["name"] == name)?["template"].as_str(),
-                _ => value[name].as_str(),
-            };
-            Some([Some(value.as_str().or_else(|| named("default"))?), named("tool_use")])
-        })?;
-        let compile = |source| Template::compile(&self.folder.join(CONFIG_FILE), source);
-        let given = sources.unwrap_or_default().map(|source| source.filter(|source| !source.is_empty()));
-        let [usual, for_tools] = given.map(|source| source.map(compile).transpose());
-        Ok([usual?, for_tools?])
+        match templates_in(self.config.as_ref())? {
+            [None, None] => templates_in(JsonFile::read(&self.folder.join(PROCESSOR_TEMPLATE_FILE))?.as_ref()),
+            own => Ok(own),
+        }
     }
+}
+
+fn templates_in(file: Option<&JsonFile>) -> Result<[Option<Template>; 2]> {
+    let Some(file) = file else { return Ok([None, None]) };
+    let sources = file.fields().typed("chat_template", "a template or a list of named templates", |value| {
+        let named = |name: &str| match value {
+            Value::Array(list) => list.iter().find(|entry| entry["name"] == name)?["template"].as_str(),
+            _ => value[name].as_str(),
+        };
+        Some([Some(value.as_str().or_else(|| named("default"))?), named("tool_use")])
+    })?;
+    let compile = |source| Template::compile(file.path(), source);
+    let given = sources.unwrap_or_default().map(|source| source.filter(|source| !source.is_empty()));
+    let [usual, for_tools] = given.map(|source| source.map(compile).transpose());
+    Ok([usual?, for_tools?])
 }
 
 /// A token is written as its text, or as an object that holds it.

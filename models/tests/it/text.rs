@@ -229,6 +229,16 @@ fn the_template_comes_from_the_flag_then_its_own_file_then_the_config() {
 }
 
 #[test]
+fn a_processor_s_template_serves_a_tokenizer_that_has_none() {
+    for (own, expected) in [(json!(null), "processor"), (json!("tokenizer"), "tokenizer")] {
+        let folder = Folder::of("llama")
+            .write("chat_template.json", r#"{"chat_template": "processor"}"#)
+            .edit("tokenizer_config.json", |config| config["chat_template"] = own);
+        assert_eq!(folder.tokenizer().render_chat(&Chat::default()).unwrap(), expected);
+    }
+}
+
+#[test]
 fn extra_variables_do_not_replace_the_messages() {
     let kwargs = json!({"messages": [], "mood": "calm"}).as_object().unwrap().clone();
     let rendered = with_template("{{ messages | length }} {{ mood }}").render_chat(&Chat { kwargs, ..chat(&["Hi"]) });

@@ -26,7 +26,9 @@ use settings::Settings;
 use super::{Check, Model, Preview};
 use crate::source::safetensors::{INDEX_FILE, SINGLE_FILE, companions, weight_files};
 use crate::source::{MODEL_OPT_FILE, Source};
-use crate::text::{CONFIG_FILE, TEMPLATE_FILE, TOKENIZER_FILE, TOKENS_FILE, TOOL_TEMPLATE_FILE};
+use crate::text::{
+    CONFIG_FILE, PROCESSOR_TEMPLATE_FILE, TEMPLATE_FILE, TOKENIZER_FILE, TOKENS_FILE, TOOL_TEMPLATE_FILE,
+};
 use crate::{Error, Progress, Result};
 
 const SAFETENSORS: [&str; 2] = [SINGLE_FILE, INDEX_FILE];
@@ -108,8 +110,9 @@ impl Hub {
         if get(&commit, TOKENIZER_FILE)?.is_none() {
             return or_gguf(lacks("tokenizer.json; other forms of tokenizer are not supported"));
         }
+        let templates = [TEMPLATE_FILE, TOOL_TEMPLATE_FILE, PROCESSOR_TEMPLATE_FILE];
         for optional in
-            [CONFIG_FILE, TOKENS_FILE, TEMPLATE_FILE, TOOL_TEMPLATE_FILE, "generation_config.json", MODEL_OPT_FILE]
+            [CONFIG_FILE, TOKENS_FILE, "generation_config.json", MODEL_OPT_FILE].into_iter().chain(templates)
         {
             get(&commit, optional)?;
         }
