@@ -68,7 +68,7 @@ impl Format {
         let format = match fields.text("quant_method")?.map(str::to_ascii_lowercase).as_deref() {
             Some("awq") => awq(&fields),
             Some("gptq") => gptq(&fields),
-            Some("compressed-tensors" | "compressed_tensors") => compressed_tensors(&fields),
+            Some("compressed-tensors" | "compressed_tensors") => return compressed_tensors(&fields),
             Some("mxfp4") => Ok(Format { method: Method::Mxfp4, tiles: Vec::new() }),
             Some("modelopt" | "modelopt_fp4" | "modelopt_mixed") => model_opt(&fields),
             None if fields.has("quant_algo") => model_opt(&fields),
@@ -198,10 +198,10 @@ fn model_opt(fields: &Fields) -> Result<Format> {
     Ok(Format { method: Method::ModelOpt { nvfp4 }, tiles: vec![[ALL, ALL], [1, ALL], [128, 128]] })
 }
 
-fn compressed_tensors(fields: &Fields) -> Result<Format> {
+/// `None` if only activations or the KV cache are quantized.
+fn compressed_tensors(fields: &Fields) -> Result<Option<Format>> {
     let only = "of the compressed-tensors schemes only W4A16, NVFP4 and FP8 are supported";
     let layouts = ["pack-quantized", "float-quantized", "naive-quantized", "nvfp4-pack-quantized", "mixed-precision"];
-    expect_name(fields, &["format"], &layouts, only)?;
     if let Some(sparsity) = fields.object("sparsity_config")? {
         expect_name(&sparsity, &["format"], &["dense"], "sparse storage is not supported")?;
     }
@@ -209,12 +209,20 @@ fn compressed_tensors(fields: &Fields) -> Result<Format> {
         return Err(fields.refuse("transform_config", "rotated weights are not supported"));
     }
 
-    let groups = fields.require("config_groups", Fields::object)?;
+    let mut groups = Vec::new();
+    if let Some(listed) = fields.object("config_groups")? {
+        for name in listed.keys() {
+            let group = listed.require(name, Fields::object)?;
+            groups.extend(group.object("weights")?.map(|weights| (group, weights)));
+        }
+    }
+    if groups.is_empty() {
+        return Ok(None);
+    }
+    expect_name(fields, &["format"], &layouts, only)?;
     let (mut tiles, mut int4_zero_points, mut nvfp4) = (Vec::new(), Vec::new(), false);
-    for name in groups.keys() {
-        let group = groups.require(name, Fields::object)?;
+    for (group, weights) in groups {
         expect_name(&group, &["format"], &layouts, only)?;
-        let weights = group.require("weights", Fields::object)?;
         expect_name(&weights, &["type"], &["int", "float"], only)?;
         let is_fp8 = weights.text("type")?.is_some_and(|kind| kind.eq_ignore_ascii_case("float"));
         if is_fp8 && weights.get("num_bits").and_then(whole) == Some(4) {
@@ -241,7 +249,8 @@ fn compressed_tensors(fields: &Fields) -> Result<Format> {
         });
     }
     let zero_points = int4_zero_points.first().copied().filter(|first| !int4_zero_points.contains(&!first));
-    Ok(Format { method: Method::CompressedTensors { int4: !int4_zero_points.is_empty(), nvfp4, zero_points }, tiles })
+    let method = Method::CompressedTensors { int4: !int4_zero_points.is_empty(), nvfp4, zero_points };
+    Ok(Some(Format { method, tiles }))
 }
 
 /// Refuses any of `keys` that is there with another value.

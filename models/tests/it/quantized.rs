@@ -128,6 +128,20 @@ fn a_quantized_head_is_used_even_if_the_config_ties_it() {
 }
 
 #[test]
+fn schemes_for_attention_or_the_cache_alone_leave_the_weights_as_they_are() {
+    let fp8 = json!({"type": "float", "num_bits": 8, "strategy": "tensor"});
+    let attention =
+        json!({"targets": ["LlamaAttention"], "weights": null, "input_activations": fp8, "format": "dense"});
+    let beside = json!({"config_groups": {"attention": attention}});
+    let alone = json!({"quant_method": "compressed-tensors", "format": "dense", "kv_cache_scheme": fp8});
+    for (name, change, method) in [("fp8-channel", beside, Some("compressed-tensors")), ("llama", alone, None)] {
+        let folder = Folder::of(name).config(json!({"quantization_config": change}));
+        assert_eq!(folder.open().unwrap().quant_method(), method);
+        assert!(folder.error(1) < TOLERANCE_NATS, "{name}");
+    }
+}
+
+#[test]
 fn other_schemes_are_refused_by_name() {
     let weights = |weights| json!({"config_groups": {"group_0": {"weights": weights}}});
     for (name, change, words) in [
