@@ -142,6 +142,14 @@ fn schemes_for_attention_or_the_cache_alone_leave_the_weights_as_they_are() {
 }
 
 #[test]
+fn mxfp4_scales_go_as_high_as_gpt_oss_20b_s() {
+    const SCALES: &str = "model.layers.0.mlp.experts.down_proj_scales";
+    let with = |exponent| Folder::of("gpt-oss").tensors(|all| all.get_mut(SCALES).unwrap().bytes[0] = exponent);
+    with(136).load(Shard::WHOLE, Quantize::default()).unwrap();
+    with(137).assert_refused(&[SCALES, "2^10", "up to 2^9"]);
+}
+
+#[test]
 fn other_schemes_are_refused_by_name() {
     let weights = |weights| json!({"config_groups": {"group_0": {"weights": weights}}});
     for (name, change, words) in [
