@@ -1,26 +1,21 @@
 //! The state that all requests share.
 
 use std::ops::ControlFlow::{Break, Continue};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 
 use axum::body::Body;
 use axum::http::StatusCode;
-use rand::rngs::StdRng;
-use rand::{Rng, SeedableRng};
-use serde_json::{Map, Value};
 use tokio::sync::watch;
-use warpline_engine::{Engine, Request};
+use warpline_engine::Engine;
 
 use crate::budget::Budget;
 use crate::error::{ApiError, Result};
 use crate::field::Field;
 use crate::http::body;
 use crate::lanes::{Lanes, Turn};
-use crate::media;
 use crate::metrics::Metrics;
-use crate::prompt::Template;
-use crate::syntax::Syntax;
-use crate::{ModelOptions, Options, sampling};
+use crate::model::Model;
+use crate::{Options, media};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -38,7 +33,7 @@ pub(crate) struct App {
     pub options: Options,
     /// With none, the server is open.
     pub keys: Vec<String>,
-    pub metrics: Metrics,
+    pub metrics: Arc<Metrics>,
     model: OnceLock<Arc<Model>>,
     phase: watch::Sender<Phase>,
     /// For bodies, until they are read.
@@ -53,19 +48,6 @@ pub(crate) struct App {
     pub grammars: Lanes,
 }
 
-/// The model that is served.
-pub(crate) struct Model {
-    pub engine: Engine,
-    pub name: String,
-    pub created: u64,
-    pub options: ModelOptions,
-    pub syntax: Arc<Syntax>,
-    pub template: Template,
-    /// The fields that a request has unless it gives them.
-    defaults: Map<String, Value>,
-    seeds: Option<Mutex<StdRng>>,
-}
-
 impl App {
     pub fn new(options: Options, other_keys: Vec<String>) -> Self {
         let cores = crate::cores();
@@ -73,7 +55,7 @@ impl App {
         Self {
             keys: options.api_key.iter().cloned().chain(other_keys).collect(),
             options,
-            metrics: Metrics::new(),
+            metrics: Metrics::new().into(),
             model: OnceLock::new(),
             phase: watch::Sender::new(Phase::Open),
             bodies: Budget::new(1024 * MIB, 128 * KIB, "too_many_large_bodies"),
@@ -85,7 +67,7 @@ impl App {
     }
 
     pub fn start(&self, model: Model) {
-        self.metrics.describe_model(&model);
+        self.metrics.describe_model(&model.name, &model.engine);
         self.model.get_or_init(|| Arc::new(model));
     }
 
@@ -150,66 +132,5 @@ impl App {
                 Continue(again) => again,
             };
         }
-    }
-}
-
-impl Model {
-    pub fn new(engine: Engine, name: &str, options: ModelOptions) -> Self {
-        let syntax =
-            Syntax::find(engine.tokenizer(), options.call_parser.as_deref(), options.reasoning_parser.as_deref());
-        let template = Template::probe(engine.tokenizer(), syntax.calls);
-        let (calls, reasoning) =
-            (syntax.calls.names[0], if syntax.may_think { syntax.thinking.names[0] } else { "none" });
-        tracing::info!(calls, reasoning, "the model's syntax");
-        let syntax = Arc::new(syntax);
-        let is_misread =
-            template.sample_call(engine.tokenizer(), "f").is_some_and(|text| !syntax.finds_call("f", &text));
-        if options.call_parser.is_none() && (is_misread || template.has_tools() && !syntax.is_known) {
-            tracing::warn!(
-                "the chat template has tools in a syntax that is not known, so its calls may come back as text; \
-                 name one with --tool-call-parser"
-            );
-        }
-        let defaults = Self::sampling_defaults(&engine, options.use_generation_config);
-        let (name, created) = (name.to_owned(), crate::unix_seconds());
-        let seeds = options.seed.map(|seed| StdRng::seed_from_u64(seed).into());
-        Self { engine, name, created, options, syntax, template, defaults, seeds }
-    }
-
-    /// The seed of the next request that has none, if the server has one.
-    pub fn next_seed(&self) -> Option<u64> {
-        Some(self.seeds.as_ref()?.lock().unwrap_or_else(PoisonError::into_inner).random())
-    }
-
-    /// The first is the one in replies.
-    pub fn names(&self) -> impl Iterator<Item = &str> {
-        [&self.name].into_iter().chain(&self.options.other_names).map(String::as_str)
-    }
-
-    fn sampling_defaults(engine: &Engine, are_used: bool) -> Map<String, Value> {
-        let mut defaults = engine.info().sampling_defaults.clone();
-        defaults.retain(|key, value| {
-            let request = Value::from_iter([(key, value.clone())]);
-            let error = sampling::parse(&Field::root(&request), engine.info().vocabulary, Request::default()).err();
-            error
-                .inspect(|error| tracing::warn!("in generation_config.json, {}; it is not used", error.message))
-                .is_none()
-        });
-        if !defaults.is_empty() {
-            let advice =
-                if are_used { "they fill what a request leaves out" } else { "--generation-config auto uses them" };
-            let listed = Value::from(defaults.clone());
-            tracing::info!("the checkpoint's sampling defaults are {listed}; {advice}");
-        }
-        if are_used { defaults } else { Map::new() }
-    }
-
-    pub fn check_name(&self, name: &str) -> Result<()> {
-        if self.names().any(|own| own == name) {
-            return Ok(());
-        }
-        let names = self.names().collect::<Vec<_>>().join("`, `");
-        let message = format!("the model `{name:.200}` does not exist; this server has `{names}`");
-        Err(ApiError::new(StatusCode::NOT_FOUND, "model_not_found", message).at("model"))
     }
 }

@@ -2,8 +2,8 @@
 //!
 //! Read [`Server`] first, then follow a request: `routes::chat` reads its fields, `prompt` turns the conversation
 //! into tokens and a grammar, `reply` takes the engine's events and hands them back to the route's format, whole or
-//! as a stream. Both learn from `syntax` how the model thinks and calls. `http` holds what is the same for every
-//! route. This crate knows nothing of tensors or devices.
+//! as a stream. Both learn from `syntax` how the model thinks and calls. `http` holds the sockets and receives
+//! bodies. This crate knows nothing of tensors or devices.
 //!
 //! The async workers only move bytes and tokens. Whatever grows with a request's size (parsing, templates,
 //! tokenizing, grammars, whole replies) runs on other threads, a few at a time, so `/health` always answers.
@@ -19,6 +19,7 @@ mod lanes;
 mod local;
 mod media;
 mod metrics;
+mod model;
 mod options;
 mod prompt;
 mod reply;
@@ -39,9 +40,10 @@ use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::{sleep, timeout};
 use warpline_engine::Engine;
 
-use crate::app::{App, Model, Phase};
+use crate::app::{App, Phase};
 pub use crate::http::listener::raise_open_file_limit;
 pub use crate::local::Local;
+use crate::model::Model;
 pub use crate::options::ModelOptions;
 pub use crate::splitter::Splitter;
 
@@ -155,7 +157,7 @@ impl Server {
         }
         let outcome = runtime.block_on(async {
             app.start(Model::new(engine.clone(), &app.options.model_name, options));
-            tokio::spawn(metrics::keep_up(app.clone(), engine.clone()));
+            tokio::spawn(metrics::keep_up(app.metrics.clone(), engine.clone()));
             tracing::info!("serving {} at http://{address}", app.options.model_name);
 
             tokio::select! {

@@ -13,8 +13,9 @@ use tokio::runtime::Runtime;
 use tokio::task::JoinSet;
 use warpline_engine::Engine;
 
-use crate::app::{App, Model};
+use crate::app::App;
 use crate::error::ApiError;
+use crate::model::Model;
 use crate::{Error, ModelOptions, Options, metrics, routes};
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
@@ -42,7 +43,7 @@ impl<T: Send + 'static> Local<T> {
         };
         let (runtime, app) = (crate::new_runtime()?, Arc::new(App::new(settings, Vec::new())));
         app.start(Model::new(engine.clone(), model_name, options));
-        runtime.spawn(metrics::keep_up(app.clone(), engine.clone()));
+        runtime.spawn(metrics::keep_up(app.metrics.clone(), engine.clone()));
         let routes = routes::router(&app);
         runtime.spawn(async move {
             crate::failed(&engine).await;

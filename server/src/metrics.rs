@@ -8,8 +8,6 @@ use metrics::{Counter, Histogram, Key, Label, Level, Metadata, Recorder};
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusRecorder};
 use warpline_engine::{Engine, PAGE_TOKENS, Stats};
 
-use crate::app::{App, Model};
-
 const METADATA: Metadata = Metadata::new("warpline", Level::INFO, None);
 const UPKEEP: Duration = Duration::from_secs(1);
 const BUCKET_SECONDS: [f64; 18] =
@@ -63,12 +61,12 @@ impl Metrics {
     }
 
     /// The cache's labels are those that Kubernetes' inference gateway reads.
-    pub fn describe_model(&self, model: &Model) {
-        let pages = model.engine.info().kv_cache_tokens / PAGE_TOKENS;
+    pub fn describe_model(&self, name: &str, engine: &Engine) {
+        let pages = engine.info().kv_cache_tokens / PAGE_TOKENS;
         let cache =
             vec![Label::new("block_size", PAGE_TOKENS.to_string()), Label::new("num_gpu_blocks", pages.to_string())];
         for (name, help, labels) in [
-            ("warpline_model_info", "The model that is served", vec![Label::new("model_name", model.name.clone())]),
+            ("warpline_model_info", "The model that is served", vec![Label::new("model_name", name.to_owned())]),
             ("warpline_cache_config_info", "The KV cache's tokens in a page, and its pages", cache),
         ] {
             self.recorder.describe_gauge(name.into(), None, help.into());
@@ -138,7 +136,7 @@ impl Metrics {
 }
 
 /// Follows the bandwidth, and folds samples into their buckets, which would otherwise pile up until a scrape.
-pub(crate) async fn keep_up(app: Arc<App>, engine: Engine) {
+pub(crate) async fn keep_up(metrics: Arc<Metrics>, engine: Engine) {
     let (mut before, mut bytes_per_second) = (Stats::default(), 0.0);
     loop {
         tokio::time::sleep(UPKEEP).await;
@@ -148,9 +146,8 @@ pub(crate) async fn keep_up(app: Arc<App>, engine: Engine) {
             bytes_per_second = (now.bytes_moved - before.bytes_moved) as f64 / engine.info().tp as f64 / busy_seconds;
         }
         before = now;
-        let (app, engine) = (app.clone(), engine.clone());
+        let (metrics, engine) = (metrics.clone(), engine.clone());
         let upkeep = tokio::task::spawn_blocking(move || {
-            let metrics = &app.metrics;
             metrics.recorder.handle().run_upkeep();
             // The CPU's ceiling is costly to measure, so that waits until someone looks and nothing runs.
             let may_measure = metrics.was_scraped.load(Ordering::Relaxed) && busy_seconds == 0.0 && now.running == 0;

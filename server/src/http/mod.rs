@@ -1,5 +1,4 @@
-//! HTTP itself: sockets, bodies, and what applies to every request.
+//! HTTP itself: sockets and bodies.
 
 pub(crate) mod body;
 pub(crate) mod listener;
-pub(crate) mod middleware;

@@ -62,7 +62,7 @@ pub(super) struct Takes {
 }
 
 #[derive(Clone)]
-pub(crate) struct Template {
+pub(super) struct Template {
     convention: &'static Convention,
     takes: Takes,
     tools: ToolPlace,

@@ -13,10 +13,11 @@ use warpline_engine::{Event, FinishReason, MAX_TOP_LOGPROBS, Scores, Submission}
 
 use super::Format;
 use super::kept::Kept;
-use crate::app::{App, Model, Phase};
+use crate::app::{App, Phase};
 use crate::budget::Share;
 use crate::error::{ApiError, Result};
 use crate::json::escaped_bytes;
+use crate::model::Model;
 use crate::prompt::Guidance;
 use crate::sampling::Settings;
 use crate::syntax::{Parser, Part, Start};
@@ -142,11 +143,11 @@ impl Deltas {
             submission = submission.reasoning(reasoning);
         }
         if expect.start != Start::Verbatim {
-            submission = submission.markers(model.syntax.marker_ids());
+            submission = submission.markers(model.prompter.syntax.marker_ids());
         }
         let generations = model.engine.submit_with(submission)?;
         let choice = |_| Choice {
-            parser: Parser::new(model.syntax.clone(), expect.clone(), !skips_special),
+            parser: Parser::new(model.prompter.syntax.clone(), expect.clone(), !skips_special),
             is_at_start: starts_text,
             prompt_scores: Vec::new(),
             latest_token: None,

@@ -19,10 +19,11 @@ use self::deltas::{Deltas, Replies};
 use self::kept::Kept;
 pub(crate) use self::kept::check_size;
 pub(crate) use self::stream::Events;
-use crate::app::{App, Model};
+use crate::app::App;
 use crate::error::{ApiError, Result};
 use crate::field::Field;
 use crate::lanes::Turn;
+use crate::model::Model;
 use crate::prompt::{Checked, Guidance};
 use crate::sampling::Settings;
 

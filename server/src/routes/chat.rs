@@ -7,10 +7,10 @@ use serde_json::{Value, json};
 use warpline_engine::{MAX_TOP_LOGPROBS, Request, Scores};
 
 use super::envelope::{Delivery, Envelope};
-use crate::app::Model;
 use crate::error::{ApiError, Result};
 use crate::field::Field;
 use crate::lanes::Turn;
+use crate::model::Model;
 use crate::prompt::{Conversation, Dialect, EFFORTS, Message, Tools, Wishes};
 use crate::reply::logprobs::Entries;
 use crate::reply::{Delta, Events, Finish, Format, Job, Usage};
@@ -62,7 +62,7 @@ impl ChatRequest {
 
 pub(super) fn prepare(request: ChatRequest, model: &Arc<Model>, turn: &Turn) -> Result<Job<ChatFormat>> {
     let ChatRequest { conversation, settings, n, delivery } = request;
-    let (prompt, guidance) = conversation.prompt(model, turn)?;
+    let (prompt, guidance) = model.prompter.prompt(conversation, turn)?;
     if prompt.len() * n > MAX_PROMPT_TOKENS {
         return Err(ApiError::invalid(
             "n",

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 
-use crate::app::Model;
 use crate::error::Result;
 use crate::field::Field;
+use crate::model::Model;
 use crate::reply::{Events, Usage, to_json};
 
 /// The fields that say how an answer is delivered.

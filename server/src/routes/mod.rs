@@ -4,6 +4,7 @@ mod chat;
 mod completions;
 mod envelope;
 mod messages;
+mod middleware;
 mod responses;
 #[cfg(test)]
 mod tests;
@@ -24,9 +25,9 @@ use self::chat::ChatRequest;
 use self::completions::CompletionRequest;
 use self::messages::MessageRequest;
 use self::responses::ResponseRequest;
-use crate::app::{App, Model};
+use crate::app::App;
 use crate::error::{ApiError, Result};
-use crate::http::middleware;
+use crate::model::Model;
 use crate::reply::answer;
 
 pub(crate) fn router(app: &Arc<App>) -> Router {

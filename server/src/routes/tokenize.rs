@@ -9,12 +9,13 @@ use serde::Serialize;
 use serde_json::json;
 use warpline_engine::Tokenizer;
 
-use crate::app::{App, Model};
+use crate::app::App;
 use crate::error::{ApiError, Result};
 use crate::field::Field;
 use crate::json::escaped_bytes;
 use crate::lanes::Turn;
 use crate::media;
+use crate::model::Model;
 use crate::prompt::{Conversation, encode_text};
 use crate::reply::{json_response, to_json};
 
@@ -53,7 +54,7 @@ pub(super) async fn tokenize(State(app): State<Arc<App>>, body: Body) -> Result<
             Source::Text { text, add_special } => {
                 encode_text(model.engine.tokenizer(), text, add_special, MAX_TOKENS, turn)?
             }
-            Source::Chat(conversation) => conversation.encode(model, MAX_TOKENS, turn)?,
+            Source::Chat(conversation) => model.prompter.encode(*conversation, MAX_TOKENS, turn)?,
         };
         Ok(to_json(&Tokenized { count: tokens.len(), max_model_len: model.engine.info().max_model_len, tokens }))
     };

@@ -10,11 +10,11 @@ use warpline_engine::{MAX_TOP_LOGPROBS, Request};
 use self::output::CompletionFormat;
 use super::envelope::{Delivery, Envelope};
 use super::tokenize::decode;
-use crate::app::Model;
 use crate::error::{ApiError, Result};
 use crate::field::Field;
 use crate::lanes::Turn;
 use crate::media;
+use crate::model::Model;
 use crate::prompt::{AnswerFormat, Constraint, Guidance, encode_text};
 use crate::reply::Job;
 use crate::sampling::{self, Settings};
@@ -119,7 +119,10 @@ pub(super) fn prepare(request: CompletionRequest, model: &Arc<Model>, turn: &Tur
         settings,
         prompts: encoded,
         n,
-        guidance: Guidance { constraint: Constraint::of_text(&model.syntax, format).check()?, ..Guidance::default() },
+        guidance: Guidance {
+            constraint: Constraint::of_text(&model.prompter.syntax, format).check()?,
+            ..Guidance::default()
+        },
         stream: delivery.stream,
         format: answer,
     })

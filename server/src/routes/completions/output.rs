@@ -6,9 +6,9 @@ use serde::ser::SerializeStruct;
 use serde::{Serialize, Serializer};
 use warpline_engine::{Request, Scores, Tokenizer};
 
-use crate::app::Model;
 use crate::error::Result;
 use crate::json::escaped_bytes;
+use crate::model::Model;
 use crate::reply::logprobs::{self, SCORES_BYTES, finite, token_text};
 use crate::reply::{Delta, Events, Finish, Format, Usage, check_size};
 use crate::routes::envelope::{Envelope, OneByOne};

@@ -12,12 +12,13 @@ use warpline_engine::Request;
 
 use self::output::MessageFormat;
 use super::tokenize::MAX_TOKENS;
-use crate::app::{App, Model};
+use crate::app::App;
 use crate::error::Result;
 use crate::field::Field;
 use crate::json::Allowance;
 use crate::lanes::Turn;
 use crate::media;
+use crate::model::Model;
 use crate::prompt::{
     AnswerFormat, Call, Choice, Conversation, Dialect, EFFORTS, MAX_TOOLS, Message, Role, Strictness, Tool, Tools,
     Wishes,
@@ -177,7 +178,7 @@ fn texts<'v>(content: &Field<'v, '_>) -> Result<Vec<&'v str>> {
 
 pub(super) fn prepare(request: MessageRequest, model: &Arc<Model>, turn: &Turn) -> Result<Job<MessageFormat>> {
     let MessageRequest { conversation, mut settings, stream } = request;
-    let (prompt, guidance) = conversation.prompt(model, turn)?;
+    let (prompt, guidance) = model.prompter.prompt(conversation, turn)?;
     // Agents ask for as many tokens as Anthropic's models can write, whatever room there is.
     let room = model.engine.info().max_model_len.saturating_sub(prompt.len()).max(1);
     settings.request.max_tokens = settings.request.max_tokens.min(Some(room));
@@ -188,7 +189,7 @@ pub(super) fn prepare(request: MessageRequest, model: &Arc<Model>, turn: &Turn) 
 pub(super) async fn count_tokens(State(app): State<Arc<App>>, body: Body) -> Result<Response> {
     let parse = |request: &Field, _| Conversation::parse(request, &DIALECT);
     let count = |conversation: Conversation, model: &Arc<Model>, turn: &Turn| {
-        Ok(to_json(&json!({"input_tokens": conversation.encode(model, MAX_TOKENS, turn)?.len()})))
+        Ok(to_json(&json!({"input_tokens": model.prompter.encode(conversation, MAX_TOKENS, turn)?.len()})))
     };
     Ok(json_response(app.read(body, parse, count).await?.into()))
 }

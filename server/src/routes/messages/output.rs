@@ -3,8 +3,8 @@
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use crate::app::Model;
 use crate::error::ApiError;
+use crate::model::Model;
 use crate::reply::{Delta, Events, Finish, Format, Usage, to_json};
 use crate::routes::envelope::with;
 use crate::syntax::{Part, close_json};

@@ -11,12 +11,12 @@ use serde_json::{Value, json};
 use warpline_engine::{MAX_TOP_LOGPROBS, Request};
 
 use self::output::{Callee, Repeated, ResponseFormat};
-use crate::app::Model;
 use crate::error::Result;
 use crate::field::Field;
 use crate::json::Allowance;
 use crate::lanes::Turn;
 use crate::media;
+use crate::model::Model;
 use crate::prompt::{AnswerFormat, Call, Conversation, Dialect, EFFORTS, Message, Role, Tools, Wishes, text_content};
 use crate::reply::Job;
 use crate::sampling::{self, Settings};
@@ -154,7 +154,7 @@ fn repeated(request: &Field) -> Repeated {
 pub(super) fn prepare(request: ResponseRequest, model: &Arc<Model>, turn: &Turn) -> Result<Job<ResponseFormat>> {
     let ResponseRequest { conversation, settings, stream, repeated } = request;
     let callees = Callee::all(&conversation.tools);
-    let (prompt, guidance) = conversation.prompt(model, turn)?;
+    let (prompt, guidance) = model.prompter.prompt(conversation, turn)?;
     Ok(Job {
         model: model.clone(),
         settings,

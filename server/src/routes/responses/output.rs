@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 use warpline_engine::Scores;
 
 use super::tools::FreeText;
-use crate::app::Model;
 use crate::error::ApiError;
+use crate::model::Model;
 use crate::prompt::Tools;
 use crate::reply::logprobs::Entries;
 use crate::reply::{Delta, Events, Finish, Format, Usage, to_json};

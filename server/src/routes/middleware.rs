@@ -20,7 +20,7 @@ const MAX_REQUEST_ID_BYTES: usize = 128;
 
 /// Gives the request an id, and logs and counts its answer. Of the client's own words only a plain id is logged,
 /// and a path that was not found.
-pub(crate) async fn observe(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
+pub(super) async fn observe(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
     let arrived = Instant::now();
     let given = request.headers().get(REQUEST_ID).and_then(|id| id.to_str().ok()).filter(|id| is_plain_id(id));
     let id = given.map_or_else(|| crate::new_id("req_"), str::to_owned);
@@ -58,7 +58,7 @@ fn is_plain_id(id: &str) -> bool {
 }
 
 /// Asks for a key, if there is one, on every route but those that monitoring uses.
-pub(crate) async fn authorize(State(app): State<Arc<App>>, request: Request, next: Next) -> Result<Response> {
+pub(super) async fn authorize(State(app): State<Arc<App>>, request: Request, next: Next) -> Result<Response> {
     let path = request.uri().path();
     if !(app.keys.is_empty() || is_health(path) || path == "/metrics") {
         let bearer = request.headers().get(header::AUTHORIZATION).and_then(bearer_token);
@@ -78,7 +78,7 @@ fn bearer_token(authorization: &HeaderValue) -> Option<&[u8]> {
     scheme.eq_ignore_ascii_case(b"bearer ").then(|| token.trim_ascii())
 }
 
-pub(crate) fn cors(origins: Vec<String>) -> CorsLayer {
+pub(super) fn cors(origins: Vec<String>) -> CorsLayer {
     let allows = move |origin: &HeaderValue, _: &_| {
         origins.iter().any(|allowed| allowed == "*" || origin == allowed.trim_end_matches('/'))
     };
