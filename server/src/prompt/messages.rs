@@ -2,7 +2,6 @@
 
 use serde_json::Value;
 
-use super::Tools;
 use super::history::join;
 use crate::error::Result;
 use crate::field::Field;
@@ -76,37 +75,6 @@ impl Message {
         let calls = self.calls.iter().map(|call| call.id.len() + call.name.len() + text_bytes(&call.arguments));
         optional.chain([&self.content]).map(String::len).chain(calls).sum()
     }
-
-    /// Reads the `messages` of a chat request.
-    pub fn parse_all(request: &Field, _: &Tools, allowance: &mut Allowance) -> Result<Vec<Self>> {
-        let read = |message: &Field| Self::parse(message, allowance);
-        request.get("messages").required(|messages| messages.list(Self::MAX_COUNT, read))
-    }
-
-    fn parse(message: &Field, allowance: &mut Allowance) -> Result<Self> {
-        message.required(Field::object)?;
-        message.refuse(&[("function_call", "use `tool_calls`")])?;
-        media::refuse(message).and(media::refuse_audio(message))?;
-        let role = Role::parse(&message.get("role"))?;
-        let text = |key| message.get(key).string().map(|text| text.map(str::to_owned));
-        let read_call = |call: &Field| {
-            call.required(Field::object)?;
-            call.get("type").one_of(&["function"])?;
-            Call::parse(&call.get("id"), &call.get("function"), "arguments", allowance)
-        };
-        let calls = message.get("tool_calls").list(Self::MAX_COUNT, read_call)?.unwrap_or_default();
-        if !calls.is_empty() && role != Role::Assistant {
-            return Err(message.get("tool_calls").invalid("belongs in an assistant's turn"));
-        }
-        let mut thoughts = Vec::new();
-        let content = match role {
-            Role::Assistant => read_content(&message.get("content"), Some(&mut thoughts))?.unwrap_or_default(),
-            _ => message.get("content").required(text_content)?,
-        };
-        let reasoning = text("reasoning_content")?.or(text("reasoning")?).or(text("thinking")?);
-        let reasoning = reasoning.or((!thoughts.is_empty()).then(|| thoughts.join("\n")));
-        Ok(Self { role, content, name: text("name")?, reasoning, calls, call_id: text("tool_call_id")? })
-    }
 }
 
 impl Call {
@@ -140,7 +108,7 @@ pub(crate) fn text_content(content: &Field) -> Result<Option<String>> {
 }
 
 /// Where there are `thoughts`, Mistral's `thinking` parts go there.
-fn read_content(content: &Field, mut thoughts: Option<&mut Vec<String>>) -> Result<Option<String>> {
+pub(crate) fn read_content(content: &Field, mut thoughts: Option<&mut Vec<String>>) -> Result<Option<String>> {
     let read_part = |part: &Field| {
         part.required(Field::object)?;
         media::refuse(part)?;

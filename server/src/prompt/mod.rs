@@ -12,7 +12,7 @@ use serde_json::{Map, Value};
 
 pub(crate) use self::constraint::{Checked, Constraint};
 pub(crate) use self::format::{AnswerFormat, unanchored};
-pub(crate) use self::messages::{Call, Message, Role, text_content};
+pub(crate) use self::messages::{Call, Message, Role, read_content, text_content};
 pub(crate) use self::prompter::{Guidance, Prompter, encode_text};
 pub(crate) use self::template::EFFORTS;
 pub(crate) use self::tools::{Choice, MAX_TOOLS, Strictness, Tool, Tools};

@@ -63,17 +63,11 @@ impl Tools {
         Ok(Self { list, choice, parallel: request.get("parallel_tool_calls").boolean()?.unwrap_or(true) })
     }
 
-    /// Chat's `tools` and `tool_choice`.
-    pub fn parse_chat(request: &Field) -> Result<Self> {
-        let read = |tool: &Field| Tool::parse(&function(tool, true)?, "parameters", Strictness::Loose);
-        Self::new(request, request.get("tools").list(MAX_TOOLS, read)?.unwrap_or_default())?.choose(request, true)
-    }
-
     /// Applies OpenAI's `tool_choice`, which `nests` its parts in chat and not in responses.
     pub fn choose(mut self, request: &Field, nests: bool) -> Result<Self> {
         let field = request.get("tool_choice");
         let name = |tool: &Field| {
-            let function = function(tool, nests)?;
+            let function = Tool::function(tool, nests)?;
             self.known_name(tool, function.get("namespace").string()?, function.get("name").required(Field::string)?)
         };
         let mode = if field.get("type").value().is_some_and(|kind| kind == "allowed_tools") {
@@ -126,16 +120,16 @@ impl Tools {
     }
 }
 
-/// The object that has the function's name.
-fn function<'v, 'p>(tool: &'p Field<'v, 'p>, nests: bool) -> Result<Field<'v, 'p>> {
-    tool.required(Field::object)?;
-    tool.get("type").required(|kind| kind.one_of(if nests { &["function"] } else { &["function", "custom"] }))?;
-    let function = if nests { tool.get("function") } else { *tool };
-    function.required(Field::object)?;
-    Ok(function)
-}
-
 impl Tool {
+    /// The object that has the function's name, which chat `nests` in the tool and responses do not.
+    pub fn function<'v, 'p>(tool: &'p Field<'v, 'p>, nests: bool) -> Result<Field<'v, 'p>> {
+        tool.required(Field::object)?;
+        tool.get("type").required(|kind| kind.one_of(if nests { &["function"] } else { &["function", "custom"] }))?;
+        let function = if nests { tool.get("function") } else { *tool };
+        function.required(Field::object)?;
+        Ok(function)
+    }
+
     /// Reads a function whose schema is in `schema_key`, and which has the strictness `unless_said`.
     pub fn parse(function: &Field, schema_key: &'static str, unless_said: Strictness) -> Result<Self> {
         let name = Self::parse_name(&function.get("name"))?;

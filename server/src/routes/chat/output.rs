@@ -1,89 +1,15 @@
-//! `/v1/chat/completions`.
-
-use std::sync::Arc;
+//! A chat's choices, as messages or as the chunks of a stream.
 
 use serde::Serialize;
 use serde_json::{Value, json};
-use warpline_engine::{MAX_TOP_LOGPROBS, Request, Scores};
+use warpline_engine::Scores;
 
-use super::envelope::{Delivery, Envelope};
-use crate::error::{ApiError, Result};
-use crate::field::Field;
-use crate::lanes::Turn;
-use crate::model::Model;
-use crate::prompt::{Conversation, Dialect, EFFORTS, Message, Tools, Wishes};
 use crate::reply::logprobs::Entries;
-use crate::reply::{Delta, Events, Finish, Format, Job, Usage};
-use crate::sampling::{self, Settings};
+use crate::reply::{Delta, Events, Finish, Format, Usage};
+use crate::routes::envelope::Envelope;
 use crate::syntax::Part;
 
-pub(super) const DIALECT: Dialect = Dialect {
-    param: "messages",
-    tools: Tools::parse_chat,
-    messages: Message::parse_all,
-    wishes: |request| Ok(Wishes { effort: request.get("reasoning_effort").one_of(&EFFORTS)?, ..Wishes::default() }),
-};
-/// Over all choices.
-const MAX_PROMPT_TOKENS: usize = 1 << 25;
-
-/// A chat request whose every field has been checked.
-#[derive(Debug)]
-pub(super) struct ChatRequest {
-    conversation: Conversation,
-    settings: Settings,
-    n: usize,
-    delivery: Delivery,
-}
-
-impl ChatRequest {
-    pub fn parse(request: &Field, vocabulary: usize) -> Result<Self> {
-        request.refuse(&[
-            ("audio", "this model writes only text"),
-            ("echo", "use /v1/completions"),
-            ("web_search_options", "offer a search function in `tools`"),
-        ])?;
-        request.get("modalities").list(usize::MAX, |modality| modality.one_of(&["text"]))?;
-        let limit = |key| request.get(key).count(1..=usize::MAX);
-        let top = request.get("top_logprobs");
-        let logprobs = match (request.get("logprobs").flag()?, top.count(0..=MAX_TOP_LOGPROBS)?.unwrap_or(0)) {
-            (true, count) => Some(count),
-            (false, 0) => None,
-            (false, _) => return Err(top.invalid("needs `logprobs` to be true")),
-        };
-        let max_tokens = limit("max_completion_tokens")?.or(limit("max_tokens")?);
-        Ok(Self {
-            conversation: Conversation::parse(request, &DIALECT)?,
-            settings: sampling::parse(request, vocabulary, Request { max_tokens, logprobs, ..Request::default() })?,
-            n: sampling::parse_n(request)?,
-            delivery: Delivery::parse(request)?,
-        })
-    }
-}
-
-pub(super) fn prepare(request: ChatRequest, model: &Arc<Model>, turn: &Turn) -> Result<Job<ChatFormat>> {
-    let ChatRequest { conversation, settings, n, delivery } = request;
-    let (prompt, guidance) = model.prompter.prompt(conversation, turn)?;
-    if prompt.len() * n > MAX_PROMPT_TOKENS {
-        return Err(ApiError::invalid(
-            "n",
-            format!("`n` times the prompt is over {MAX_PROMPT_TOKENS} tokens; ask for fewer"),
-        ));
-    }
-    let object = if delivery.stream { "chat.completion.chunk" } else { "chat.completion" };
-    let mut envelope = Envelope::new(model, "chatcmpl-", object, delivery);
-    envelope.prompt_token_ids = delivery.has_token_ids.then(|| prompt.clone());
-    Ok(Job {
-        model: model.clone(),
-        settings,
-        prompts: vec![prompt],
-        n,
-        guidance,
-        stream: delivery.stream,
-        format: ChatFormat { envelope, sent: vec![Sent::default(); n] },
-    })
-}
-
-pub(super) struct ChatFormat {
+pub(crate) struct ChatFormat {
     envelope: Envelope,
     sent: Vec<Sent>,
 }
@@ -120,6 +46,10 @@ struct Logprobs<'a> {
 }
 
 impl ChatFormat {
+    pub(super) fn new(envelope: Envelope, n: usize) -> Self {
+        Self { envelope, sent: vec![Sent::default(); n] }
+    }
+
     fn entries<'a>(&'a self, scored: &'a [(u32, Scores)]) -> Entries<'a> {
         Entries { tokenizer: self.envelope.model.engine.tokenizer(), scored }
     }
