@@ -59,7 +59,7 @@ impl Constraint {
         format: Option<AnswerFormat>,
         place: (Start, bool, Opened),
     ) -> Self {
-        let is_forced = matches!(tools.choice, Choice::Required | Choice::Named(_));
+        let is_forced = tools.is_forced();
         let callables = tools.callable().map(|tool| Callable {
             name: tool.name.clone(),
             schema: tool.schema(is_forced),

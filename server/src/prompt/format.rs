@@ -148,7 +148,7 @@ fn source<'v>(field: &Field<'v, '_>) -> Result<Option<&'v str>> {
 }
 
 fn regex(field: &Field) -> Result<Option<Shape>> {
-    Ok(source(field)?.map(|pattern| Shape::Lark(format!("start: /(?:{})/", regex_source(unanchored(pattern), true)))))
+    Ok(source(field)?.map(|pattern| Shape::Lark(format!("start: /(?:{})/", regex_source(unanchored(pattern))))))
 }
 
 /// For a pattern that must match all of a text anyway.

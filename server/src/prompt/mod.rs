@@ -104,7 +104,7 @@ impl Conversation {
         let (field, add_generation_prompt) =
             (request.get("continue_final_message"), request.get("add_generation_prompt").boolean()?);
         let can_continue = last.role == Role::Assistant && last.calls.is_empty();
-        let is_forced = matches!(tools.choice, Choice::Required | Choice::Named(_));
+        let is_forced = tools.is_forced();
         let continues = field.boolean()?.unwrap_or(is_anthropic && can_continue && !is_forced);
         if continues && (!can_continue || is_forced || add_generation_prompt == Some(true)) {
             let rest = "and goes with neither `add_generation_prompt` nor a forced call";

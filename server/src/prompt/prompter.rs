@@ -127,7 +127,7 @@ impl Prompter {
         let mut start = begun.unwrap_or_else(|| syntax.start_after(pieces.text()));
         let mut tokens = tokenize(pieces, self.engine.info().max_model_len, conversation.param, turn)?;
 
-        let is_forced = matches!(conversation.tools.choice, Choice::Required | Choice::Named(_));
+        let is_forced = conversation.tools.is_forced();
         let is_free = !is_forced && conversation.format.is_none();
         let may_think = is_free || asks_thinking.unwrap_or(syntax.has_headers()) && syntax.may_think;
         let (mut added, mut opening, mut opened) = (String::new(), String::new(), Opened::Nothing);

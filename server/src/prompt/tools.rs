@@ -109,6 +109,11 @@ impl Tools {
         self.list.iter().find(is_it).map_or(name, |tool| &tool.name).to_owned()
     }
 
+    /// Whether the model must call.
+    pub(super) fn is_forced(&self) -> bool {
+        matches!(self.choice, Choice::Required | Choice::Named(_))
+    }
+
     /// The functions that the model is shown.
     pub fn offered(&self) -> &[Tool] {
         if self.choice == Choice::None { &[] } else { &self.list }

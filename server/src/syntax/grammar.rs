@@ -60,14 +60,14 @@ pub(crate) fn write(syntax: &Syntax, goal: &Goal) -> String {
     writer.source
 }
 
-/// A regular expression as it stands between Lark's slashes. In JSON Schema's dialect `\d` and `\w` are ASCII.
-pub(crate) fn regex_source(pattern: &str, is_ascii: bool) -> String {
+/// A regular expression as it stands between Lark's slashes. `\d` and `\w` are ASCII, as in JSON Schema's dialect.
+pub(crate) fn regex_source(pattern: &str) -> String {
     let (mut source, mut chars) = (String::new(), pattern.chars());
     while let Some(char) = chars.next() {
         let escaped = if char == '\\' { chars.next() } else { None };
         match (char, escaped) {
-            (_, Some('d')) if is_ascii => source += "[0-9]",
-            (_, Some('w')) if is_ascii => source += "[0-9a-zA-Z_]",
+            (_, Some('d')) => source += "[0-9]",
+            (_, Some('w')) => source += "[0-9a-zA-Z_]",
             ('\n', _) | (_, Some('\n')) => source += "\\n",
             ('/', _) => source += "\\/",
             _ => source.extend([char].into_iter().chain(escaped)),

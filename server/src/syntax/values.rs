@@ -4,7 +4,7 @@
 
 use serde_json::{Map, Value};
 
-use super::grammar::Writer;
+use super::grammar::{Writer, regex_source};
 use super::read::Tags;
 
 const NOTES: [&str; 11] = [
@@ -148,12 +148,13 @@ impl Writer<'_> {
             Form::Bounded(schema) => {
                 let (least, most) = (schema["minLength"].as_u64().unwrap_or(0), schema["maxLength"].as_u64());
                 let most = most.map(|most| most.to_string()).unwrap_or_default();
-                let mut rules = format!("/(?s:.{{{least},{most}}})/ & ~/(?s:.*){}(?s:.*)/", escape(end));
+                let mark = regex_source(&regex_syntax::escape(end));
+                let mut rules = format!("/(?s:.{{{least},{most}}})/ & ~/(?s:.*){mark}(?s:.*)/");
                 if let Some(pattern) = schema["pattern"].as_str() {
                     let (before, rest) = pattern.strip_prefix('^').map_or(("(?s:.*)", pattern), |rest| ("", rest));
                     let unanchored = rest.strip_suffix('$').filter(|rest| !rest.ends_with('\\'));
                     let (rest, after) = unanchored.map_or((rest, "(?s:.*)"), |rest| (rest, ""));
-                    rules += &format!(" & /{before}(?:{}){after}/", super::grammar::regex_source(rest, true));
+                    rules += &format!(" & /{before}(?:{}){after}/", regex_source(rest));
                 }
                 let text = self.terminal(&rules);
                 Some(match self.syntax.special_id(end) {
@@ -237,9 +238,4 @@ impl Writer<'_> {
         };
         self.rule(&body)
     }
-}
-
-/// A mark as a regular expression.
-fn escape(mark: &str) -> String {
-    mark.replace('|', "\\|").replace('/', "\\/")
 }
