@@ -39,6 +39,8 @@ pub(crate) struct Delta {
     pub token_ids: Vec<u32>,
     /// The new tokens, if their scores were asked for.
     pub scored: Vec<(u32, Scores)>,
+    /// Whether its token is part of the reasoning or of its marks.
+    pub is_reasoning: bool,
     pub finish: Option<Finish>,
     /// The stop string that it finished with.
     pub stop_string: Option<String>,
@@ -218,10 +220,11 @@ impl Deltas {
                 }
                 let was_thinking = choice.parser.is_thinking();
                 delta.parts = choice.parser.push(id, text);
+                delta.is_reasoning = was_thinking || choice.parser.is_thinking();
                 delta.token_ids.push(id);
                 delta.scored.extend(scores.map(|scores| (id, scores)));
                 self.usage.completion_tokens += 1;
-                self.usage.reasoning_tokens += usize::from(was_thinking || choice.parser.is_thinking());
+                self.usage.reasoning_tokens += usize::from(delta.is_reasoning);
             }
             Event::Finished { reason, text, .. } => {
                 delta.parts = choice.parser.finish(&text, reason == FinishReason::Length || stop_string.is_some());

@@ -50,7 +50,11 @@ pub(crate) trait Format: Send + 'static {
     }
     /// The same for what `delta` adds, unless it is sent and forgotten.
     fn kept_bytes(&self, delta: &Delta) -> usize;
-    /// The JSON of an answer that is not streamed, from everything that each choice produced.
+    /// Takes a delta of an answer that is not streamed.
+    fn gather(&mut self, delta: Delta, choices: &mut [Delta]) {
+        choices[delta.choice].append(delta);
+    }
+    /// The JSON of such an answer, from what was gathered.
     fn whole(self, choices: Vec<Delta>, usage: Usage) -> Vec<u8>;
     fn open_stream(&mut self, _events: &mut Events) {}
     fn stream(&mut self, delta: Delta, events: &mut Events);
@@ -94,7 +98,7 @@ pub(crate) async fn answer<P: 'static, F: Format>(
     }
 
     while let Some(delta) = deltas.next_for(&mut format).await.transpose()? {
-        choices[delta.choice].append(delta);
+        format.gather(delta, &mut choices);
     }
     let (usage, kept) = (deltas.usage(), std::mem::replace(&mut deltas.kept, Kept::new(&app.answers)?));
     let cost = kept.bytes() / BYTES_A_COST;

@@ -244,3 +244,34 @@ fn responses_stream_their_items_in_order_and_take_them_back() {
     assert_eq!(next["incomplete_details"]["reason"], "max_output_tokens");
     assert_eq!(next["output"][0]["content"][0]["text"], "a b c");
 }
+
+/// The output of a response, which must be the same whole and streamed but for its ids.
+#[track_caller]
+fn output(server: &Scripted, request: &Value) -> Value {
+    let streamed = server.stream(RESPONSES, request).pop().unwrap()["response"].take();
+    let [whole, streamed] = [server.ask(RESPONSES, request), streamed].map(|mut response| {
+        for item in response["output"].as_array_mut().unwrap() {
+            item.as_object_mut().unwrap().retain(|key, _| !key.ends_with("id"));
+        }
+        response["output"].take()
+    });
+    assert_eq!(whole, streamed);
+    whole
+}
+
+#[test]
+fn a_response_scores_the_tokens_of_its_message() {
+    let call = r#"<tool_call>¦{"name": "now", "arguments": {}}</tool_call>"#;
+    for (script, expected) in [
+        ("Yes¦, so.", &["Yes", ", so.", "<eos>"][..]),
+        ("<think>¦Hm.¦</think>¦Yes¦, so.", &["Yes", ", so.", "<eos>"]),
+        (&format!("Yes¦, so.¦{call}"), &["Yes", ", so."]),
+    ] {
+        let server = scripted::recite(PLAIN, &[], script, &[]);
+        let more = json!({"input": "Go", "top_logprobs": 1, "tools": [{"type": "function", "name": "now"}]});
+        let items = output(&server, &merged(&cued("A"), more));
+        let message = items.as_array().unwrap().iter().find(|item| item["type"] == "message").unwrap();
+        let entries = message["content"][0]["logprobs"].as_array().unwrap();
+        assert_eq!(entries.iter().map(|entry| entry["token"].as_str().unwrap()).collect::<Vec<_>>(), expected);
+    }
+}

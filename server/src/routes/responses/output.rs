@@ -262,10 +262,12 @@ impl Format for ResponseFormat {
     }
 
     /// A whole response is the one that its stream would end with.
-    fn whole(mut self, choices: Vec<Delta>, usage: Usage) -> Vec<u8> {
-        let mut none = Events::default();
-        choices.into_iter().for_each(|all| self.stream(all, &mut none));
-        self.close_stream(usage, &mut none);
+    fn gather(&mut self, delta: Delta, _: &mut [Delta]) {
+        self.stream(delta, &mut Events::default());
+    }
+
+    fn whole(mut self, _: Vec<Delta>, usage: Usage) -> Vec<u8> {
+        self.close_stream(usage, &mut Events::default());
         to_json(&self.response())
     }
 
@@ -296,11 +298,18 @@ impl Format for ResponseFormat {
                 }
             }
         }
+        if delta.is_reasoning {
+            self.unsent.clear();
+        }
     }
 
     fn close_stream(&mut self, usage: Usage, events: &mut Events) {
         if self.open.is_none() {
             self.begin(Kind::Message, events);
+        }
+        // A stop token, and those of a stop string, have no text to come with.
+        if let Some(message) = self.open.as_mut().filter(|item| item.kind == Kind::Message) {
+            message.scored.append(&mut self.unsent);
         }
         self.response["usage"] = json!({
             "input_tokens": usage.prompt_tokens,
