@@ -275,3 +275,15 @@ fn a_response_scores_the_tokens_of_its_message() {
         assert_eq!(entries.iter().map(|entry| entry["token"].as_str().unwrap()).collect::<Vec<_>>(), expected);
     }
 }
+
+#[test]
+fn a_call_that_goes_wrong_is_incomplete_wherever_it_stands() {
+    let script =
+        r#"<tool_call>{"name": "add", "arguments": {"a": ¦?}}</tool_call>¦<tool_call>{"name": "now", "arguments": {}}"#;
+    let server = scripted::recite(PLAIN, &[], script, &["--stream-tool-calls"]);
+    let tools = ["add", "now"].map(|name| json!({"type": "function", "name": name}));
+    let items = output(&server, &merged(&cued("A"), json!({"input": "Go", "tools": tools})));
+    let calls = items.as_array().unwrap().iter().filter(|item| item["type"] == "function_call");
+    let calls: Value = calls.map(|call| json!([call["name"], call["status"]])).collect();
+    assert_eq!(calls, json!([["add", "incomplete"], ["now", "completed"]]));
+}

@@ -151,6 +151,7 @@ fn responses_take_the_tools_that_codex_offers() {
     let unenforceable = request(json!({"not": {"const": 1}}));
     let mut output = server.ask(RESPONSES, &unenforceable)["output"].as_array().unwrap().clone();
     assert_eq!([&output[0]["type"], &output[0]["name"], &output[0]["input"]], ["custom_tool_call", "patch", "a\n🌍\\"]);
+    assert!(output[0]["id"].as_str().unwrap().starts_with("ctc_") && output[0]["status"] == "completed");
     assert_eq!([&output[1]["namespace"], &output[1]["name"], &output[1]["arguments"]], ["sums", "add", "{\"a\": 1}"]);
     let events = server.stream(RESPONSES, &unenforceable);
     let deltas = events.iter().filter(|event| event["type"] == "response.custom_tool_call_input.delta");

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::Serialize;
+use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use warpline_engine::Scores;
@@ -193,9 +194,11 @@ impl ResponseFormat {
 
     fn begin(&mut self, kind: Kind, events: &mut Events) {
         self.end("completed", events);
-        let prefix = match kind {
+        self.free_text = FreeText::default();
+        let prefix = match &kind {
             Kind::Reasoning => "rs_",
             Kind::Message => "msg_",
+            Kind::Call { callee, .. } if callee.is_custom => "ctc_",
             Kind::Call { .. } => "fc_",
         };
         let item = Item { kind, id: crate::new_id(prefix), text: String::new(), scored: Vec::new() };
@@ -223,6 +226,13 @@ impl ResponseFormat {
 
     fn end(&mut self, status: &'static str, events: &mut Events) {
         let Some(item) = self.open.take() else { return };
+        // A call that is sent as it is written may be stopped, or go wrong, before its arguments end.
+        let is_partial = match &item.kind {
+            Kind::Call { callee, .. } if callee.is_custom => !self.free_text.is_over,
+            Kind::Call { .. } => serde_json::from_str::<IgnoredAny>(&item.text).is_err(),
+            _ => false,
+        };
+        let status = if is_partial { "incomplete" } else { status };
         let done = match &item.kind {
             Kind::Call { callee, .. } => BTreeMap::from([("name", &callee.name), (callee.spelling().1, &item.text)]),
             _ => BTreeMap::from([("text", &item.text)]),
@@ -284,7 +294,6 @@ impl Format for ResponseFormat {
                 Part::Content(text) => self.extend(Some(Kind::Message), text, events),
                 Part::Reasoning(text) => self.extend(Some(Kind::Reasoning), text, events),
                 Part::Call(name) => {
-                    self.free_text = FreeText::default();
                     self.begin(
                         Kind::Call { callee: self.callees[&name].clone(), call_id: crate::new_id("call_") },
                         events,
@@ -318,11 +327,6 @@ impl Format for ResponseFormat {
             "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         });
-        // A reply that ends in a whole call finishes with `ToolCalls`.
-        let is_in_call = self.open.as_ref().is_some_and(|item| !item.has_part());
-        if is_in_call && self.finish == Some(Finish::Stop) {
-            self.end("incomplete", events);
-        }
         let is_cut = self.finish == Some(Finish::Length);
         if is_cut {
             self.response["incomplete_details"] = json!({"reason": "max_output_tokens"});

@@ -116,7 +116,7 @@ fn callable(tool: &Field) -> Result<Tool> {
 pub(super) struct FreeText {
     is_after_key: bool,
     is_inside: bool,
-    is_over: bool,
+    pub is_over: bool,
     /// An escape, or a pair of them, that is not complete.
     escape: String,
 }
