@@ -8,6 +8,8 @@ use crate::syntax::is_name_char;
 
 pub(crate) const MAX_TOOLS: usize = 256;
 const MAX_NAME_BYTES: usize = 128;
+/// The members of a function that speak to the API, and not to the model.
+const NOT_SHOWN: [&str; 5] = ["type", "cache_control", "eager_input_streaming", "defer_loading", "allowed_callers"];
 
 #[derive(Debug)]
 pub(crate) struct Tools {
@@ -63,8 +65,9 @@ impl Tools {
         Ok(Self { list, choice, parallel: request.get("parallel_tool_calls").boolean()?.unwrap_or(true) })
     }
 
-    /// Applies OpenAI's `tool_choice`, which `nests` its parts in chat and not in responses.
-    pub fn choose(mut self, request: &Field, nests: bool) -> Result<Self> {
+    /// Applies OpenAI's `tool_choice`, which `nests` its parts in chat and not in responses. It may allow a tool that
+    /// `is_left_out`.
+    pub fn choose(mut self, request: &Field, nests: bool, is_left_out: fn(&Field) -> bool) -> Result<Self> {
         let field = request.get("tool_choice");
         let name = |tool: &Field| {
             let function = Tool::function(tool, nests)?;
@@ -72,8 +75,9 @@ impl Tools {
         };
         let mode = if field.get("type").value().is_some_and(|kind| kind == "allowed_tools") {
             let holder = if nests { field.get("allowed_tools") } else { field };
-            let allowed = holder.get("tools").required(|tools| tools.list(MAX_TOOLS, name))?;
-            self.list.retain(|tool| allowed.contains(&tool.name));
+            let read = |tool: &Field| (!is_left_out(tool)).then(|| name(tool)).transpose();
+            let allowed = holder.get("tools").required(|tools| tools.list(MAX_TOOLS, read))?;
+            self.list.retain(|tool| allowed.iter().flatten().any(|name| *name == tool.name));
             holder.get("mode").one_of(&["auto", "required"])?
         } else if field.value().is_some_and(Value::is_object) {
             return Ok(Self { choice: Choice::Named(name(&field)?), ..self });
@@ -143,7 +147,7 @@ impl Tool {
         parameters.get("type").one_of(&["object"]).and(parameters.object())?;
 
         let members = function.required(Field::object)?.iter();
-        let members = members.filter(|(key, value)| !["type", "cache_control"].contains(&&key[..]) && !value.is_null());
+        let members = members.filter(|(key, value)| !NOT_SHOWN.contains(&&key[..]) && !value.is_null());
         let definition: Value =
             members.map(|(key, value)| (if key == schema_key { "parameters" } else { key }, value.clone())).collect();
         let strictness = match function.get("strict").boolean()? {

@@ -35,6 +35,7 @@ fn history(row: &str) -> (Value, usize) {
         'D' => json!({"role": "developer", "content": word()}),
         'U' => json!({"role": "user", "content": word()}),
         'A' => json!({"role": "assistant", "content": word()}),
+        'R' => json!({"role": "assistant", "refusal": word()}),
         'E' => json!({"role": "assistant", "content": ""}),
         'C' => json!({"role": "assistant", "tool_calls": call(json!({"a": word()}).to_string())}),
         'X' => json!({"role": "assistant", "content": word(), "tool_calls": call(json!({"a": word()}).to_string())}),
@@ -70,7 +71,7 @@ fn nothing_that_was_said_is_lost_reordered_or_refused() {
         TEMPLATE.replace("{{ call.function.arguments | tojson }}", "{{ '' + call.function.arguments }}"),
     ] {
         let server = scripted::serve(&template, &[]);
-        for row in "S SDU SSU SUASU UU AU UAAU UEU UCU UCTU UBTA UT UATU UXTAU UACTAU UCSTU UCCTTAU".split(' ') {
+        for row in "S SDU SSU SUASU UU AU UAAU URU UEU UCU UCTU UBTA UT UATU UXTAU UACTAU UCSTU UCCTTAU".split(' ') {
             let (messages, count) = history(row);
             let text = prompt(
                 &server,

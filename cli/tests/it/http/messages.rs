@@ -5,7 +5,7 @@ use reqwest::blocking::Response;
 use serde_json::{Value, json};
 
 use super::scripted::{self, PLAIN, Scripted, cued};
-use super::server::{MESSAGES, RESPONSES, merged};
+use super::server::{MESSAGES, RESPONSES, error, merged};
 
 fn request(cue: &str) -> Value {
     let tools =
@@ -171,6 +171,53 @@ fn responses_take_the_tools_that_codex_offers() {
     );
 
     output.push(json!({"type": "custom_tool_call_output", "call_id": output[0]["call_id"], "output": "Done"}));
-    output.push(json!({"type": "web_search_call", "status": "completed"}));
     assert_eq!(server.ask(RESPONSES, &merged(&unenforceable, json!({"input": output})))["status"], "completed");
+}
+
+#[test]
+fn a_message_leaves_out_what_only_anthropic_acts_on() {
+    let server = scripted::serve(PLAIN, &[]);
+    let count = |tool: Value, hosted: &[Value], result: Value| {
+        let call = json!({"type": "tool_use", "id": "1", "name": "add", "input": {}});
+        let result = merged(&json!({"type": "tool_result", "tool_use_id": "1", "content": "No"}), result);
+        let turns = json!([
+            {"role": "user", "content": "Go"},
+            {"role": "assistant", "content": ([hosted, &[call]].concat())},
+            {"role": "user", "content": [result]},
+        ]);
+        let request = json!({"messages": turns, "tools": [merged(&json!({"name": "add"}), tool)]});
+        server.ask("/v1/messages/count_tokens", &request)["input_tokens"].as_u64().unwrap()
+    };
+    let plain = count(json!({}), &[], json!({}));
+    let hints = json!({"eager_input_streaming": true, "defer_loading": false, "allowed_callers": ["direct"]});
+    assert_eq!(count(hints, &[], json!({})), plain);
+    let hosted = [
+        json!({"type": "server_tool_use", "id": "2", "name": "web_search", "input": {}}),
+        json!({"type": "web_search_tool_result", "tool_use_id": "2", "content": []}),
+    ];
+    assert_eq!(count(json!({}), &hosted, json!({})), plain);
+    for failed in [json!({"is_error": true}), json!({"status": "failed"})] {
+        assert_eq!(count(json!({}), &[], failed), plain + "Error: ".len() as u64);
+    }
+}
+
+#[test]
+fn a_response_leaves_out_what_only_openai_runs() {
+    let server = scripted::serve(PLAIN, &[]);
+    let (function, mcp) = (json!({"type": "function", "name": "add"}), json!({"type": "mcp", "server_label": "a"}));
+    let turns = [json!({"role": "user", "content": "Go"}), json!({"type": "function_call_output", "output": "2"})];
+    let plain = json!({"input": turns, "tools": [function], "max_output_tokens": 1});
+    let count = |more| server.ask(RESPONSES, &merged(&plain, more))["usage"]["input_tokens"].take();
+    let after = |item| json!({"input": [turns[0], turns[1], item]});
+    for more in [
+        json!({"tools": [function, {"type": "clock"}, {"type": "programmatic_tool_calling"}]}),
+        json!({"tools": [function, mcp], "tool_choice": {"type": "allowed_tools", "tools": [function, mcp]}}),
+        after(json!({"type": "web_search_call", "status": "completed"})),
+        after(json!({"type": "mcp_call", "name": "f", "arguments": "{}", "output": "3"})),
+        after(json!({"type": "shell_call_output", "call_id": "1", "output": [{"stdout": "3"}]})),
+    ] {
+        assert_eq!(count(more), count(json!({})));
+    }
+    let screenshot = after(json!({"type": "computer_call_output", "output": {"type": "computer_screenshot"}}));
+    assert_eq!(error(server.post(RESPONSES, &merged(&plain, screenshot)), 400)["param"], "input[2].output.type");
 }

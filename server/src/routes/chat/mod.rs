@@ -65,7 +65,8 @@ fn wishes(request: &Field) -> Result<Wishes> {
 
 fn tools(request: &Field) -> Result<Tools> {
     let read = |tool: &Field| Tool::parse(&Tool::function(tool, true)?, "parameters", Strictness::Loose);
-    Tools::new(request, request.get("tools").list(MAX_TOOLS, read)?.unwrap_or_default())?.choose(request, true)
+    Tools::new(request, request.get("tools").list(MAX_TOOLS, read)?.unwrap_or_default())?
+        .choose(request, true, |_| false)
 }
 
 fn messages(request: &Field, _: &Tools, allowance: &mut Allowance) -> Result<Vec<Message>> {
@@ -89,7 +90,9 @@ fn message(message: &Field, allowance: &mut Allowance) -> Result<Message> {
     }
     let mut thoughts = Vec::new();
     let content = match role {
-        Role::Assistant => read_content(&message.get("content"), Some(&mut thoughts))?.unwrap_or_default(),
+        Role::Assistant => {
+            read_content(&message.get("content"), Some(&mut thoughts))?.or(text("refusal")?).unwrap_or_default()
+        }
         _ => message.get("content").required(text_content)?,
     };
     let reasoning = text("reasoning_content")?.or(text("reasoning")?).or(text("thinking")?);

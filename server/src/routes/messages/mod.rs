@@ -140,18 +140,24 @@ fn messages(request: &Field, _: &Tools, allowance: &mut Allowance) -> Result<Vec
 fn block(block: &Field, role: Role, allowance: &mut Allowance) -> Result<Message> {
     block.required(Field::object)?;
     media::refuse(block)?;
+    let empty = Message::new(role, "");
+    // The calls of tools that only Anthropic runs, and their results, stand in the assistant's turn.
+    let is_hosted = |kind: &str| kind.ends_with("_tool_use") || kind.ends_with("_tool_result");
+    if role == Role::Assistant && block.get("type").string()?.is_some_and(is_hosted) {
+        return Ok(empty);
+    }
     let kinds: &[_] = match role {
         Role::Assistant => &["text", "thinking", "redacted_thinking", "tool_use"],
         _ => &["text", "tool_result"],
     };
-    let empty = Message::new(role, "");
     Ok(match block.get("type").required(|kind| kind.one_of(kinds))? {
         "text" => Message::new(role, block.get("text").required(Field::string)?),
         "thinking" => Message { reasoning: Some(block.get("thinking").required(Field::string)?.into()), ..empty },
         "tool_use" => Message { calls: vec![Call::parse(&block.get("id"), block, "input", allowance)?], ..empty },
         "tool_result" => {
             let text = texts(&block.get("content"))?.join("\n");
-            let is_untold = block.get("is_error").flag()? && !text.starts_with("Error");
+            let has_failed = block.get("is_error").flag()? || block.get("status").string()? == Some("failed");
+            let is_untold = has_failed && !text.starts_with("Error");
             Message {
                 call_id: Some(block.get("tool_use_id").required(Field::string)?.into()),
                 ..Message::new(Role::Tool, if is_untold { format!("Error: {text}") } else { text })

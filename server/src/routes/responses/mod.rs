@@ -102,8 +102,8 @@ fn item(item: &Field, tools: &Tools, allowance: &mut Allowance) -> Result<Option
         "custom_tool_call_output",
     ];
     item.required(Field::object)?;
-    if tools::is_offer(item) || tools::is_hosted(item) && item.get("output").value().is_none() {
-        return Ok(None);
+    if tools::is_offer(item) || tools::is_hosted(item) {
+        return media::refuse(&item.get("output")).map(|()| None);
     }
     media::refuse(item)?;
     let (assistant, call_id) = (Message::new(Role::Assistant, ""), item.get("call_id"));
@@ -121,7 +121,7 @@ fn item(item: &Field, tools: &Tools, allowance: &mut Allowance) -> Result<Option
             calling(Call::new(&call_id, item, json!({tools::INPUT: item.get("input").required(Field::string)?}))?)
         }
         Some("function_call_output" | "custom_tool_call_output") => Ok(Message {
-            call_id: Some(call_id.required(Field::string)?.to_owned()),
+            call_id: call_id.string()?.map(str::to_owned),
             ..Message::new(Role::Tool, item.get("output").required(text_content)?)
         }),
         _ => Ok(Message::new(Role::parse(&item.get("role"))?, item.get("content").required(text_content)?)),

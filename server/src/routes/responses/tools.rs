@@ -12,7 +12,7 @@ use crate::prompt::{MAX_TOOLS, Message, Strictness, Tool, Tools, unanchored};
 /// The one parameter of a `custom` tool.
 pub(super) const INPUT: &str = "input";
 /// What the `type` starts with, of a tool that only OpenAI can run or only its models know, and of such a tool's items.
-const HOSTED: [&str; 10] = [
+const HOSTED: [&str; 13] = [
     "web_search",
     "file_search",
     "code_interpreter",
@@ -23,6 +23,9 @@ const HOSTED: [&str; 10] = [
     "local_shell",
     "shell",
     "apply_patch",
+    "clock",
+    "program",
+    "video_read",
 ];
 
 pub(super) fn is_hosted(object: &Field) -> bool {
@@ -78,7 +81,7 @@ pub(super) fn parse(request: &Field) -> Result<Tools> {
             tool.definition["function"]["name"] = tool.name.as_str().into();
         }
     }
-    Tools::new(request, list)?.choose(request, false)
+    Tools::new(request, list)?.choose(request, false, is_hosted)
 }
 
 fn callable(tool: &Field) -> Result<Tool> {
