@@ -221,3 +221,23 @@ fn a_response_leaves_out_what_only_openai_runs() {
     let screenshot = after(json!({"type": "computer_call_output", "output": {"type": "computer_screenshot"}}));
     assert_eq!(error(server.post(RESPONSES, &merged(&plain, screenshot)), 400)["param"], "input[2].output.type");
 }
+
+#[test]
+fn a_message_may_only_fill_the_cache_or_end_with_the_context() {
+    let server = scripted::serve(PLAIN, &["--max-model-len", "64"]);
+    let turns = json!([{"role": "user", "content": "word ".repeat(8)}]);
+    let request = |limit| merged(&cued("T"), json!({"messages": turns, "ignore_eos": true, "max_tokens": limit}));
+    let warmed = server.ask(MESSAGES, &request(0));
+    assert_eq!(
+        json!([warmed["content"], warmed["stop_reason"], warmed["usage"]["output_tokens"]]),
+        json!([[], "max_tokens", 0])
+    );
+    let room = 64 - warmed["usage"]["input_tokens"].as_u64().unwrap();
+    assert_eq!(server.ask(MESSAGES, &request(1))["usage"]["cache_read_input_tokens"], 48);
+    for (limit, reason) in [(room, "max_tokens"), (room + 1, "model_context_window_exceeded")] {
+        let message = ask(&server, &request(limit));
+        assert_eq!(json!([message["stop_reason"], message["usage"]["output_tokens"]]), json!([reason, room]));
+        assert_eq!(message["usage"]["output_tokens_details"]["thinking_tokens"], 3);
+    }
+    assert_eq!(server.post(MESSAGES, &merged(&request(0), json!({"stream": true}))).status(), 400);
+}

@@ -10,7 +10,7 @@ use axum::response::Response;
 use serde_json::{Value, json};
 use warpline_engine::Request;
 
-use self::output::MessageFormat;
+use self::output::{Limit, MessageFormat};
 use super::tokenize::MAX_TOKENS;
 use crate::app::App;
 use crate::error::Result;
@@ -44,15 +44,13 @@ impl MessageRequest {
     pub fn parse(request: &Field, vocabulary: usize) -> Result<Self> {
         request.refuse(&[("mcp_servers", "offer their functions in `tools`"), ("container", "no code is run here")])?;
         request.get("n").count(1..=1)?;
-        let max_tokens = request.get("max_tokens").required(|limit| limit.count(1..=usize::MAX))?;
+        let stream = request.get("stream").flag()?;
+        let least = if stream { 1 } else { 0 };
+        let max_tokens = request.get("max_tokens").required(|limit| limit.count(least..=usize::MAX))?;
         let mut settings =
             sampling::parse(request, vocabulary, Request { max_tokens: Some(max_tokens), ..Request::default() })?;
         settings.request.stop.extend(sampling::stop(&request.get("stop_sequences"))?);
-        Ok(Self {
-            conversation: Conversation::parse(request, &DIALECT)?,
-            settings,
-            stream: request.get("stream").flag()?,
-        })
+        Ok(Self { conversation: Conversation::parse(request, &DIALECT)?, settings, stream })
     }
 }
 
@@ -187,8 +185,14 @@ pub(super) fn prepare(request: MessageRequest, model: &Arc<Model>, turn: &Turn) 
     let (prompt, guidance) = model.prompter.prompt(conversation, turn)?;
     // Agents ask for as many tokens as Anthropic's models can write, whatever room there is.
     let room = model.engine.info().max_model_len.saturating_sub(prompt.len()).max(1);
-    settings.request.max_tokens = settings.request.max_tokens.min(Some(room));
-    let format = MessageFormat::new(model, stream);
+    let (limit, max_tokens) = match settings.request.max_tokens {
+        // The engine would not run a prompt that has no reply.
+        Some(0) => (Limit::Nothing, 1),
+        Some(asked) if asked <= room => (Limit::Asked, asked),
+        _ => (Limit::Context, room),
+    };
+    settings.request.max_tokens = Some(max_tokens);
+    let format = MessageFormat::new(model, stream, limit);
     Ok(Job { model: model.clone(), settings, prompts: vec![prompt], n: 1, guidance, stream, format })
 }
 

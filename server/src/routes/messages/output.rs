@@ -9,10 +9,20 @@ use crate::reply::{Delta, Events, Finish, Format, Usage, to_json};
 use crate::routes::envelope::with;
 use crate::syntax::{Part, close_json};
 
+/// What ends a reply that the model does not.
+#[derive(PartialEq)]
+pub(super) enum Limit {
+    Asked,
+    Context,
+    /// The request only fills the prefix cache, and its one token is dropped.
+    Nothing,
+}
+
 pub(crate) struct MessageFormat {
     /// The message, less its content.
     message: Value,
     is_stream: bool,
+    limit: Limit,
     has_started: bool,
     /// The blocks that the stream has begun, and the type of the one that is open.
     blocks: usize,
@@ -20,7 +30,7 @@ pub(crate) struct MessageFormat {
 }
 
 impl MessageFormat {
-    pub(super) fn new(model: &Model, is_stream: bool) -> Self {
+    pub(super) fn new(model: &Model, is_stream: bool, limit: Limit) -> Self {
         let message = json!({
             "id": crate::new_id("msg_"),
             "type": "message",
@@ -29,7 +39,7 @@ impl MessageFormat {
             "stop_reason": null,
             "stop_sequence": null,
         });
-        Self { message, is_stream, has_started: false, blocks: 0, open: None }
+        Self { message, is_stream, limit, has_started: false, blocks: 0, open: None }
     }
 
     fn note_finish(&mut self, Delta { finish, stop_string, .. }: &Delta) {
@@ -37,6 +47,7 @@ impl MessageFormat {
         let stop_string = stop_string.as_deref().filter(|_| *finish == Finish::Stop);
         self.message["stop_sequence"] = stop_string.into();
         self.message["stop_reason"] = match finish {
+            Finish::Length if self.limit == Limit::Context => "model_context_window_exceeded",
             Finish::Length => "max_tokens",
             Finish::ToolCalls => "tool_use",
             Finish::Stop if stop_string.is_some() => "stop_sequence",
@@ -82,6 +93,7 @@ fn usage_json(usage: Usage) -> Value {
         "cache_creation_input_tokens": 0,
         "cache_read_input_tokens": usage.cached_tokens,
         "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
     })
 }
 
@@ -90,8 +102,12 @@ impl Format for MessageFormat {
         if self.is_stream { 0 } else { 3 * delta.text_bytes() }
     }
 
-    fn whole(mut self, mut choices: Vec<Delta>, usage: Usage) -> Vec<u8> {
-        let all = choices.remove(0);
+    fn whole(mut self, mut choices: Vec<Delta>, mut usage: Usage) -> Vec<u8> {
+        let mut all = choices.remove(0);
+        if self.limit == Limit::Nothing {
+            all = Delta { finish: Some(Finish::Length), ..Delta::default() };
+            (usage.completion_tokens, usage.reasoning_tokens) = (0, 0);
+        }
         self.note_finish(&all);
         self.message["usage"] = usage_json(usage);
         let (mut content, mut parts) = (Vec::new(), all.parts.into_iter().peekable());
