@@ -67,3 +67,4 @@ def test_a_refusal_raises_the_clients_own_error(claude):
     with pytest.raises(anthropic.NotFoundError) as caught:
         claude.messages.create(model="other", messages=HELLO, max_tokens=1)
     assert caught.value.body["error"]["type"] == "not_found_error"
+    assert caught.value.request_id.startswith("req_")

@@ -16,6 +16,7 @@ use crate::app::App;
 use crate::error::{ApiError, Result};
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+const ANTHROPIC_REQUEST_ID: HeaderName = HeaderName::from_static("request-id");
 const MAX_REQUEST_ID_BYTES: usize = 128;
 
 /// Gives the request an id, and logs and counts its answer. Of the client's own words only a plain id is logged,
@@ -27,15 +28,19 @@ pub(super) async fn observe(State(app): State<Arc<App>>, request: Request, next:
     let route = request.extensions().get::<MatchedPath>().map_or("unknown", MatchedPath::as_str).to_owned();
     let span = tracing::info_span!("request", %id, %route);
     let uri = request.uri().clone();
-    let is_anthropic = uri.path().starts_with("/v1/messages");
 
     let mut response = next.run(request).instrument(span.clone()).await;
 
-    if let Some(error) = response.extensions().get::<ApiError>().filter(|_| is_anthropic) {
-        *response.body_mut() = error.anthropic_body().to_string().into();
-        response.headers_mut().remove(header::CONTENT_LENGTH);
+    let id_header = HeaderValue::try_from(&id).expect("a plain id is a header value");
+    if uri.path().starts_with("/v1/messages") {
+        response.headers_mut().insert(ANTHROPIC_REQUEST_ID, id_header.clone());
+        if let Some(mut body) = response.extensions().get::<ApiError>().map(ApiError::anthropic_body) {
+            body["request_id"] = id.into();
+            *response.body_mut() = body.to_string().into();
+            response.headers_mut().remove(header::CONTENT_LENGTH);
+        }
     }
-    response.headers_mut().insert(REQUEST_ID, HeaderValue::try_from(id).expect("a plain id is a header value"));
+    response.headers_mut().insert(REQUEST_ID, id_header);
     let (status, ms) = (response.status().as_u16(), arrived.elapsed().as_millis() as u64);
     match response.extensions().get::<ApiError>() {
         Some(error) if !is_health(&route) => {
@@ -86,5 +91,5 @@ pub(super) fn cors(origins: Vec<String>) -> CorsLayer {
         .allow_origin(AllowOrigin::predicate(allows))
         .allow_methods([Method::GET, Method::POST])
         .allow_headers(AllowHeaders::mirror_request())
-        .expose_headers([REQUEST_ID, header::RETRY_AFTER])
+        .expose_headers([REQUEST_ID, ANTHROPIC_REQUEST_ID, header::RETRY_AFTER])
 }

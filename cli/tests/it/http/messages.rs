@@ -114,7 +114,9 @@ fn errors_have_anthropics_shape_and_the_key_may_come_in_its_header() {
     };
     let check = |response: Response, status: u16, kind: &str, words: &str| {
         assert_eq!(response.status(), status);
+        let ids = ["request-id", "x-request-id"].map(|name| response.headers()[name].to_str().unwrap().to_owned());
         let body: Value = response.json().unwrap();
+        assert_eq!(json!(ids), json!([body["request_id"], body["request_id"]]));
         assert_eq!([&body["type"], &body["error"]["type"]], ["error", kind]);
         assert!(body["error"]["message"].as_str().unwrap().contains(words), "{body}");
     };
