@@ -45,7 +45,7 @@ impl Prompter {
         let tokenizer = engine.tokenizer();
         let syntax =
             Arc::new(Syntax::find(tokenizer, options.call_parser.as_deref(), options.reasoning_parser.as_deref()));
-        let template = Template::probe(tokenizer, syntax.calls);
+        let template = Template::probe(tokenizer, &syntax);
         let reasoning = if syntax.may_think { syntax.thinking.names[0] } else { "none" };
         tracing::info!(calls = syntax.calls.names[0], reasoning, "the model's syntax");
         let is_misread = template.sample_call(tokenizer, "f").is_some_and(|text| !syntax.finds_call("f", &text));

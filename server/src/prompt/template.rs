@@ -5,7 +5,7 @@ use sha2::{Digest, Sha256};
 use warpline_engine::{Chat, Tokenizer};
 
 use super::{Call, Message, Role, Tools, history};
-use crate::syntax::Convention;
+use crate::syntax::{Convention, Syntax};
 
 /// From the least reasoning to the most.
 pub(crate) const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
@@ -75,7 +75,8 @@ pub(super) struct Template {
 }
 
 impl Template {
-    pub fn probe(tokenizer: &Tokenizer, convention: &'static Convention) -> Self {
+    pub fn probe(tokenizer: &Tokenizer, syntax: &Syntax) -> Self {
+        let convention = syntax.calls;
         let mut template = Self {
             convention,
             takes: Takes::default(),
@@ -114,7 +115,7 @@ impl Template {
                 ("enable_thinking".into(), (effort != "none").into()),
             ]);
             template.write(&mut chat, vec![Message::new(Role::User, "?")], Vec::new());
-            tokenizer.render_chat(&chat).is_ok()
+            syntax.thinking.efforts.is_none_or(|known| known.contains(&effort)) && tokenizer.render_chat(&chat).is_ok()
         });
 
         let shows = |row: &str| shows(&template, row);
@@ -231,7 +232,7 @@ impl Template {
         if let Some(effort) = chat.kwargs.get_mut("reasoning_effort")
             && let Some(asked) = EFFORTS.iter().position(|known| effort == known)
         {
-            // Some templates refuse the levels that their model lacks. Of two as near, the higher is taken.
+            // A model may lack the level. Of two as near, the higher is taken.
             let taken = (0..EFFORTS.len()).rev().filter(|&level| self.efforts[level] && (level > 0 || asked == 0));
             *effort = EFFORTS[taken.min_by_key(|level| level.abs_diff(asked)).unwrap_or(asked)].into();
         }

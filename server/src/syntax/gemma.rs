@@ -36,4 +36,5 @@ pub(super) const THOUGHT: Thinking = Thinking {
     label: "thought",
     closing: "<channel|>",
     skipped: "<channel|>",
+    efforts: None,
 };

@@ -44,6 +44,7 @@ pub(super) const ANALYSIS: Thinking = Thinking {
     label: "",
     closing: END,
     skipped: "<|end|><|start|>assistant",
+    efforts: Some(&["low", "medium", "high"]),
 };
 
 /// Reads a reply's messages.

@@ -33,4 +33,5 @@ pub(super) const THINK: Thinking = Thinking {
     label: "",
     closing: "</think>",
     skipped: "\n</think>\n\n",
+    efforts: None,
 };

@@ -39,5 +39,11 @@ pub(super) const MISTRAL_ARGS: Convention = Convention {
     ..MISTRAL
 };
 
-pub(super) const THINK: Thinking =
-    Thinking { names: &["mistral"], opening: "[THINK]", label: "", closing: "[/THINK]", skipped: "[/THINK]" };
+pub(super) const THINK: Thinking = Thinking {
+    names: &["mistral"],
+    opening: "[THINK]",
+    label: "",
+    closing: "[/THINK]",
+    skipped: "[/THINK]",
+    efforts: None,
+};

@@ -96,6 +96,8 @@ pub(crate) struct Thinking {
     pub closing: &'static str,
     /// How a prompt ends reasoning that its template opened.
     pub skipped: &'static str,
+    /// The only levels of effort that the model knows, if its template would pass on any word.
+    pub efforts: Option<&'static [&'static str]>,
 }
 
 impl Convention {

@@ -150,3 +150,11 @@ fn control_text_in_a_turn_stays_text_even_if_the_template_would_refuse_it() {
     assert!(!server.ask("/tokenize", &request)["tokens"].as_array().unwrap().contains(&end));
     assert_eq!(prompt(&server, &request).matches("<|end|>").count(), 2);
 }
+
+#[test]
+fn harmony_is_told_only_the_efforts_that_its_model_knows() {
+    let server = scripted::serve("{# <|channel|><|message|> #}{{ reasoning_effort }}", &[]);
+    let told = ["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+        .map(|effort| prompt(&server, &json!({"messages": history("U").0, "reasoning_effort": effort})));
+    assert_eq!(told, ["low", "low", "low", "medium", "high", "high", "high"]);
+}
