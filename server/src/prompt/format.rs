@@ -7,7 +7,7 @@ use super::MAX_VALUES;
 use crate::error::Result;
 use crate::field::Field;
 use crate::json::{Allowance, too_many};
-use crate::syntax::grammar::regex_source;
+use crate::syntax::grammar::{regex_source, unanchored};
 
 /// Of a regular expression, a grammar, or all choices together.
 const MAX_SOURCE_BYTES: usize = 64 << 10;
@@ -149,12 +149,6 @@ fn source<'v>(field: &Field<'v, '_>) -> Result<Option<&'v str>> {
 
 fn regex(field: &Field) -> Result<Option<Shape>> {
     Ok(source(field)?.map(|pattern| Shape::Lark(format!("start: /(?:{})/", regex_source(unanchored(pattern))))))
-}
-
-/// For a pattern that must match all of a text anyway.
-pub(crate) fn unanchored(pattern: &str) -> &str {
-    let pattern = pattern.strip_prefix('^').unwrap_or(pattern);
-    pattern.strip_suffix('$').filter(|rest| !rest.ends_with('\\')).unwrap_or(pattern)
 }
 
 fn choice(field: &Field) -> Result<Option<Shape>> {

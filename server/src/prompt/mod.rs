@@ -11,7 +11,7 @@ mod tools;
 use serde_json::{Map, Value};
 
 pub(crate) use self::constraint::{Checked, Constraint};
-pub(crate) use self::format::{AnswerFormat, unanchored};
+pub(crate) use self::format::AnswerFormat;
 pub(crate) use self::messages::{Call, Message, Role, read_content, text_content};
 pub(crate) use self::prompter::{Guidance, Prompter, encode_text};
 pub(crate) use self::template::EFFORTS;

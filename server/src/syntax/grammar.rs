@@ -76,6 +76,12 @@ pub(crate) fn regex_source(pattern: &str) -> String {
     source
 }
 
+/// A pattern less any `^` at its start and `$` at its end.
+pub(crate) fn unanchored(pattern: &str) -> &str {
+    let pattern = pattern.strip_prefix('^').unwrap_or(pattern);
+    pattern.strip_suffix('$').filter(|rest| !rest.ends_with('\\')).unwrap_or(pattern)
+}
+
 pub(super) struct Writer<'a> {
     pub syntax: &'a Syntax,
     source: String,

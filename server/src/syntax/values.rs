@@ -4,7 +4,7 @@
 
 use serde_json::{Map, Value};
 
-use super::grammar::{Writer, regex_source};
+use super::grammar::{Writer, regex_source, unanchored};
 use super::read::Tags;
 
 const NOTES: [&str; 11] = [
@@ -78,7 +78,7 @@ impl<'a> Form<'a> {
             || has_only(schema, &["type", "enum"])
                 && has("enum", &Value::is_string)
                 && !has("enum", &|it| !it.is_string());
-        let has_inner_anchor = schema["pattern"].as_str().is_some_and(|it| it.contains("$|") || it.contains("|^"));
+        let has_inner_anchor = schema["pattern"].as_str().map(unanchored).is_some_and(has_anchor);
         if is_any {
             Self::Any
         } else if is_listed && allows_strings {
@@ -89,6 +89,20 @@ impl<'a> Form<'a> {
             Self::Json
         }
     }
+}
+
+/// A pattern with an anchor cannot be joined to the mark that ends its value.
+fn has_anchor(pattern: &str) -> bool {
+    let (mut chars, mut is_in_class) = (pattern.chars(), false);
+    while let Some(char) = chars.next() {
+        match char {
+            '\\' if matches!(chars.next(), Some('A' | 'z')) => return true,
+            '[' | ']' => is_in_class = char == '[',
+            '^' | '$' if !is_in_class => return true,
+            _ => {}
+        }
+    }
+    false
 }
 
 /// The keys of an object that its properties fully describe, each with its schema and whether it is required.

@@ -129,6 +129,20 @@ fn every_familys_grammar_makes_a_random_model_fit_a_schema() {
 }
 
 #[test]
+fn a_pattern_may_have_its_anchors_anywhere_in_every_family() {
+    let cases = [("(?i)^7$", "7"), ("(^7$)", "7"), (r"\A7\z", "7"), (r"^7\\$", r"7\"), (r"^[$]\^$", "$^")];
+    let properties = cases.map(|(pattern, _)| json!({"type": "string", "pattern": pattern}));
+    for Family { name, hint, special, .. } in FAMILIES {
+        let server = serve(hint, special, "Hello", &[]);
+        for (property, (pattern, text)) in properties.iter().zip(cases) {
+            let more = json!({"tool_choice": "required", "reasoning_effort": "none", "parallel_tool_calls": false});
+            let (_, calls) = ask(&server, &merged(&offering("?", json!({"text": property}), true), more));
+            assert_eq!(calls, json!([["note", {"text": text}]]), "{name} {pattern}");
+        }
+    }
+}
+
+#[test]
 fn a_custom_tools_grammar_is_enforced_in_every_family_or_refused() {
     let request = |syntax: &str, definition: &str| {
         let format = json!({"type": "grammar", "syntax": syntax, "definition": definition});

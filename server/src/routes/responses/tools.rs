@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 use super::lark;
 use crate::error::Result;
 use crate::field::Field;
-use crate::prompt::{MAX_TOOLS, Message, Strictness, Tool, Tools, unanchored};
+use crate::prompt::{MAX_TOOLS, Message, Strictness, Tool, Tools};
+use crate::syntax::grammar::unanchored;
 
 /// The one parameter of a `custom` tool.
 pub(super) const INPUT: &str = "input";
