@@ -1,9 +1,9 @@
 //! OpenAI's and Anthropic's HTTP APIs over a warpline [`Engine`].
 //!
-//! Read [`Server`] first, then follow a request: `routes::chat` reads its fields, `prompt` turns the conversation
-//! into tokens and a grammar, `reply` takes the engine's events and hands them back to the route's format, whole or
-//! as a stream. Both learn from `syntax` how the model thinks and calls. `http` holds the sockets and receives
-//! bodies. This crate knows nothing of tensors or devices.
+//! Read [`Server`] first, then follow a request through `routes::answer`: `routes::chat` reads its fields, `prompt`
+//! turns the conversation into tokens and a grammar, and `reply` takes the engine's events and hands them back to the
+//! route's format, whole or as a stream. Both learn from `syntax` how the model thinks and calls. `http` holds the
+//! sockets and receives bodies. This crate knows nothing of tensors or devices.
 //!
 //! The async workers only move bytes and tokens. Whatever grows with a request's size (parsing, templates,
 //! tokenizing, grammars, whole replies) runs on other threads, a few at a time, so `/health` always answers.

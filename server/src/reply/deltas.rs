@@ -9,7 +9,7 @@ use axum::http::StatusCode;
 use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream, SelectAll};
 use futures_util::{FutureExt, StreamExt};
-use warpline_engine::{Event, FinishReason, MAX_TOP_LOGPROBS, Scores, Submission};
+use warpline_engine::{Event, FinishReason, MAX_TOP_LOGPROBS, Reasoning, Scores, Submission};
 
 use super::Format;
 use super::kept::Kept;
@@ -18,9 +18,8 @@ use crate::budget::Share;
 use crate::error::{ApiError, Result};
 use crate::json::escaped_bytes;
 use crate::model::Model;
-use crate::prompt::Guidance;
 use crate::sampling::Settings;
-use crate::syntax::{Parser, Part, Start};
+use crate::syntax::{Expect, Parser, Part, Start};
 
 /// Of events that the engine holds for a client that reads too slowly: about a million tokens without logprobs.
 const MAX_UNREAD_BYTES: usize = 64 << 20;
@@ -89,17 +88,20 @@ impl Delta {
 }
 
 /// The replies that a request asks for, and the memory that it has been given.
-pub(super) struct Replies {
+pub(crate) struct Replies {
     pub settings: Settings,
     pub prompts: Vec<Vec<u32>>,
     pub n: usize,
-    pub guidance: Guidance,
+    pub expect: Expect,
+    pub reasoning: Option<Reasoning>,
+    /// Whether a space that the tokenizer puts before a text's first word is dropped.
+    pub starts_text: bool,
     pub share: Share,
     pub kept: Kept,
 }
 
 /// Ends when every choice has finished, or with an error. Dropping it cancels the choices and logs the outcome.
-pub(super) struct Deltas {
+pub(crate) struct Deltas {
     pub kept: Kept,
     _share: Share,
     app: Arc<App>,
@@ -127,9 +129,8 @@ struct Choice {
 
 impl Deltas {
     pub fn submit(app: Arc<App>, model: Arc<Model>, replies: Replies, arrived: Instant) -> Result<Self> {
-        let Replies { settings: Settings { mut request, cache_salt, priority }, prompts, n, guidance, share, mut kept } =
-            replies;
-        let Guidance { expect, reasoning, starts_text, .. } = guidance;
+        let Replies { settings, prompts, n, expect, reasoning, starts_text, share, mut kept } = replies;
+        let Settings { mut request, cache_salt, priority } = settings;
         request.sampling.seed = request.sampling.seed.or_else(|| model.next_seed());
         let stops: Arc<[String]> = request.stop.clone().into();
         let prompt_tokens = prompts.iter().map(Vec::len).sum();

@@ -10,7 +10,7 @@ use crate::error::{ApiError, Result};
 const MAX_BYTES: usize = 160 << 20;
 
 /// What an answer keeps, together with the JSON that it will become.
-pub(super) struct Kept {
+pub(crate) struct Kept {
     bytes: usize,
     share: Share,
 }

@@ -40,7 +40,7 @@ impl Events {
     }
 }
 
-pub(super) fn respond(deltas: Deltas, mut format: impl Format, keep_alive: Duration) -> Response {
+pub(crate) fn respond(deltas: Deltas, mut format: impl Format, keep_alive: Duration) -> Response {
     let mut events = Events::default();
     format.open_stream(&mut events);
     // Ticking costs a token nothing, where a timer that each token resets would take a lock.

@@ -1,5 +1,6 @@
 //! The routes, and the few that are too small for a file.
 
+mod answer;
 mod chat;
 mod completions;
 mod envelope;
@@ -21,6 +22,7 @@ use axum::routing::{get, post};
 use axum::{Json, Router};
 use serde_json::{Value, json};
 
+use self::answer::answer;
 use self::chat::ChatRequest;
 use self::completions::CompletionRequest;
 use self::messages::MessageRequest;
@@ -28,7 +30,6 @@ use self::responses::ResponseRequest;
 use crate::app::App;
 use crate::error::{ApiError, Result};
 use crate::model::Model;
-use crate::reply::answer;
 
 pub(crate) fn router(app: &Arc<App>) -> Router {
     let mut router = Router::new()

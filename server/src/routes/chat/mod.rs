@@ -7,6 +7,7 @@ use std::sync::Arc;
 use warpline_engine::{MAX_TOP_LOGPROBS, Request};
 
 use self::output::ChatFormat;
+use super::answer::Job;
 use super::envelope::{Delivery, Envelope};
 use crate::error::{ApiError, Result};
 use crate::field::Field;
@@ -18,7 +19,6 @@ use crate::prompt::{
     Call, Conversation, Dialect, EFFORTS, MAX_TOOLS, Message, Role, Strictness, Tool, Tools, Wishes, read_content,
     text_content,
 };
-use crate::reply::Job;
 use crate::sampling::{self, Settings};
 
 pub(super) const DIALECT: Dialect = Dialect { param: "messages", tools, messages, wishes };

@@ -8,6 +8,7 @@ use serde_json::Value;
 use warpline_engine::{MAX_TOP_LOGPROBS, Request};
 
 use self::output::CompletionFormat;
+use super::answer::Job;
 use super::envelope::{Delivery, Envelope};
 use super::tokenize::decode;
 use crate::error::{ApiError, Result};
@@ -16,7 +17,6 @@ use crate::lanes::Turn;
 use crate::media;
 use crate::model::Model;
 use crate::prompt::{AnswerFormat, Constraint, Guidance, encode_text};
-use crate::reply::Job;
 use crate::sampling::{self, Settings};
 
 const DEFAULT_MAX_TOKENS: usize = 16;

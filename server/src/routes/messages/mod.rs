@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use warpline_engine::Request;
 
 use self::output::{Limit, MessageFormat};
+use super::answer::Job;
 use super::tokenize::MAX_TOKENS;
 use crate::app::App;
 use crate::error::Result;
@@ -23,7 +24,7 @@ use crate::prompt::{
     AnswerFormat, Call, Choice, Conversation, Dialect, EFFORTS, MAX_TOOLS, Message, Role, Strictness, Tool, Tools,
     Wishes,
 };
-use crate::reply::{Job, json_response, to_json};
+use crate::reply::{json_response, to_json};
 use crate::sampling::{self, Settings};
 
 const DIALECT: Dialect = Dialect { param: "messages", tools, messages, wishes };

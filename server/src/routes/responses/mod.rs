@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use warpline_engine::{MAX_TOP_LOGPROBS, Request};
 
 use self::output::{Callee, Repeated, ResponseFormat};
+use super::answer::Job;
 use crate::error::Result;
 use crate::field::Field;
 use crate::json::Allowance;
@@ -18,7 +19,6 @@ use crate::lanes::Turn;
 use crate::media;
 use crate::model::Model;
 use crate::prompt::{AnswerFormat, Call, Conversation, Dialect, EFFORTS, Message, Role, Tools, Wishes, text_content};
-use crate::reply::Job;
 use crate::sampling::{self, Settings};
 
 const DIALECT: Dialect = Dialect { param: "input", tools: tools::parse, messages, wishes };
