@@ -19,7 +19,7 @@ use warpline_models::{Checkpoint, Model, NoProgress, Program, Quantize, Result, 
 pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 pub const PLAIN: [&str; 6] = ["llama", "llama3", "llama-bias", "mistral", "qwen2", "qwen3"];
 /// The families that a `Checkpoint` cannot describe. Each has a `without.json`.
-pub const VARIED: [&str; 25] = [
+pub const VARIED: [&str; 30] = [
     "gemma3-text",
     "gemma3",
     "gemma4",
@@ -45,6 +45,11 @@ pub const VARIED: [&str; 25] = [
     "gpt-oss",
     "gpt-oss-bf16",
     "gemma4-moe",
+    "qwen3_5-awq",
+    "qwen3_5-gptq",
+    "qwen3_5-w4a16",
+    "qwen3_5-moe-gptq",
+    "gemma4-e-w4a16",
 ];
 pub const QUANTIZED: [&str; 8] =
     ["awq", "gptq", "gptq-v2", "w4a16", "w4a16-asym", "fp8-tensor", "fp8-channel", "fp8-block"];
