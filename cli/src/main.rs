@@ -14,11 +14,13 @@ mod model_flags;
 mod model_options;
 mod reply;
 mod run;
+mod sampling_flags;
 mod score;
 mod selftest;
 mod serve;
 mod terminal;
 mod text_file;
+mod values;
 mod worker;
 
 use std::env;
@@ -29,11 +31,8 @@ use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand, Value
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::fmt::writer::BoxMakeWriter;
 
-use crate::loading::load;
 use crate::log_queue::LogQueue;
 
-/// What `serve` and `chat` load when no model is named.
-const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
 /// Left to itself, NCCL listens on the network even when all ranks are on one machine.
 const NCCL_INTERFACE: &str = "NCCL_SOCKET_IFNAME";
 /// The exit status, as clap has it.

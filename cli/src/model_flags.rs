@@ -6,8 +6,14 @@ use std::time::Duration;
 
 use clap::ValueEnum;
 use warpline_engine::{
-    Config, DeviceChoice, DraftWith, Extras, KvDtype, OtherCard, RankOptions, Scheme, Secret, Speculate,
+    Config, DeviceChoice, DraftWith, Engine, Extras, KvDtype, OtherCard, RankOptions, Scheme, Secret, Speculate,
 };
+
+use crate::loading;
+use crate::values::{positive, share};
+
+/// What `serve` and `chat` load when no model is named.
+pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
 
 /// Where and how a model runs.
 #[derive(clap::Args)]
@@ -169,6 +175,11 @@ enum CardFlag {
 }
 
 impl ModelFlags {
+    /// Loads `model` as these flags say.
+    pub fn load(&self, model: &str) -> anyhow::Result<Engine> {
+        loading::load(&self.config(model)?, &self.extras()?)
+    }
+
     /// The engine's settings beyond its [configuration](Self::config).
     pub fn extras(&self) -> anyhow::Result<Extras> {
         let mut extras = Extras::default();
@@ -261,21 +272,5 @@ impl RankFlags {
             worker_program: env::current_exe().unwrap_or(default.worker_program),
             ..default
         }
-    }
-}
-
-/// Parses a count of at least 1, small enough that sizes derived from it cannot overflow.
-pub fn positive(text: &str) -> Result<usize, String> {
-    match text.parse::<u32>() {
-        Ok(count @ 1..) => Ok(count as usize),
-        _ => Err(format!("expected a whole number from 1 to {}", u32::MAX)),
-    }
-}
-
-/// Parses a share of a whole.
-pub fn share(text: &str) -> Result<f64, String> {
-    match text.parse::<f64>() {
-        Ok(share) if share > 0.0 && share <= 1.0 => Ok(share),
-        _ => Err("expected a number above 0 and at most 1, such as 0.9".to_owned()),
     }
 }

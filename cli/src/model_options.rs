@@ -6,6 +6,8 @@ use clap::builder::{NonEmptyStringValueParser, PossibleValue, PossibleValuesPars
 use serde_json::{Map, Value};
 use warpline_server::ModelOptions;
 
+use crate::values::json_object;
+
 #[derive(clap::Args)]
 pub struct OptionFlags {
     /// What requests call the model; repeat it for more names, of which replies carry the first [default: MODEL]
@@ -46,9 +48,4 @@ impl OptionFlags {
 /// vLLM calls its own defaults `vllm`.
 fn generation_configs() -> PossibleValuesParser {
     PossibleValuesParser::new([PossibleValue::new("auto"), PossibleValue::new("none").alias("vllm")])
-}
-
-fn json_object(text: &str) -> Result<Map<String, Value>, String> {
-    serde_json::from_str(text)
-        .map_err(|error| format!(r#"expected an object like {{"enable_thinking": false}}: {error}"#))
 }

@@ -1,54 +1,10 @@
-//! What `run` and `chat` share: the flags that shape a reply, and gathering one from its events.
+//! What `run` and `chat` share: asking for a reply, and gathering it from its events.
 
 use std::time::Instant;
 
 use anyhow::{Result, bail};
 use serde_json::{Value, json};
-use warpline_engine::{Chat, Engine, Event, FinishReason, SamplingParams};
-
-use crate::model_flags::positive;
-
-/// How tokens are drawn.
-#[derive(clap::Args)]
-#[command(next_help_heading = "Sampling")]
-pub struct SamplingFlags {
-    /// From 0, always the likeliest token, to 2 [default: 0.6 in chat, otherwise 0]
-    #[arg(long, value_name = "T", value_parser = |text: &str| within(text, 0.0, 2.0), allow_negative_numbers = true)]
-    pub temperature: Option<f32>,
-    /// Draw from the likeliest tokens that together have this probability
-    #[arg(long, value_name = "P", value_parser = crate::model_flags::share)]
-    pub top_p: Option<f64>,
-    /// Draw from this many of the likeliest tokens
-    #[arg(long, value_name = "K", value_parser = positive)]
-    pub top_k: Option<usize>,
-    /// Leave out tokens less than this share as likely as the likeliest
-    #[arg(long, value_name = "P", value_parser = |text: &str| within(text, 0.0, 1.0))]
-    pub min_p: Option<f32>,
-    /// Make the draws repeatable
-    #[arg(long)]
-    pub seed: Option<u64>,
-}
-
-impl SamplingFlags {
-    /// The parameters that the flags give, with `temperature` where they name none.
-    pub fn params(&self, temperature: f32) -> SamplingParams {
-        let default = SamplingParams::default();
-        SamplingParams {
-            temperature: self.temperature.unwrap_or(temperature),
-            top_p: self.top_p.map_or(default.top_p, |top_p| top_p as f32),
-            top_k: self.top_k.map(|top_k| top_k as u32),
-            min_p: self.min_p.unwrap_or(default.min_p),
-            seed: self.seed,
-            ..default
-        }
-    }
-}
-
-/// Parses a number in a closed range.
-pub fn within(text: &str, low: f32, high: f32) -> Result<f32, String> {
-    let number = text.parse().ok().filter(|number| (low..=high).contains(number));
-    number.ok_or_else(|| format!("expected a number from {low} to {high}"))
-}
+use warpline_engine::{Chat, Engine, Event, FinishReason};
 
 /// A chat message.
 pub fn message(role: &str, content: &str) -> Value {

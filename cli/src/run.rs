@@ -4,9 +4,11 @@ use anyhow::{Context, Result};
 use serde_json::json;
 use warpline_engine::{FinishReason, Request};
 
-use crate::model_flags::{ModelFlags, positive};
-use crate::reply::{self, Reply, SamplingFlags};
+use crate::model_flags::ModelFlags;
+use crate::reply::{self, Reply};
+use crate::sampling_flags::SamplingFlags;
 use crate::terminal;
+use crate::values::positive;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -34,7 +36,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let engine = crate::load(&args.flags.config(&args.model)?, &args.flags.extras()?)?;
+    let engine = args.flags.load(&args.model)?;
     let prompt = if args.raw {
         engine.tokenizer().encode(&args.prompt, true)?
     } else {

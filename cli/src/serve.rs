@@ -5,15 +5,15 @@ use std::time::Duration;
 use warpline_engine::Config;
 use warpline_server::{Options, Server};
 
-use crate::model_flags::ModelFlags;
+use crate::loading;
+use crate::model_flags::{DEFAULT_MODEL, ModelFlags};
 use crate::model_options::OptionFlags;
-
-const MAX_SECONDS: f64 = 86_400.0;
+use crate::values::seconds;
 
 #[derive(clap::Args)]
 pub struct Args {
     /// A Hugging Face id, a folder, or random:SHAPE
-    #[arg(default_value = crate::DEFAULT_MODEL)]
+    #[arg(default_value = DEFAULT_MODEL)]
     model: String,
     /// The address to listen on; 0.0.0.0 lets other machines connect
     #[arg(long, default_value = "127.0.0.1")]
@@ -67,7 +67,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         drain_timeout: args.drain_timeout,
     };
     let server = Server::listen_with(settings, args.api_key)?;
-    let Some(engine) = server.load(move || crate::load(&config, &extras)) else {
+    let Some(engine) = server.load(move || loading::load(&config, &extras)) else {
         // SAFETY: `_exit` has no precondition. Unlike `exit`, it does not tear down libraries that the loader is in.
         unsafe { libc::_exit(0) }
     };
@@ -77,9 +77,4 @@ pub fn run(args: Args) -> anyhow::Result<()> {
 /// An empty key is most likely an unset variable, and must not leave the server open.
 fn api_key(text: &str) -> Result<String, &'static str> {
     Some(text.trim().to_owned()).filter(|key| !key.is_empty()).ok_or("the key is empty: give one, or leave it unset")
-}
-
-fn seconds(text: &str) -> Result<Duration, String> {
-    let seconds = text.parse().ok().filter(|seconds| (0.001..=MAX_SECONDS).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or_else(|| format!("expected seconds from 0.001 to {MAX_SECONDS}"))
 }

@@ -3,7 +3,8 @@
 use anyhow::Result;
 use warpline_engine::WorkerOptions;
 
-use crate::model_flags::{SecretFlag, positive};
+use crate::model_flags::SecretFlag;
+use crate::values::positive;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -4,6 +4,7 @@
 //! refused, and of two that set the same thing the later counts.
 
 mod config;
+mod flag;
 #[cfg(test)]
 mod tests;
 mod vllm;
@@ -16,32 +17,10 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Arg, ArgAction, Command};
 
-/// Stands for the positional MODEL among the flags.
-const MODEL: &str = "--model";
+use self::flag::{Flag, MODEL, Value, own};
+
 /// Once MODEL is known, the words in a row after one of these are all its values.
 const LISTS: [&str; 3] = ["--api-key", "--served-model-name", "--limit-mm-per-prompt"];
-
-/// A flag and what it is set to.
-#[derive(Debug)]
-struct Flag {
-    /// With its dashes.
-    name: String,
-    value: Value,
-}
-
-#[derive(Debug)]
-enum Value {
-    Text(OsString),
-    On,
-    /// It only undoes what came before.
-    Unset,
-}
-
-impl Flag {
-    fn new(name: &str, value: Value) -> Self {
-        Self { name: name.to_owned(), value }
-    }
-}
 
 /// `arguments`, which start with the program's name, in the spelling that `root` defines.
 pub fn in_own_words(mut root: Command, mut arguments: Vec<OsString>) -> Result<Vec<OsString>> {
@@ -77,14 +56,6 @@ pub fn in_own_words(mut root: Command, mut arguments: Vec<OsString>) -> Result<V
         Value::Unset => None,
     }));
     Ok(arguments.into_iter().chain(["--".into()]).chain(positionals).collect())
-}
-
-/// The command's flag that is spelled `name`.
-fn own<'a>(command: &'a Command, name: &str) -> Option<&'a Arg> {
-    command.get_arguments().find(|arg| {
-        let longs = arg.get_long_and_visible_aliases().unwrap_or_default().into_iter().map(|long| format!("--{long}"));
-        longs.chain(arg.get_short().map(|short| format!("-{short}"))).any(|spelling| spelling == name)
-    })
 }
 
 struct Reader<'a> {

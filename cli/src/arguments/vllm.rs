@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use clap::Command;
 
-use super::{Flag, MODEL, Value, own};
+use super::flag::{Flag, MODEL, Value, own};
 
 /// Other names of flags that take a value.
 const RENAMED: &[(&str, &str)] = &[("-tp", "--tp"), ("-q", "--quant"), ("--quantization", "--quant")];

@@ -18,7 +18,7 @@ use warpline_server::Local;
 
 use self::input::{Label, Lines, Request};
 use self::output::Output;
-use crate::model_flags::ModelFlags;
+use crate::model_flags::{DEFAULT_MODEL, ModelFlags};
 use crate::model_options::OptionFlags;
 
 /// No more requests start while those under way have bodies of this size together.
@@ -44,7 +44,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let first = first_request(&args.input_file)?;
-    let named = || first.body.get("model").and_then(Value::as_str).unwrap_or(crate::DEFAULT_MODEL).to_owned();
+    let named = || first.body.get("model").and_then(Value::as_str).unwrap_or(DEFAULT_MODEL).to_owned();
     let model = args.model.unwrap_or_else(named);
     let (name, options) = args.options.for_model(&model);
     let lines = || Lines::open(&args.input_file, &name);
@@ -56,7 +56,7 @@ pub fn run(args: Args) -> Result<()> {
     }
 
     if !missing.is_empty() {
-        let (seed, engine) = (options.seed, crate::load(&args.flags.config(&model)?, &args.flags.extras()?)?);
+        let (seed, engine) = (options.seed, args.flags.load(&model)?);
         let routes = Local::new(engine.clone(), &name, options)?;
         let progress = Progress::start(total, total - missing.len());
         let mut batch = Batch { engine, routes, output: &mut output, progress, requests: 0, body_bytes: 0 };

@@ -14,9 +14,10 @@ use warpline_benches::{Kind, Method, Report, Rounds, Workload, html};
 use warpline_engine::{Config, Speculate};
 
 use self::origin::Origin;
-use crate::model_flags::{ModelFlags, positive};
-use crate::reply::SamplingFlags;
-use crate::terminal;
+use crate::model_flags::ModelFlags;
+use crate::sampling_flags::SamplingFlags;
+use crate::values::positive;
+use crate::{loading, terminal};
 
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true)]
@@ -93,7 +94,7 @@ fn run_workloads(args: Args) -> Result<()> {
         profile: args.profile || args.report.is_some(),
     };
     let start = Instant::now();
-    let engine = crate::load(&config, &extras)?;
+    let engine = loading::load(&config, &extras)?;
     let mut report = Report::begin(&engine, &config, &method, start.elapsed())?;
 
     // Each row is shown as soon as it is known; under --json, on stderr.

@@ -8,8 +8,8 @@ use serde_json::{Map, Value, json};
 use warpline_benches::serve::{Load, Prompts};
 
 use super::origin::Origin;
-use crate::model_flags::positive;
-use crate::reply::{SamplingFlags, within};
+use crate::sampling_flags::SamplingFlags;
+use crate::values::{json_object, positive, within};
 
 #[derive(clap::Args)]
 #[command(after_help = "With only --url, this sends the throughput workload of `warpline bench`.")]
@@ -43,7 +43,7 @@ pub struct Args {
     #[arg(long, value_name = "FORM", value_enum, default_value_t = PromptsFlag::Ids)]
     prompts: PromptsFlag,
     /// More fields for each request, as a JSON object
-    #[arg(long, value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<Map<String, Value>>(text))]
+    #[arg(long, value_name = "JSON", value_parser = json_object)]
     extra_body: Option<Map<String, Value>>,
     /// How long the server may stay silent before a request fails
     #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = positive)]

@@ -16,9 +16,11 @@ use warpline_server::Splitter;
 
 use self::input::{Input, Line};
 use self::interrupt::Interrupt;
-use crate::model_flags::{ModelFlags, positive};
-use crate::reply::{self, Reply, SamplingFlags};
+use crate::model_flags::{DEFAULT_MODEL, ModelFlags};
+use crate::reply::{self, Reply};
+use crate::sampling_flags::SamplingFlags;
 use crate::terminal;
+use crate::values::positive;
 
 const TEMPERATURE: f32 = 0.6;
 /// Old turns are forgotten until a reply has this many tokens of room, or a quarter of a small context.
@@ -32,7 +34,7 @@ const HELP: &str = "/system TEXT sets the system message, /reset forgets the con
 #[command(after_help = HELP)]
 pub struct Args {
     /// A Hugging Face id, a folder, or random:SHAPE
-    #[arg(default_value = crate::DEFAULT_MODEL)]
+    #[arg(default_value = DEFAULT_MODEL)]
     model: String,
     /// The system message
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
@@ -48,7 +50,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let mut conversation = Conversation {
-        engine: crate::load(&args.flags.config(&args.model)?, &args.flags.extras()?)?,
+        engine: args.flags.load(&args.model)?,
         sampling: args.sampling.params(TEMPERATURE),
         max_tokens: args.max_tokens,
         system: args.system,

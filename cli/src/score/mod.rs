@@ -43,7 +43,7 @@ pub fn run(args: Args) -> Result<()> {
     io::stdin().read_to_end(&mut bytes).context("cannot read stdin")?;
     let samples = input::parse(&bytes)?;
 
-    let engine = crate::load(&args.flags.config(&args.model)?, &args.flags.extras()?)?;
+    let engine = args.flags.load(&args.model)?;
     let lines = samples
         .into_iter()
         .map(|(number, sample)| tokenize(&engine, sample).with_context(|| format!("line {number}")))
