@@ -8,6 +8,7 @@ mod arguments;
 mod batch;
 mod bench;
 mod chat;
+mod lines;
 mod loading;
 mod log_queue;
 mod model_flags;

@@ -1,13 +1,14 @@
 //! The lines of a batch, one at a time.
 
 use std::collections::HashMap;
-use std::io::{BufRead, Read};
+use std::io::BufRead;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 
+use crate::lines::{Lines, json_fault};
 use crate::text_file;
 
 /// The server's limit for a body.
@@ -29,41 +30,28 @@ pub struct Request {
 }
 
 /// Each line that is not blank, with its request or the reason why it is none.
-pub struct Lines {
+pub struct Input {
     path: PathBuf,
-    reader: Box<dyn BufRead>,
+    lines: Lines<Box<dyn BufRead>>,
     model: String,
-    number: usize,
     /// How often each `custom_id` has come, or each line that has none.
     seen: HashMap<u128, u32>,
 }
 
-impl Lines {
+impl Input {
     pub fn open(path: &Path, model: &str) -> Result<Self> {
         let is_file = path.metadata().with_context(|| text_file::cannot_read(path))?.is_file();
         ensure!(is_file, "{} is not a plain file, and the input is read twice", path.display());
-        let reader = Box::new(text_file::open(path)?);
-        Ok(Self { path: path.to_owned(), reader, model: model.to_owned(), number: 0, seen: HashMap::new() })
+        let lines = Lines::cut_at(Box::new(text_file::open(path)?) as Box<dyn BufRead>, MAX_LINE_BYTES + 1);
+        Ok(Self { path: path.to_owned(), lines, model: model.to_owned(), seen: HashMap::new() })
     }
 
-    /// Of a line over the limit, only one byte more than that.
-    fn next_bytes(&mut self) -> std::io::Result<Option<Vec<u8>>> {
-        let mut bytes = Vec::new();
-        self.reader.by_ref().take(MAX_LINE_BYTES as u64 + 1).read_until(b'\n', &mut bytes)?;
-        if bytes.len() > MAX_LINE_BYTES && !bytes.ends_with(b"\n") {
-            self.reader.skip_until(b'\n')?;
-        }
-        self.number += 1;
-        Ok(Some(bytes).filter(|bytes| !bytes.is_empty()))
-    }
-
-    fn read(&mut self, text: &[u8], is_too_long: bool) -> (Label, Result<Request, String>) {
-        let json = match serde_json::from_slice::<Value>(text) {
-            _ if is_too_long => Err(format!("it is over the limit of {} MiB", MAX_LINE_BYTES >> 20)),
-            // The parser sees one line at a time, so its own line number is always 1.
-            json => json.map_err(|error| {
-                format!("it is not JSON in UTF-8 ({}); {FORMAT}", error.to_string().replace(" line 1 ", " "))
-            }),
+    fn read(&mut self, line: usize, text: &[u8]) -> (Label, Result<Request, String>) {
+        let json = if text.len() > MAX_LINE_BYTES {
+            Err(format!("it is over the limit of {} MiB", MAX_LINE_BYTES >> 20))
+        } else {
+            serde_json::from_slice::<Value>(text)
+                .map_err(|error| format!("it is not JSON in UTF-8 ({}); {FORMAT}", json_fault(&error)))
         };
         let id =
             json.as_ref().ok().and_then(|json| json.get("custom_id")).filter(|id| id.is_string() || id.is_number());
@@ -77,26 +65,16 @@ impl Lines {
             (_, 1) => request(json),
             _ => Err(r#"an earlier line has the same "custom_id""#.to_owned()),
         });
-        (Label { line: self.number, custom_id, digest }, request)
+        (Label { line, custom_id, digest }, request)
     }
 }
 
-impl Iterator for Lines {
+impl Iterator for Input {
     type Item = Result<(Label, Result<Request, String>)>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        loop {
-            let bytes = match self.next_bytes() {
-                Ok(bytes) => bytes?,
-                Err(error) => return Some(Err(error).context(text_file::cannot_read(&self.path))),
-            };
-            // Files that were joined keep their byte-order marks.
-            let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii();
-            let is_too_long = bytes.len() > MAX_LINE_BYTES;
-            if is_too_long || !text.is_empty() {
-                return Some(Ok(self.read(text, is_too_long)));
-            }
-        }
+        let line = self.lines.next()?.with_context(|| text_file::cannot_read(&self.path));
+        Some(line.map(|(number, text)| self.read(number, &text)))
     }
 }
 

@@ -16,7 +16,7 @@ use serde_json::Value;
 use warpline_engine::Engine;
 use warpline_server::Local;
 
-use self::input::{Label, Lines, Request};
+use self::input::{Input, Label, Request};
 use self::output::Output;
 use crate::model_flags::{DEFAULT_MODEL, ModelFlags};
 use crate::model_options::OptionFlags;
@@ -47,7 +47,7 @@ pub fn run(args: Args) -> Result<()> {
     let named = || first.body.get("model").and_then(Value::as_str).unwrap_or(DEFAULT_MODEL).to_owned();
     let model = args.model.unwrap_or_else(named);
     let (name, options) = args.options.for_model(&model);
-    let lines = || Lines::open(&args.input_file, &name);
+    let lines = || Input::open(&args.input_file, &name);
     let mut missing = lines()?.map(|line| Ok(line?.0.digest)).collect::<Result<HashSet<_>>>()?;
     let total = missing.len();
     let mut output = Output::open(&args.output_file, &mut missing)?;
@@ -88,7 +88,7 @@ pub fn run(args: Args) -> Result<()> {
 /// A file with none is in another format. Rows of errors for it would only stand in the way of the mended file's results.
 fn first_request(input: &Path) -> Result<Request> {
     let mut first_fault = None;
-    for line in Lines::open(input, "")? {
+    for line in Input::open(input, "")? {
         match line? {
             (_, Ok(request)) => return Ok(request),
             (label, Err(cause)) => first_fault = first_fault.or(Some(format!("\n  line {}: {cause}", label.line))),

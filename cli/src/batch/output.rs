@@ -10,6 +10,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::input::Label;
+use crate::lines::BYTE_ORDER_MARK;
 use crate::text_file::cannot_read;
 
 const ID_PREFIX: &str = "batch_req_";
@@ -50,7 +51,7 @@ impl Output {
         while reader.read_until(b'\n', &mut line).with_context(|| cannot_read(&path))? > 0 {
             number += 1;
             let is_ended = line.ends_with(b"\n");
-            match serde_json::from_slice::<Row>(&line) {
+            match serde_json::from_slice::<Row>(line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&line)) {
                 Ok(row) if digest_in(&row.id).is_some_and(|digest| missing.remove(&digest)) => {
                     row.error.inspect(|error| self.count(error));
                 }

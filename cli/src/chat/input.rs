@@ -1,6 +1,6 @@
 //! Reading what the user says, from a line editor or a pipe.
 
-use std::io::{self, BufRead, IsTerminal};
+use std::io::{self, IsTerminal, StdinLock};
 use std::path::PathBuf;
 use std::{env, fs};
 
@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use rustyline::error::ReadlineError;
 use rustyline::{Behavior, DefaultEditor};
 
+use crate::lines::Lines;
 use crate::terminal;
 
 /// What a line of input means.
@@ -45,13 +46,13 @@ impl<'a> Line<'a> {
 /// Where lines come from.
 pub enum Input {
     Editor { editor: Box<DefaultEditor>, history: Option<PathBuf> },
-    Pipe,
+    Pipe(Lines<StdinLock<'static>>),
 }
 
 impl Input {
     pub fn open() -> Result<Self> {
         if !io::stdin().is_terminal() {
-            return Ok(Self::Pipe);
+            return Ok(Self::Pipe(Lines::new(io::stdin().lock())));
         }
         // Editing on the terminal itself keeps the prompt out of a redirected stdout.
         let config = rustyline::Config::builder().behavior(Behavior::PreferTerm).auto_add_history(true).build();
@@ -70,11 +71,9 @@ impl Input {
 
     /// The next line without its ending, or `None` at the end of the input.
     pub fn next_line(&mut self) -> Result<Option<String>> {
-        let Self::Editor { editor, history } = self else {
-            let mut bytes = Vec::new();
-            let length = io::stdin().lock().read_until(b'\n', &mut bytes).context("cannot read stdin")?;
-            let line = String::from_utf8_lossy(&bytes);
-            return Ok((length > 0).then(|| line.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).into()));
+        let (editor, history) = match self {
+            Self::Editor { editor, history } => (editor, history),
+            Self::Pipe(lines) => return next_piped(lines),
         };
         loop {
             match editor.readline("> ") {
@@ -94,6 +93,18 @@ impl Input {
             }
         }
     }
+}
+
+fn next_piped(lines: &mut Lines<StdinLock>) -> Result<Option<String>> {
+    for line in lines {
+        let (number, bytes) = line.context("cannot read stdin")?;
+        match String::from_utf8(bytes) {
+            // Most lines of UTF-16 are valid UTF-8 too, with a NUL beside each letter.
+            Ok(text) if !text.contains('\0') => return Ok(Some(text)),
+            _ => terminal::note(&format!("[not sent: line {number} is not UTF-8 text]")),
+        }
+    }
+    Ok(None)
 }
 
 /// Where typed lines are kept between chats. An empty `WARPLINE_HISTORY` keeps none.

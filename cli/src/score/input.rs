@@ -1,10 +1,11 @@
 //! The JSON lines that `score` reads.
 
-use std::io::BufRead;
+use std::io::Read;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
+use crate::lines::{Lines, json_fault};
 use crate::text_file;
 
 const FORMAT: &str = r#"each line must be one object, {"text": "…"} or {"tokens": [ids]}"#;
@@ -17,30 +18,20 @@ pub enum Sample {
 }
 
 /// The samples in `input`, each with its line number. Blank lines and unknown fields are passed over.
-pub fn parse(input: &[u8]) -> Result<Vec<(usize, Sample)>> {
-    let (mut samples, mut number) = (Vec::new(), 0);
-    for text in text_file::decoded(input).lines() {
-        let text = text.with_context(|| format!("line {}: not valid UTF-8; save the file as UTF-8", number + 1))?;
-        // JSON never holds a raw carriage return inside a string.
-        for line in text.split('\r') {
-            number += 1;
-            // Files that were joined keep their byte-order marks.
-            let line = line.trim_start_matches('\u{feff}');
-            if !line.trim().is_empty() {
-                samples.push((number, parse_line(line).with_context(|| format!("line {number}"))?));
-            }
-        }
+pub fn parse(input: impl Read) -> Result<Vec<(usize, Sample)>> {
+    let mut samples = Vec::new();
+    for line in Lines::new(text_file::decoded(input)) {
+        let (number, line) = line.context("cannot read stdin")?;
+        samples.push((number, parse_line(&line).with_context(|| format!("line {number}"))?));
     }
     ensure!(!samples.is_empty(), "stdin holds nothing to score; {FORMAT}");
     Ok(samples)
 }
 
-fn parse_line(line: &str) -> Result<Sample> {
-    let value: Value = serde_json::from_str(line).or_else(|error| {
-        // The parser sees one line at a time, so its own line number is always 1.
-        let cause = error.to_string().replace(" at line 1 column ", " at column ");
-        bail!("not JSON ({cause}); {FORMAT}")
-    })?;
+fn parse_line(line: &[u8]) -> Result<Sample> {
+    let line = str::from_utf8(line).ok().context("not valid UTF-8; save the file as UTF-8")?;
+    let value: Value =
+        serde_json::from_str(line).or_else(|error| bail!("not JSON ({}); {FORMAT}", json_fault(&error)))?;
     match (&value["tokens"], &value["text"]) {
         (Value::Array(ids), _) => ids.iter().map(token_id).collect::<Result<_>>().map(Sample::Tokens),
         (Value::Null, Value::String(text)) => Ok(Sample::Text(text.clone())),
@@ -72,7 +63,7 @@ mod tests {
             utf16(u16::to_le_bytes),
             utf16(u16::to_be_bytes),
         ] {
-            assert_eq!(parse(&input).unwrap(), [(1, Sample::Text("é".into())), (3, Sample::Tokens(vec![1, 2]))]);
+            assert_eq!(parse(&input[..]).unwrap(), [(1, Sample::Text("é".into())), (3, Sample::Tokens(vec![1, 2]))]);
         }
     }
 
@@ -88,7 +79,7 @@ mod tests {
             (br#"{"tokens": [4294967296]}"#, "line 2: 4294967296 is not a token id"),
             (b"{\"text\": \"caf\xe9\"}", "line 2: not valid UTF-8"),
         ] {
-            let error = format!("{:#}", parse(&[b"{\"text\": \"a\"}\n", line].concat()).unwrap_err());
+            let error = format!("{:#}", parse(&[b"{\"text\": \"a\"}\n", line].concat()[..]).unwrap_err());
             assert!(error.starts_with(expected), "{error}");
         }
     }

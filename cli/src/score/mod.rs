@@ -2,7 +2,7 @@
 
 mod input;
 
-use std::io::{self, IsTerminal, Read};
+use std::io::{self, IsTerminal};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
@@ -39,9 +39,7 @@ pub fn run(args: Args) -> Result<()> {
     if io::stdin().is_terminal() {
         terminal::note(r#"reading JSON lines such as {"text": "Hello there"}; Ctrl-D ends them"#);
     }
-    let mut bytes = Vec::new();
-    io::stdin().read_to_end(&mut bytes).context("cannot read stdin")?;
-    let samples = input::parse(&bytes)?;
+    let samples = input::parse(io::stdin())?;
 
     let engine = args.flags.load(&args.model)?;
     let lines = samples

@@ -116,6 +116,12 @@ fn a_second_run_keeps_what_is_there_and_does_the_rest() {
     fs::write(&batch.input, utf16.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()).unwrap();
     let before = batch.written();
     assert!(batch.run().len() == 41 && batch.written().starts_with(&before), "an input may grow, and be saved anew");
+
+    let before = format!("\u{feff}{}", batch.written().replace('\n', "\r\n"));
+    fs::write(&batch.input, completions(42).replace('\n', "\r")).and(fs::write(&batch.output, &before)).unwrap();
+    succeed(&batch.arguments(), "");
+    let added = json_lines(batch.written().strip_prefix(&before).expect("so may the output"));
+    assert_eq!(added.iter().map(|row| &row["custom_id"]).collect::<Vec<_>>(), ["é41"]);
 }
 
 #[test]

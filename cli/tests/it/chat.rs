@@ -60,6 +60,16 @@ fn commands_change_the_prompt_and_are_not_sent() {
 }
 
 #[test]
+fn a_piped_line_that_is_not_utf8_is_not_sent() {
+    let flags = ["chat", &tiny("qwen2"), "--device=cpu", "--max-tokens=1"];
+    let mut child = warpline(&flags).spawn().unwrap();
+    child.stdin.take().unwrap().write_all(b"caf\xe9\rH\0i\0\rHi\r").unwrap();
+    let stderr = String::from_utf8(child.wait_with_output().unwrap().stderr).unwrap();
+    assert!(stderr.contains("line 1 is not UTF-8") && stderr.contains("line 2 is not UTF-8"), "{stderr}");
+    assert_eq!(prompts(&stderr), prompts(&succeed(&flags, "Hi\n").1));
+}
+
+#[test]
 fn a_saved_conversation_goes_on_where_it_was() {
     let (folder, model) = (TempDir::new().unwrap(), tiny("qwen2"));
     let file = folder.path().join("my chat.json").display().to_string();
