@@ -29,6 +29,12 @@ pub struct Request {
     pub body: Map<String, Value>,
 }
 
+impl Request {
+    pub fn model(&self) -> Option<&str> {
+        self.body.get("model").and_then(Value::as_str)
+    }
+}
+
 /// Each line that is not blank, with its request or the reason why it is none.
 pub struct Input {
     path: PathBuf,

@@ -10,7 +10,7 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::Value;
 use warpline_engine::Engine;
@@ -44,11 +44,27 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let first = first_request(&args.input_file)?;
-    let named = || first.body.get("model").and_then(Value::as_str).unwrap_or(DEFAULT_MODEL).to_owned();
-    let model = args.model.unwrap_or_else(named);
+    ensure!(
+        args.output_file.canonicalize().ok() != Some(args.input_file.canonicalize()?),
+        "{} is the input; name another file for the output",
+        args.output_file.display()
+    );
+    let first_model = first.model().unwrap_or(DEFAULT_MODEL);
+    let model = args.model.unwrap_or_else(|| first_model.to_owned());
     let (name, options) = args.options.for_model(&model);
     let lines = || Input::open(&args.input_file, &name);
-    let mut missing = lines()?.map(|line| Ok(line?.0.digest)).collect::<Result<HashSet<_>>>()?;
+    let is_served = |asked: &str| asked == name || options.other_names.iter().any(|other| other == asked);
+    let (mut missing, mut is_any_served) = (HashSet::new(), false);
+    for line in lines()? {
+        let (label, request) = line?;
+        missing.insert(label.digest);
+        is_any_served |= request.is_ok_and(|request| request.model().is_none_or(is_served));
+    }
+    ensure!(
+        is_any_served,
+        "every request asks for another model than {name}, the first for {first_model:.200}\n  \
+         to have {model} answer them, add --served-model-name {first_model:.200}"
+    );
     let total = missing.len();
     let mut output = Output::open(&args.output_file, &mut missing)?;
     if missing.len() < total {

@@ -61,7 +61,7 @@ impl Output {
                 }
                 _ => bail!(
                     "{} is left as it is: its line {number} is not a result of this input and model\n  \
-                     name another output; or, if you changed that line's request, delete the line",
+                     name another output; or, if you changed a request, delete its row from this one",
                     path.display()
                 ),
             }

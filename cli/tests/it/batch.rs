@@ -150,6 +150,8 @@ fn an_output_that_is_not_this_inputs_is_left_alone() {
     let held = File::open(&batch.output).unwrap();
     held.lock().unwrap();
     refuses(&batch, "another run is writing");
+    batch.output = batch.input.replace("in.jsonl", "./in.jsonl");
+    refuses(&batch, "is the input");
 }
 
 #[test]
@@ -162,6 +164,14 @@ fn a_file_in_another_format_is_refused_and_leaves_no_output() {
         fs::write(&batch.input, completions(2)).unwrap();
         assert_eq!(batch.run().len(), 2);
     }
+}
+
+#[test]
+fn requests_that_all_name_another_model_are_refused_and_leave_no_output() {
+    let batch = Batch::new(line("a", "/v1/completions", json!({"model": "gpt-4o", "prompt": "Hi", "max_tokens": 1})));
+    assert!(refusal(&batch.arguments(), "").contains("add --served-model-name gpt-4o"));
+    succeed(&[&batch.arguments()[..], &["--served-model-name", "first", "gpt-4o"]].concat(), "");
+    assert_eq!(json_lines(&batch.written())[0]["response"]["status_code"], 200);
 }
 
 #[test]
