@@ -103,7 +103,7 @@ fn main() -> ExitCode {
     } else {
         ""
     };
-    start_logging(cli.log_format, &format!("warn,warpline=info{quieter}"), log_queue.clone());
+    start_logging(cli.log_format, &format!("warpline=info{quieter}"), log_queue.clone());
     let outcome = dispatch(cli.command);
     log_queue.inspect(LogQueue::finish);
     match outcome {
@@ -143,13 +143,20 @@ fn dispatch(command: Command) -> anyhow::Result<()> {
 
 fn start_logging(format: LogFormat, levels: &str, queue: Option<LogQueue>) {
     let stderr = queue.map_or(BoxMakeWriter::new(io::stderr), |queue| BoxMakeWriter::new(move || queue.clone()));
-    let filter = EnvFilter::try_from_env("WARPLINE_LOG").unwrap_or_else(|_| EnvFilter::new(levels));
+    let asked = env::var("WARPLINE_LOG").ok().filter(|asked| !asked.trim().is_empty());
+    // A filter takes any word that is no level, such as `warning`, for a module, and would hide all else.
+    let filter = EnvFilter::try_new(format!("warn,{}", asked.as_deref().unwrap_or(levels)));
+    let fault = filter.as_ref().err().map(ToString::to_string);
+    let filter = filter.unwrap_or_else(|_| EnvFilter::new(format!("warn,{levels}")));
     // Reporting a failed write would write to the same closed stderr, and panic.
     let logger = tracing_subscriber::fmt().with_env_filter(filter).with_writer(stderr).log_internal_errors(false);
     match format {
         LogFormat::Json => logger.json().flatten_event(true).init(),
         LogFormat::Text if io::stderr().is_terminal() => logger.with_target(false).without_time().init(),
         LogFormat::Text => logger.with_target(false).with_ansi(false).init(),
+    }
+    if let Some(fault) = fault {
+        tracing::warn!("WARPLINE_LOG is ignored: {fault}");
     }
 }
 

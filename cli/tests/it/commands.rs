@@ -77,6 +77,22 @@ fn a_tokenizer_that_its_library_panics_over_gets_a_plain_refusal() {
 }
 
 #[test]
+fn only_a_level_hides_warnings() {
+    let model = format!("random:{}", tiny("llama"));
+    for (filter, expected) in [
+        ("", [true, true, false]),
+        ("warning", [false, true, false]),
+        ("warpline=loud", [true, true, true]),
+        ("error", [false, false, false]),
+    ] {
+        let mut command = warpline(&["run", &model, "--prompt=Hi", "--max-tokens=1", "--device=cpu"]);
+        let log = String::from_utf8(command.env("WARPLINE_LOG", filter).output().unwrap().stderr).unwrap();
+        let lines = ["running on cpu", "the weights are random", "WARPLINE_LOG is ignored"];
+        assert_eq!(lines.map(|line| log.contains(line)), expected, "{filter}: {log}");
+    }
+}
+
+#[test]
 fn a_refused_secret_is_not_repeated() {
     let stderr = refusal(&["worker", "--join", "127.0.0.1:0", "--rank-secret", "hunter2"], "");
     assert!(stderr.contains("at least 16") && !stderr.contains("hunter2"), "{stderr}");
