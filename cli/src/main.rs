@@ -53,7 +53,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Serve a model over OpenAI's HTTP API
+    /// Serve a model over OpenAI's and Anthropic's HTTP APIs
     Serve(serve::Args),
     /// Chat with a model in the terminal
     Chat(chat::Args),

@@ -10,7 +10,7 @@ use warpline_engine::{
 };
 
 use crate::loading;
-use crate::values::{positive, share};
+use crate::values::{address, positive, share};
 
 /// What `serve` and `chat` load when no model is named.
 pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
@@ -47,10 +47,10 @@ pub struct ModelFlags {
     /// The most tokens in a prompt and its reply [default: the model's context, fitted to the KV cache]
     #[arg(long, value_name = "TOKENS", value_parser = positive)]
     max_model_len: Option<usize>,
-    /// The most sequences in a step
+    /// The most sequences in a step [default: 256 on a GPU, 64 on the CPU]
     #[arg(long, value_name = "N", value_parser = positive)]
     max_num_seqs: Option<usize>,
-    /// The most tokens in a step; a longer prompt is read in chunks
+    /// The most tokens in a step; a longer prompt is read in chunks [default: 2304 on a GPU, 320 on the CPU]
     #[arg(long, value_name = "TOKENS", value_parser = positive)]
     max_num_batched_tokens: Option<usize>,
     /// The size of the KV cache [default: from free memory]
@@ -100,14 +100,14 @@ pub struct ModelFlags {
 #[command(next_help_heading = "Ranks under --tp")]
 struct RankFlags {
     /// Wait here for ranks on other machines, each a `warpline worker --join`
-    #[arg(long, value_name = "HOST:PORT")]
+    #[arg(long, value_name = "HOST:PORT", value_parser = address)]
     listen: Option<String>,
     #[command(flatten)]
     secret: SecretFlag,
     /// With --listen, the ranks on this machine [default: as many as --devices names, or 1]
     #[arg(long, value_name = "N", value_parser = positive, requires = "listen")]
     local_ranks: Option<usize>,
-    /// How long a rank may stay silent, or hold a step up, before it counts as lost
+    /// How long a rank may stay silent, or hold a step up, before it counts as lost; a single GPU too
     #[arg(long, value_name = "SECONDS", value_parser = positive)]
     #[arg(default_value_t = RankOptions::default().timeout.as_secs() as usize)]
     rank_timeout: usize,
@@ -129,6 +129,7 @@ pub struct SecretFlag {
 enum DeviceFlag {
     Auto,
     Cpu,
+    #[value(alias = "gpu")]
     Cuda,
 }
 
@@ -189,6 +190,9 @@ impl ModelFlags {
             (SpeculateFlag::Mtp, _) => Some(DraftWith::Mtp),
             _ => None,
         };
+        if self.num_speculative_tokens.is_some() && matches!(self.speculate, SpeculateFlag::Off) {
+            tracing::warn!("--num-speculative-tokens does nothing without --speculate");
+        }
         extras.draft_tokens = self.num_speculative_tokens;
         extras.quant_head = match self.quant_head {
             HeadFlag::None => None,

@@ -12,7 +12,7 @@ use crate::values::positive;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A Hugging Face id, a folder, or random:SHAPE
+    /// A Hugging Face id, a folder, a GGUF file, or random:SHAPE
     model: String,
     /// What to reply to
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]

@@ -12,7 +12,7 @@ use crate::values::seconds;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A Hugging Face id, a folder, or random:SHAPE
+    /// A Hugging Face id, a folder, a GGUF file, or random:SHAPE
     #[arg(default_value = DEFAULT_MODEL)]
     model: String,
     /// The address to listen on; 0.0.0.0 lets other machines connect
@@ -24,7 +24,7 @@ pub struct Args {
     /// The bearer token that every route but /health, /ping and /metrics asks for; repeat it for more keys
     #[arg(long, value_name = "KEY", env = "WARPLINE_API_KEY", hide_env_values = true, value_parser = api_key)]
     api_key: Vec<String>,
-    /// The most requests that may wait; one more gets 429
+    /// The most replies that may wait; a request that would make more gets 429
     #[arg(long, value_name = "N", default_value_t = 4096)]
     max_queue: usize,
     /// The origins whose web pages may call the server, separated by commas; * is any [default: none]

@@ -38,3 +38,12 @@ pub fn seconds(text: &str) -> Result<Duration, String> {
 pub fn json_object(text: &str) -> Result<Map<String, Value>, String> {
     serde_json::from_str(text).map_err(|error| format!(r#"expected a JSON object, such as {{"name": false}}: {error}"#))
 }
+
+/// Refuses a URL, for which a worker would wait as for a host that is not up yet.
+pub fn address(text: &str) -> Result<String, &'static str> {
+    if text.contains('/') {
+        Err("expected HOST:PORT with no scheme or path, such as 10.0.0.1:29500")
+    } else {
+        Ok(text.to_owned())
+    }
+}

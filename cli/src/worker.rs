@@ -4,12 +4,12 @@ use anyhow::Result;
 use warpline_engine::WorkerOptions;
 
 use crate::model_flags::SecretFlag;
-use crate::values::positive;
+use crate::values::{address, positive};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// The address at which rank 0 listens; rank 0 starts its own machine's workers without it
-    #[arg(long, value_name = "HOST:PORT")]
+    #[arg(long, value_name = "HOST:PORT", value_parser = address)]
     join: Option<String>,
     #[command(flatten)]
     secret: SecretFlag,

@@ -3,10 +3,11 @@
 use std::fmt;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use serde::Deserializer;
 use serde::de::{IgnoredAny, MapAccess, Visitor};
 use serde_json::{Map, Value};
+use serde_saphyr::UserMessageFormatter;
 
 use crate::text_file;
 
@@ -21,6 +22,7 @@ pub fn read(path: &Path) -> Result<Vec<(String, Vec<String>)>> {
             yaml.deserialize_map(AsWritten(typed))
         }),
     });
+    let entries = entries.map_err(|error| anyhow!(error.render_with_formatter(&UserMessageFormatter)));
     entries.with_context(|| format!("{} must be YAML with a `flag: value` on each line", path.display()))
 }
 

@@ -34,6 +34,7 @@ fn vllms_spellings_become_ours() {
         ("o/m --revision v1", "--served-model-name=o/m -- o/m@v1"),
         (". --revision v1 --served-model-name a", "--served-model-name=a -- ."),
         (r#"m --speculative-config '{"method": "ngram", "prompt_lookup_max": 4}'"#, "--speculate=ngram -- m"),
+        (r#"m -sc '{"method": "mtp", "num_speculative_tokens": null}'"#, "--speculate=mtp -- m"),
         (
             r#"m --speculative-config '{"method": "qwen3_next_mtp", "num_speculative_tokens": 2}'"#,
             "--speculate=mtp --num-speculative-tokens=2 -- m",
@@ -150,6 +151,7 @@ fn a_file_gives_what_the_command_line_does_not() {
         ("deterministic: 2", "true or false"),
         ("enable-lora: true", "--enable-lora is not supported"),
         ("config: other.yaml", "cannot name another"),
+        ("port: 1\nport: 2", "key `port` is not allowed here at line 2"),
         ("--port 8000", "must be YAML"),
         ("api-key: secret\nport: [", "line 2"),
     ] {

@@ -142,7 +142,7 @@ fn speculation(given: &str, text: &str) -> Result<Vec<Flag>> {
         (Some("draft_model") | None, Some(model)) => ("draft", Some(model.to_owned())),
         _ => bail!("{given} {text} is not supported: leave it out, or write --speculate ngram, mtp or draft"),
     };
-    let tokens = config.get("num_speculative_tokens").map(ToString::to_string);
+    let tokens = config.get("num_speculative_tokens").filter(|count| !count.is_null()).map(ToString::to_string);
     let flags =
         [("--speculate", Some(method.to_owned())), ("--draft-model", model), ("--num-speculative-tokens", tokens)];
     Ok(flags.into_iter().filter_map(|(name, text)| Some(Flag::new(name, Value::Text(text?.into())))).collect())

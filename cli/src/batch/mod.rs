@@ -28,7 +28,7 @@ const LOG_EVERY: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A Hugging Face id, a folder, or random:SHAPE [default: the one that the first request names]
+    /// A Hugging Face id, a folder, a GGUF file, or random:SHAPE [default: the one that the first request names]
     model: Option<String>,
     /// JSON lines, each with a custom_id, method, url and body
     #[arg(short, long, value_name = "IN.jsonl")]

@@ -24,7 +24,7 @@ use crate::{loading, terminal};
 pub struct Args {
     #[command(subcommand)]
     target: Option<Target>,
-    /// A Hugging Face id, a folder, or random:SHAPE
+    /// A Hugging Face id, a folder, a GGUF file, or random:SHAPE
     #[arg(default_value = "random:smollm2-135m")]
     model: String,
     /// Any of decode_bN, decode_bN_long, ttft_N and throughput, with commas between

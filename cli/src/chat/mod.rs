@@ -33,7 +33,7 @@ const HELP: &str = "/system TEXT sets the system message, /reset forgets the con
 #[derive(clap::Args)]
 #[command(after_help = HELP)]
 pub struct Args {
-    /// A Hugging Face id, a folder, or random:SHAPE
+    /// A Hugging Face id, a folder, a GGUF file, or random:SHAPE
     #[arg(default_value = DEFAULT_MODEL)]
     model: String,
     /// The system message

@@ -15,7 +15,7 @@ use crate::terminal;
 #[derive(clap::Args)]
 #[command(after_help = r#"Each line of stdin is {"text": "…"} or {"tokens": [ids]}."#)]
 pub struct Args {
-    /// A Hugging Face id, a folder, or random:SHAPE
+    /// A Hugging Face id, a folder, a GGUF file, or random:SHAPE
     model: String,
     /// Print {"tokens", "logprobs", "argmax"} for each line instead of the perplexity
     #[arg(long)]

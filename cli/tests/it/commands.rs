@@ -37,6 +37,8 @@ fn refusals_name_their_cause() {
         (&["bench", &model, "--workload", "decode"], "decode_bN"),
         (&["bench", &model, "--report", "/no/such/folder/report.html"], "cannot write the report"),
         (&["worker", "--join", "127.0.0.1:0"], "WARPLINE_RANK_SECRET"),
+        (&["worker", "--join", "http://127.0.0.1:0"], "no scheme"),
+        (&["run", &model, "--prompt", "Hi", "--listen", "tcp://127.0.0.1:0"], "no scheme"),
     ] {
         let stderr = refusal(arguments, "");
         assert!(stderr.contains(cause), "{arguments:?}: {stderr}");
@@ -77,6 +79,16 @@ fn a_tokenizer_that_its_library_panics_over_gets_a_plain_refusal() {
 }
 
 #[test]
+fn a_draft_length_without_a_method_gets_a_warning() {
+    let model = tiny("llama");
+    for (method, is_warned) in [("--speculate=off", true), ("--speculate=ngram", false)] {
+        let run =
+            ["run", &model, "--prompt=Hi", "--max-tokens=1", "--device=cpu", "--num-speculative-tokens=2", method];
+        assert_eq!(succeed(&run, "").1.contains("does nothing without --speculate"), is_warned);
+    }
+}
+
+#[test]
 fn only_a_level_hides_warnings() {
     let model = format!("random:{}", tiny("llama"));
     for (filter, expected) in [
@@ -108,6 +120,7 @@ fn cuda_never_falls_back_and_auto_says_what_it_chose() {
         let stderr = succeed(&arguments, "").1;
         assert!(stderr.contains("running on cpu (") && stderr.contains("NVIDIA"), "{stderr}");
         assert!(refusal(&on_cuda, "").contains("--device cpu"));
+        assert_eq!(refusal(&[&arguments[..], &["--device", "gpu"]].concat(), ""), refusal(&on_cuda, ""));
     }
 }
 
