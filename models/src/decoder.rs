@@ -57,7 +57,7 @@ impl<B: Backend> Decoder<B> {
             quantize.warn_of_substitutes(&model.input_widths());
         }
         progress.start("Loading weights", model.weight_bytes(shard, quantize) as u64);
-        let loader = &mut Loader::new(b, model, setup, progress);
+        let loader = &mut Loader::new(b, &model.settings, &model.source, setup, progress);
 
         // The largest tensors go first: one is both mapped and copied for a moment, while little else is held.
         let (mut needs, (embedding, head)) = (Needs::default(), model.tables());

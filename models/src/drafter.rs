@@ -3,8 +3,9 @@
 use warpline_kernels::{self as kernels, Backend, CacheGroup, KvDtype, Limits, Picked, Work};
 
 use crate::layers::Layers;
-use crate::loader::{HEAD, Loader, loaded_bytes};
+use crate::loader::{Loader, loaded_bytes};
 use crate::mtp::{self, Mtp};
+use crate::spec::HEAD;
 use crate::{Decoder, Model, Program, Progress, Quantize, Result, Scheme, Scratch, Setup, blocks};
 
 /// A head of so many weights is most of what a draft reads, so drafts go through a copy in four bits.
@@ -110,7 +111,8 @@ impl<B: Backend> Drafter<B> {
             DraftSource::Model(model) => Weights::Model(Decoder::load_for(b, model, &setup, progress)?),
             DraftSource::Mtp(model) => {
                 progress.start("Loading the MTP layer", source.weight_bytes(main_setup) as u64);
-                Weights::Mtp(Mtp::load(&mut Loader::new(b, model, &setup, progress), model, setup.head)?)
+                let mut loader = Loader::new(b, &model.settings, &model.source, &setup, progress);
+                Weights::Mtp(Mtp::load(&mut loader, model, setup.head)?)
             }
         };
         let (layers, picks) = (weights.layers(), limits.picks);

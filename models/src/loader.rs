@@ -7,11 +7,8 @@ use warpline_kernels::{Activation, AnyPart, Backend, MatrixForm, Quant};
 use crate::config::Settings;
 use crate::shard::Rectangle;
 use crate::source::{self, FP4_GROUP, Format, Source, Storage};
-use crate::spec::{Norm, Rope};
-use crate::{Model, Progress, Quantize, Result, Scheme, Setup, Shard};
-
-pub(crate) const EMBEDDING: &str = "model.embed_tokens";
-pub(crate) const HEAD: &str = "lm_head";
+use crate::spec::{HEAD, Norm, Rope};
+use crate::{Progress, Quantize, Result, Scheme, Setup, Shard};
 
 /// About how many bytes a part takes once it is loaded.
 pub(crate) fn loaded_bytes(settings: &Settings, source: &Source, part: &Rectangle, quantize: Quantize) -> usize {
@@ -43,8 +40,14 @@ pub(crate) struct Loader<'a, B: Backend> {
 }
 
 impl<'a, B: Backend> Loader<'a, B> {
-    pub fn new(b: &'a mut B, model: &'a Model, setup: &Setup, progress: &'a dyn Progress) -> Self {
-        let (Model { settings, source }, Setup { shard, quantize, context_tokens, .. }) = (model, *setup);
+    pub fn new(
+        b: &'a mut B,
+        settings: &'a Settings,
+        source: &'a Source,
+        setup: &Setup,
+        progress: &'a dyn Progress,
+    ) -> Self {
+        let Setup { shard, quantize, context_tokens, .. } = *setup;
         let (ropes, expert_bytes) = Default::default();
         Self { b, settings, source, shard, quantize, context_tokens, progress, ropes, layer_bytes: 0, expert_bytes }
     }
@@ -83,6 +86,12 @@ impl<'a, B: Backend> Loader<'a, B> {
     pub fn norm(&mut self, Norm { name, width, epsilon, offset, scale }: &Norm) -> Result<B::Norm> {
         let weights: Vec<f32> = self.source.norm(name, *width, *offset)?.iter().map(|weight| weight * scale).collect();
         Ok(self.b.load_norm(&weights, *epsilon)?)
+    }
+
+    /// Training gives a norm of queries the weights that suit the `gain` of the scores; random ones need telling.
+    pub fn query_norm(&mut self, norm: &Norm, gain: f32) -> Result<B::Norm> {
+        let scale = if matches!(self.source, Source::Random(_)) { gain.recip() } else { 1.0 };
+        self.norm(&Norm { scale, ..norm.clone() })
     }
 
     /// A rank's `share` of a tensor of `length` values.

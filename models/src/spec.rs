@@ -6,6 +6,10 @@ use std::ops::Range;
 
 use warpline_kernels::{Activation, AttentionForm, Heads};
 
+/// The names of the two tables, without any wrapper.
+pub(crate) const EMBEDDING: &str = "model.embed_tokens";
+pub(crate) const HEAD: &str = "lm_head";
+
 /// Embed; each block; norm; head.
 #[derive(Clone, Debug)]
 pub(crate) struct Spec {

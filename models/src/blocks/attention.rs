@@ -8,8 +8,7 @@ use super::pass::{Needs, Pass};
 use crate::layout::Place;
 use crate::loader::Loader;
 use crate::shard::Rectangle;
-use crate::source::Source;
-use crate::spec::{self, Keys, Norm};
+use crate::spec::{self, Keys};
 use crate::{Result, Shard};
 
 pub(crate) struct Attention<B: Backend> {
@@ -65,12 +64,10 @@ impl<B: Backend> Attention<B> {
             Keys::Shared(_) => Projected::QueriesOnly,
         };
         let (qkv, out) = (loader.matrix(projections)?, loader.matrix(out)?);
-        // Training gives the query norm the weights that suit the scale of the scores; random ones need telling.
-        let scale = if matches!(loader.source, Source::Random(_)) { form.query_gain.recip() } else { 1.0 };
         let qk_norm = match &op.qk_norm {
             Some([query, key]) => {
                 let key = (form.projected != Projected::QueriesOnly).then(|| loader.norm(key)).transpose()?;
-                Some((loader.norm(&Norm { scale, ..query.clone() })?, key))
+                Some((loader.query_norm(query, form.query_gain)?, key))
             }
             None => None,
         };

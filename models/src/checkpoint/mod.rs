@@ -12,11 +12,11 @@ use warpline_kernels::Heads;
 use crate::config::Settings;
 use crate::families::shapes;
 use crate::json::JsonFile;
-use crate::loader::{EMBEDDING, HEAD, loaded_bytes};
+use crate::loader::loaded_bytes;
 use crate::shard::Rectangle;
 use crate::source::gguf::{self, Gguf};
 use crate::source::{Format, Recipe, Source, Storage};
-use crate::spec::Mtp;
+use crate::spec::{EMBEDDING, HEAD, Mtp};
 use crate::{Error, Progress, Quantize, Result, Shard, Tokenizer, blocks, layout, shard};
 
 type Check<'a> = &'a (dyn Fn(Preview) -> std::result::Result<(), String> + Sync);

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::{Map, Value, json};
 
 use super::dimensions::{MAX_HEADS, MAX_LAYERS, MAX_WIDTH};
-use super::{Family, gemma3, gemma4, gpt_oss, llama, mistral, phi3, qwen, qwen3_5, smollm3};
+use super::{ARCHITECTURES, Family};
 use crate::Result;
 use crate::json::{Fields, JsonFile};
 use crate::source::gguf::{File, Layout, Names};
@@ -21,21 +21,6 @@ pub(super) struct Architecture {
     /// Says what else the converter did to the tensors.
     pub layout: fn(&Spec, &mut Layout),
 }
-
-const ARCHITECTURES: &[Architecture] = &[
-    llama::GGUF,
-    mistral::GGUF,
-    qwen::QWEN2_GGUF,
-    qwen::QWEN3_GGUF,
-    qwen::QWEN3_MOE_GGUF,
-    qwen3_5::GGUF,
-    qwen3_5::MOE_GGUF,
-    gpt_oss::GGUF,
-    gemma3::GGUF,
-    gemma4::GGUF,
-    phi3::GGUF,
-    smollm3::GGUF,
-];
 
 const NAMES: Names = &[
     ("model.embed_tokens", "token_embd"),

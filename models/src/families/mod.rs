@@ -46,6 +46,22 @@ const FAMILIES: &[Family] = &[
     smollm3::SMOLLM3,
 ];
 
+/// The same families as GGUF files name them.
+const ARCHITECTURES: &[gguf::Architecture] = &[
+    llama::GGUF,
+    mistral::GGUF,
+    qwen::QWEN2_GGUF,
+    qwen::QWEN3_GGUF,
+    qwen::QWEN3_MOE_GGUF,
+    qwen3_5::GGUF,
+    qwen3_5::MOE_GGUF,
+    gpt_oss::GGUF,
+    gemma3::GGUF,
+    gemma4::GGUF,
+    phi3::GGUF,
+    smollm3::GGUF,
+];
+
 /// A multimodal model, with what its config implies if it is silent.
 struct Wrapper {
     model_type: &'static str,

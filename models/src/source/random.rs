@@ -2,8 +2,8 @@
 
 use warpline_kernels::{BlockType, Blocks, Values};
 
-use crate::loader::{EMBEDDING, HEAD};
 use crate::shard::Rectangle;
+use crate::spec::{EMBEDDING, HEAD};
 use crate::spec::{Op, Spec};
 
 /// A published format for random weights to be in.

@@ -18,8 +18,8 @@ use warpline_kernels::{AnyPart, Code, Lent, Part, Quantized, Weights};
 use super::format::{Format, GptqZeros, Method};
 use super::safetensors::{Tensor, Tensors};
 use crate::Result;
-use crate::loader::{EMBEDDING, HEAD};
 use crate::shard::Rectangle;
+use crate::spec::{EMBEDDING, HEAD};
 
 /// The place in an AWQ word of each of eight successive outputs.
 const AWQ_PLACES: [usize; 8] = [0, 4, 1, 5, 2, 6, 3, 7];

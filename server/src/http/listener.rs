@@ -21,6 +21,9 @@ use tokio::time::{sleep, timeout};
 const BACKLOG: u32 = 8192;
 const MAX_HEAD_BYTES: usize = 64 << 10;
 const LINGER: Duration = Duration::from_secs(5);
+/// The system ends a connection whose peer takes none of our data for so long.
+#[cfg(target_os = "linux")]
+const UNREAD_TIMEOUT: Duration = Duration::from_secs(120);
 const HANG_UP_POLL: Duration = Duration::from_millis(500);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
@@ -63,7 +66,7 @@ async fn converse(mut stream: TcpStream, router: Router, read_timeout: Duration,
     // A token must not wait for the one before it to be acknowledged.
     let _ = stream.set_nodelay(true);
     #[cfg(target_os = "linux")]
-    drop_when_unread(&stream);
+    let _ = socket2::SockRef::from(&stream).set_tcp_user_timeout(Some(UNREAD_TIMEOUT));
     let (socket, routes, has_begun) = (stream.as_raw_fd(), TowerToHyperService::new(router), AtomicBool::new(false));
     let service = service_fn(|request| {
         has_begun.store(true, Ordering::Relaxed);
@@ -113,15 +116,6 @@ async fn hung_up(socket: RawFd) {
             return;
         }
     }
-}
-
-/// Has the system end a connection whose peer takes none of our data for two minutes.
-#[cfg(target_os = "linux")]
-fn drop_when_unread(stream: &TcpStream) {
-    let milliseconds: libc::c_uint = 120_000;
-    let (value, size) = ((&raw const milliseconds).cast(), size_of_val(&milliseconds) as libc::socklen_t);
-    // SAFETY: the descriptor is open, and `value` points to `size` bytes that outlive the call.
-    unsafe { libc::setsockopt(stream.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_USER_TIMEOUT, value, size) };
 }
 
 /// Every stream is an open file, and the usual soft limit is 1,024.

@@ -8,7 +8,7 @@ use std::mem::take;
 
 use serde_json::json;
 
-use super::template::Takes;
+use super::messages::join;
 use super::{Message, Role};
 use crate::syntax::Convention;
 
@@ -17,13 +17,37 @@ const NO_RESULT: &str = "(no result)";
 const NO_REPLY: &str = "(no reply)";
 const GO_ON: &str = "(go on)";
 
-pub(super) fn has_calls(messages: &[Message]) -> bool {
-    messages.iter().any(|message| message.role == Role::Tool || !message.calls.is_empty())
+/// The rows of turns that a template shows in full. [`fit`] rewrites the others.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Takes {
+    pub developer: bool,
+    pub system: bool,
+    /// A system turn, where the last turn is not the user's.
+    pub system_to_the_end: bool,
+    pub two_systems: bool,
+    pub late_system: bool,
+    pub two_users: bool,
+    pub two_assistants: bool,
+    pub assistant_first: bool,
+    pub no_user: bool,
+    pub empty_assistant: bool,
+    pub calls: bool,
+    pub parallel_calls: bool,
+    /// Text before a call, in that order.
+    pub text_with_call: bool,
+    /// The same once an answer has followed.
+    pub text_with_old_call: bool,
+    /// Both text and reasoning in a turn that calls.
+    pub all_with_call: bool,
+    /// Arguments that are not an object, as those of a call that was cut short.
+    pub broken_arguments: bool,
+    pub unanswered_call: bool,
+    pub stray_result: bool,
+    pub user_after_result: bool,
 }
 
-/// Adds `more` to `text`, with `gap` between them if both have something.
-pub(super) fn join(text: &mut String, gap: &str, more: &str) {
-    text.extend([if text.is_empty() || more.is_empty() { "" } else { gap }, more]);
+pub(super) fn has_calls(messages: &[Message]) -> bool {
+    messages.iter().any(|message| message.role == Role::Tool || !message.calls.is_empty())
 }
 
 /// Calls that the template cannot show are written in the convention `as_text`, or else just told of.

@@ -2,7 +2,6 @@
 
 use serde_json::Value;
 
-use super::history::join;
 use crate::error::Result;
 use crate::field::Field;
 use crate::json::{Allowance, text_bytes};
@@ -100,6 +99,11 @@ impl Call {
         }
         Ok(Self { id: id.string()?.unwrap_or_default().to_owned(), name: text.to_owned(), arguments })
     }
+}
+
+/// Adds `more` to `text`, with `gap` between them if both have something.
+pub(super) fn join(text: &mut String, gap: &str, more: &str) {
+    text.extend([if text.is_empty() || more.is_empty() { "" } else { gap }, more]);
 }
 
 /// A string, or text parts joined by newlines.

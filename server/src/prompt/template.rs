@@ -4,7 +4,9 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use warpline_engine::{Chat, Tokenizer};
 
-use super::{Call, Message, Role, Tools, history};
+use super::history::{self, Takes};
+use super::messages::join;
+use super::{Call, Message, Role, Tools};
 use crate::syntax::{Convention, Syntax};
 
 /// From the least reasoning to the most.
@@ -30,35 +32,6 @@ enum ReasoningPlace {
     Key(&'static str),
     /// In a `thinking` part of the content.
     Part,
-}
-
-/// The rows of turns that a template shows in full. [`history::fit`] rewrites the others.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Takes {
-    pub developer: bool,
-    pub system: bool,
-    /// A system turn, where the last turn is not the user's.
-    pub system_to_the_end: bool,
-    pub two_systems: bool,
-    pub late_system: bool,
-    pub two_users: bool,
-    pub two_assistants: bool,
-    pub assistant_first: bool,
-    pub no_user: bool,
-    pub empty_assistant: bool,
-    pub calls: bool,
-    pub parallel_calls: bool,
-    /// Text before a call, in that order.
-    pub text_with_call: bool,
-    /// The same once an answer has followed.
-    pub text_with_old_call: bool,
-    /// Both text and reasoning in a turn that calls.
-    pub all_with_call: bool,
-    /// Arguments that are not an object, as those of a call that was cut short.
-    pub broken_arguments: bool,
-    pub unanswered_call: bool,
-    pub stray_result: bool,
-    pub user_after_result: bool,
 }
 
 #[derive(Clone)]
@@ -218,7 +191,7 @@ impl Template {
                 let list: String = definitions.iter().map(|tool| format!("{}\n", tool["function"])).collect();
                 let example = self.convention.write("NAME", &"{...}");
                 let description = format!("You can call these functions:\n{list}\nTo call one, write:\n{example}");
-                history::join(&mut messages[0].content, "\n\n", &description);
+                join(&mut messages[0].content, "\n\n", &description);
             }
         }
         let as_text = Some(self.convention).filter(|convention| !definitions.is_empty() && !convention.is_exact);

@@ -28,6 +28,7 @@ pub(super) const GEMMA: Convention = Convention {
     is_exact: true,
     reader: |_| Box::new(Headed::new(&HEAD)),
     has_short_ids: false,
+    headers: None,
 };
 
 pub(super) const THOUGHT: Thinking = Thinking {

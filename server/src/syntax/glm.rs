@@ -2,8 +2,8 @@
 //! line breaks between the tags.
 
 use super::hermes::{CLOSE, HERMES, OPEN};
-use super::read::{Tagged, Tags};
-use super::{Arguments, Convention};
+use super::read::Tagged;
+use super::{Arguments, Convention, Tags};
 
 const KEY: &str = "<arg_key>";
 const KEY_END: &str = "</arg_key>";
@@ -17,6 +17,7 @@ const TAGS: Tags = Tags {
     value: VALUE,
     value_end: VALUE_END,
     end: CLOSE,
+    outer_end: CLOSE,
     pad: "",
     all: &[KEY, KEY_END, VALUE, VALUE_END, CLOSE],
 };

@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use serde_json::Value;
 
-use super::{Arguments, Convention, Start, Syntax, Thinking, Unmarked, harmony};
+use super::{Arguments, Convention, Start, Syntax, Thinking, Unmarked};
 
 /// A weak model that must call a tool would otherwise go on calling until the context is full.
 const MAX_CALLS: usize = 16;
@@ -52,10 +52,9 @@ pub(crate) enum Opened {
 pub(crate) fn write(syntax: &Syntax, goal: &Goal) -> String {
     let mut writer = Writer { syntax, source: TERMINALS.into(), rules: 0 };
     let arguments: Vec<_> = goal.functions.iter().map(|function| writer.arguments(function)).collect();
-    if syntax.has_headers() && goal.start != Start::Answer {
-        harmony::write_reply(&mut writer, goal, &arguments);
-    } else {
-        writer.reply(goal, &arguments);
+    match syntax.calls.headers.as_ref().filter(|_| goal.start != Start::Answer) {
+        Some(headers) => (headers.write_reply)(&mut writer, goal, &arguments),
+        None => writer.reply(goal, &arguments),
     }
     writer.source
 }

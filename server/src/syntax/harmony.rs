@@ -2,14 +2,14 @@
 //! perhaps a function: `<|start|>assistant<|channel|>commentary to=functions.NAME <|constrain|>json`.
 
 use super::grammar::{Answer, Goal, Writer};
-use super::read::{Attempt, Frame, Head, Headed, Marks, Outcome, Output, Part, Start, Unit};
-use super::{Arguments, Convention, Thinking, Unmarked, is_name_char};
+use super::read::{Attempt, Frame, Head, Headed, Marks, Outcome, Output, Part, Unit};
+use super::{Arguments, Convention, Headers, Start, Thinking, Unmarked, is_name_char};
 
 pub(super) const NAME: &str = "openai";
 const START: &str = "<|start|>";
 const CHANNEL: &str = "<|channel|>";
 const CONSTRAIN: &str = "<|constrain|>";
-pub(super) const MESSAGE: &str = "<|message|>";
+const MESSAGE: &str = "<|message|>";
 const END: &str = "<|end|>";
 const CALL: &str = "<|call|>";
 const RETURN: &str = "<|return|>";
@@ -36,6 +36,7 @@ pub(super) const HARMONY: Convention = Convention {
     is_exact: true,
     reader: |_| Box::new(Headed::new(&HEAD)),
     has_short_ids: false,
+    headers: Some(Headers { end: MESSAGE, frame: |start| Box::new(Messages::new(start)), write_reply }),
 };
 
 pub(super) const ANALYSIS: Thinking = Thinking {
@@ -48,7 +49,7 @@ pub(super) const ANALYSIS: Thinking = Thinking {
 };
 
 /// Reads a reply's messages.
-pub(super) enum Messages {
+enum Messages {
     /// The header so far, with a space for each mark, and whether it had any.
     Header(String, bool),
     Analysis,
@@ -58,7 +59,7 @@ pub(super) enum Messages {
 }
 
 impl Messages {
-    pub fn new(start: Start) -> Self {
+    fn new(start: Start) -> Self {
         match start {
             Start::Fresh => Self::Header(String::new(), false),
             Start::Thinking => Self::Analysis,
@@ -151,7 +152,7 @@ impl Frame for Messages {
 }
 
 /// The rules of a whole reply. `<|call|>` stops the model, so it has one call at most.
-pub(super) fn write_reply(writer: &mut Writer, goal: &Goal, arguments: &[String]) {
+fn write_reply(writer: &mut Writer, goal: &Goal, arguments: &[String]) {
     let [channel, constrain, message] = [CHANNEL, CONSTRAIN, MESSAGE].map(|mark| writer.literal(mark));
     let mut last = Vec::new();
     match &goal.answer {

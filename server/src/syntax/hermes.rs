@@ -25,6 +25,7 @@ pub(super) const HERMES: Convention = Convention {
     is_exact: false,
     reader: |_| Box::new(Envelope::marked(&[CLOSE])),
     has_short_ids: false,
+    headers: None,
 };
 
 pub(super) const THINK: Thinking = Thinking {

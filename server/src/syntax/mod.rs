@@ -22,9 +22,10 @@ use std::sync::Arc;
 
 use warpline_engine::Tokenizer;
 
+use self::grammar::{Goal, Writer};
 pub(crate) use self::offer::{Offer, is_name_char};
-use self::read::{CallReader, Tags};
-pub(crate) use self::read::{Calls, Expect, Parser, Part, Start, close_json};
+use self::read::{CallReader, Frame};
+pub(crate) use self::read::{Calls, Expect, Parser, Part, close_json};
 
 /// In the order in which they are tried on a template.
 const CONVENTIONS: [&Convention; 9] = [
@@ -66,6 +67,7 @@ pub(crate) struct Convention {
     reader: fn(&str) -> Box<dyn CallReader>,
     /// Whether its templates refuse a call's id that is not nine letters and digits.
     pub has_short_ids: bool,
+    headers: Option<Headers>,
 }
 
 #[derive(Clone, Copy)]
@@ -75,6 +77,43 @@ enum Arguments {
     Tagged(&'static Tags),
     /// Like JSON, with bare keys, and strings that lie unescaped between two of this mark.
     Quoted(&'static str),
+}
+
+/// A call is `function NAME (key KEY key_end value pad VALUE pad value_end)* end`. Some tags may be empty.
+struct Tags {
+    function: &'static str,
+    key: &'static str,
+    key_end: &'static str,
+    value: &'static str,
+    value_end: &'static str,
+    end: &'static str,
+    /// What lies around the call ends with this.
+    outer_end: &'static str,
+    pad: &'static str,
+    all: &'static [&'static str],
+}
+
+/// A reply that is a row of messages, each with a header.
+struct Headers {
+    /// What ends a header.
+    end: &'static str,
+    frame: fn(Start) -> Box<dyn Frame>,
+    /// Writes the rules of a whole reply, given those of each function's arguments.
+    write_reply: fn(&mut Writer, &Goal, &[String]),
+}
+
+/// Where the prompt leaves the model.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Start {
+    /// Before any reasoning.
+    Fresh,
+    /// In its reasoning.
+    Thinking,
+    /// After any reasoning.
+    Answer,
+    /// In text that is never split.
+    #[default]
+    Verbatim,
 }
 
 /// Where a call's JSON counts as a call with no marker before it.
@@ -182,7 +221,7 @@ impl Syntax {
 
     /// Whether a reply is a row of messages, each with a header, and not reasoning followed by an answer.
     pub fn has_headers(&self) -> bool {
-        self.calls.names[0] == harmony::NAME
+        self.calls.headers.is_some()
     }
 
     /// Whether a call of `name` is found in a prompt, as far as a prompt shows it.
@@ -211,7 +250,7 @@ impl Syntax {
         let mut reasoning = warpline_engine::Reasoning::default();
         (reasoning.opening, reasoning.closing) = (self.thinking.opening.into(), self.thinking.closing.into());
         (reasoning.is_open, reasoning.is_likely) = (start == Start::Thinking, self.does_think);
-        reasoning.header_end = if self.has_headers() { harmony::MESSAGE } else { "" }.into();
+        reasoning.header_end = self.calls.headers.as_ref().map_or("", |headers| headers.end).into();
         reasoning
     }
 

@@ -4,8 +4,8 @@
 
 use serde_json::{Map, Value};
 
+use super::Tags;
 use super::grammar::{Writer, regex_source, unanchored};
-use super::read::Tags;
 
 const NOTES: [&str; 11] = [
     "title",

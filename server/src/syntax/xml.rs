@@ -2,8 +2,8 @@
 //! with each tag and each value on a line of its own.
 
 use super::hermes::{CLOSE, HERMES, OPEN};
-use super::read::{Tagged, Tags};
-use super::{Arguments, Convention};
+use super::read::Tagged;
+use super::{Arguments, Convention, Tags};
 
 const FUNCTION: &str = "<function=";
 const END: &str = "</function>";
@@ -17,6 +17,7 @@ const TAGS: Tags = Tags {
     value: "",
     value_end: VALUE_END,
     end: END,
+    outer_end: CLOSE,
     pad: "\n",
     all: &[FUNCTION, PARAMETER, ">", VALUE_END, END, CLOSE],
 };

@@ -138,16 +138,35 @@ impl FreeText {
                 '"' if !self.escape.ends_with('\\') => self.is_over = true,
                 _ if char == '\\' || !self.escape.is_empty() => {
                     self.escape.push(char);
-                    let read = serde_json::from_str::<String>(&format!("\"{}\"", self.escape)).ok();
-                    // Half a pair of surrogates stands for no character.
-                    if let Some(read) = read.or_else(|| (self.escape.len() >= 12).then(|| "\u{fffd}".into())) {
-                        text += &read;
-                        self.escape.clear();
-                    }
+                    text += &self.end_escape();
                 }
                 _ => text.push(char),
             }
         }
         text
+    }
+
+    /// Nothing while more of it may come. Half a pair of surrogates stands for no character.
+    fn end_escape(&mut self) -> String {
+        const BYTES: usize = r"\u0000".len();
+        let rest = self.escape[self.escape.ceil_char_boundary(BYTES)..].to_owned();
+        let may_pair = rest.len() < BYTES && rest.bytes().zip(*br"\u").all(|(byte, wanted)| byte == wanted);
+        let read = serde_json::from_str::<String>(&format!("\"{}\"", self.escape));
+        if read.is_err() && may_pair {
+            return String::new();
+        }
+        self.escape.clear();
+        read.unwrap_or_else(|_| format!("{}{}", char::REPLACEMENT_CHARACTER, self.push(&rest)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn half_a_pair_of_surrogates_costs_no_other_character() {
+        let arguments = r#"{"input": "\ud83dab\ud83d\n\ud83d\ud83d\ude00\ude00é\"c"} d"#;
+        assert_eq!(FreeText::default().push(arguments), "\u{fffd}ab\u{fffd}\n\u{fffd}😀\u{fffd}é\"c");
     }
 }

@@ -19,10 +19,9 @@ pub(super) use self::envelope::Envelope;
 pub(super) use self::headed::{Head, Headed};
 pub(crate) use self::json::close_json;
 use self::plain::Plain;
-pub(super) use self::tagged::{Tagged, Tags};
+pub(super) use self::tagged::Tagged;
 use self::unclosed::Unclosed;
-use super::harmony::Messages;
-use super::{Offer, Syntax};
+use super::{Offer, Start, Syntax};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Part {
@@ -45,20 +44,6 @@ impl Part {
             (_, part) => parts.push(part),
         }
     }
-}
-
-/// Where the prompt leaves the model.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) enum Start {
-    /// Before any reasoning.
-    Fresh,
-    /// In its reasoning.
-    Thinking,
-    /// After any reasoning.
-    Answer,
-    /// In text that is never split.
-    #[default]
-    Verbatim,
 }
 
 /// What a reply may hold.
@@ -164,11 +149,10 @@ pub(crate) struct Parser {
 
 impl Parser {
     pub fn new(syntax: Arc<Syntax>, Expect { start, calls, opening }: Expect, are_specials_spelled: bool) -> Self {
-        let frame: Option<Box<dyn Frame>> = match start {
-            Start::Verbatim => None,
-            _ if syntax.has_headers() => Some(Box::new(Messages::new(start))),
-            _ => Some(Box::new(Plain::new(&syntax, start))),
-        };
+        let frame = (start != Start::Verbatim).then(|| match &syntax.calls.headers {
+            Some(headers) => (headers.frame)(start),
+            None => Box::new(Plain::new(&syntax, start)),
+        });
         let may_slip = matches!(start, Start::Fresh | Start::Thinking) && !syntax.has_headers();
         let unclosed = calls.as_ref().filter(|calls| may_slip && calls.may_follow_text).map(|_| Unclosed::default());
         let out = Output { parts: Vec::new(), calls, call_count: 0, open_calls: 0 };

@@ -8,21 +8,8 @@ use serde_json::Value;
 use super::attempt::{CallReader, Found, Step};
 use super::json::{Json, Object, escape};
 use super::{Envelope, Marks, Unit};
-use crate::syntax::hermes::CLOSE;
-use crate::syntax::is_name_char;
 use crate::syntax::offer::Types;
-
-/// A call is `function NAME (key KEY key_end value pad VALUE pad value_end)* end`. Some tags may be empty.
-pub(in crate::syntax) struct Tags {
-    pub function: &'static str,
-    pub key: &'static str,
-    pub key_end: &'static str,
-    pub value: &'static str,
-    pub value_end: &'static str,
-    pub end: &'static str,
-    pub pad: &'static str,
-    pub all: &'static [&'static str],
-}
+use crate::syntax::{Tags, is_name_char};
 
 enum State {
     Start,
@@ -154,7 +141,9 @@ impl CallReader for Tagged {
                 return step;
             }
             (State::Start | State::Named | State::BeforeValue, _) if unit.is_space() => return Step::More,
-            (State::Start, Unit::Char('{' | '[' | '`')) => State::Envelope(Envelope::marked(&[CLOSE])),
+            (State::Start, Unit::Char('{' | '[' | '`')) => {
+                State::Envelope(Envelope::marked(std::slice::from_ref(&self.tags.outer_end)))
+            }
             (State::Start, _) if function.is_empty() => State::Name,
             (State::Start, _) if is(function) => {
                 self.state = State::Name;
@@ -178,7 +167,7 @@ impl CallReader for Tagged {
                 return Step::More;
             }
             (State::Named | State::Closed, _) if is(end) => return self.end_call(found),
-            (State::Named | State::Closed | State::Ended, _) if is(CLOSE) => return self.end_call(found),
+            (State::Named | State::Closed | State::Ended, _) if is(self.tags.outer_end) => return self.end_call(found),
             (State::Key, _) if is(key_end) => {
                 self.begin_value(found);
                 return Step::More;
