@@ -36,6 +36,8 @@ use crate::log_queue::LogQueue;
 
 /// Left to itself, NCCL listens on the network even when all ranks are on one machine.
 const NCCL_INTERFACE: &str = "NCCL_SOCKET_IFNAME";
+/// Workers are started without flags, and inherit this.
+const LOG_FORMAT: &str = "WARPLINE_LOG_FORMAT";
 /// The exit status, as clap has it.
 const BAD_FLAG: u8 = 2;
 
@@ -46,7 +48,7 @@ struct Cli {
     #[command(subcommand)]
     command: Command,
     /// How log lines on stderr are written; WARPLINE_LOG sets their level
-    #[arg(long, global = true, value_enum, default_value_t = LogFormat::Text, env = "WARPLINE_LOG_FORMAT")]
+    #[arg(long, global = true, value_enum, default_value_t = LogFormat::Text, env = LOG_FORMAT)]
     #[arg(help_heading = "Logs", value_name = "FORMAT")]
     log_format: LogFormat,
 }
@@ -96,10 +98,14 @@ fn main() -> ExitCode {
         // SAFETY: no other thread has been started yet.
         unsafe { env::set_var(NCCL_INTERFACE, "lo") };
     }
+    if let Some(format) = cli.log_format.to_possible_value() {
+        // SAFETY: likewise.
+        unsafe { env::set_var(LOG_FORMAT, format.get_name()) };
+    }
     let log_queue = matches!(cli.command, Command::Serve(_)).then(LogQueue::start);
     // A batch's output says what became of each request.
     let quieter = if matches!(cli.command, Command::RunBatch(_)) {
-        ",warpline_server::http=warn,warpline_server::reply=warn"
+        ",warpline_server::routes=warn,warpline_server::reply=warn"
     } else {
         ""
     };

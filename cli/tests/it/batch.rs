@@ -44,7 +44,8 @@ impl Batch {
     }
 
     fn run(&self) -> Vec<Value> {
-        succeed(&self.arguments(), "");
+        let (_, log) = succeed(&self.arguments(), "");
+        assert!(!log.contains("request{"), "no request gets a line in the log: {log}");
         json_lines(&self.written())
     }
 }

@@ -283,7 +283,9 @@ fn workers_join_over_tcp_and_strangers_hold_nobody_up() {
     assert!(leader.text_after("was not admitted").contains("over the limit"));
     Running::start(&["worker", &join, "--rank-secret=not-the-right-secret"]).ends_with(Some(1), "the secrets differ");
 
-    Running::start(&["worker", &join, SECRET, "--devices=0,1", "--threads=1"]).ends_with(Some(0), "rank 3 of 4");
+    let mut workers = Running::start(&["worker", &join, SECRET, "--devices=0,1", "--threads=1", "--log-format=json"]);
+    (0..2).for_each(|_| assert!(workers.text_after(r#""message":"joined as rank "#).contains(" of 4")));
+    workers.ends_with(Some(0), "rank 3 of 4");
     leader.ends_with(Some(0), "rank 3 joined");
     let stdout = read_to_string(leader.child.stdout.take().unwrap()).unwrap();
     assert_close(&logprobs(&stdout), &score(&tiny("llama"), &short_input(), &[]), "over TCP");
