@@ -16,8 +16,8 @@ use super::layout::Seat;
 use super::room::{Allotment, Room};
 use crate::{Config, Extras};
 
-/// Both ends must agree on this. Raise the last number when a message changes.
-pub(super) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (wire 4)");
+/// Both ends must agree on this. Raise the last number when a message changes, or the collectives of a pass.
+pub(super) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (wire 5)");
 
 /// The largest frame between ranks that have proved themselves.
 pub(super) const FRAME_BYTES: usize = 256 << 20;
