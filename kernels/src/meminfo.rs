@@ -55,7 +55,7 @@ mod tests {
     }
 
     #[test]
-    fn a_container_has_its_limit_less_what_it_cannot_give_back() {
+    fn a_container_has_its_limit_less_what_it_cannot_free() {
         let statistics = Meminfo("inactive_anon 9\nanon 7000\nfile 900\nshmem 200\nanon_thp 4000\n".to_owned());
         assert_eq!([8000, 7100].map(|limit| statistics.left_in_container(limit)), [800, 0]);
     }
