@@ -209,10 +209,14 @@ impl KvSplit {
 mod tests {
     use super::*;
     use crate::BlockType::*;
+    use crate::Blocks;
+    use crate::Code::{Fp8, Int4};
     use crate::cuda::format::{Format, Record};
     use crate::cuda::records::format_of;
     use crate::cuda::tests::{CARDS, card};
-    use crate::{Blocks, Code};
+
+    const SIZES: [(usize, usize); 7] =
+        [(128, 128), (640, 640), (19_072, 3584), (3584, 18_944), (57_344, 8192), (8192, 28_672), (152_064, 896)];
 
     /// With an RTX 3090, 4080 and 4090, and a GB10.
     fn targets() -> impl Iterator<Item = Target> {
@@ -222,9 +226,8 @@ mod tests {
     }
 
     fn formats() -> Vec<Format> {
-        let own = [(Code::Fp8, None), (Code::Fp8, Some(32)), (Code::Fp8, Some(128)), (Code::Int4, Some(32))];
         let plain = Format { code: None, group: None, fine_scales: false, fp4: false, record: None };
-        let own = own.into_iter().chain([(Code::Int4, Some(128))]);
+        let own = [(Fp8, None), (Fp8, Some(32)), (Fp8, Some(128)), (Int4, Some(32)), (Int4, Some(128))];
         let kinds = [Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4, NVFP4];
         let cut = |kind, at| format_of(&Blocks::random(kind, 0, 1.0, 0..1, 512, vec![0..at, at..512]));
         let mut formats = vec![plain, Record::WIDEST.format()];
@@ -247,7 +250,7 @@ mod tests {
     fn every_gemv_fits_its_card() {
         let heights = (128..=65_536).step_by(640).chain([262_144]);
         let sizes: Vec<_> =
-            heights.flat_map(|rows| [128, 896, 2560, 4096, 28_672].map(|width| (rows, width))).collect();
+            heights.flat_map(|rows| [128, 896, 2560, 4096, 28_672].map(|width| (rows, width))).chain(SIZES).collect();
         for_each_shape(&sizes, |target, shape| {
             let routed =
                 [(1, 8), (4, 64), (8, 8), (8, 512)].map(|(tokens, all)| target.routed_gemv(shape, tokens, all));
@@ -261,9 +264,7 @@ mod tests {
 
     #[test]
     fn every_tile_fits_its_card() {
-        let sizes =
-            [(128, 128), (640, 640), (19_072, 3584), (3584, 18_944), (57_344, 8192), (8192, 28_672), (152_064, 896)];
-        for_each_shape(&sizes, |target, shape| {
+        for_each_shape(&SIZES, |target, shape| {
             for tokens in [1, 20, 33, 100, 256, 300, 2304] {
                 let (dense, routed) = (target.gemm(shape, tokens, false), target.routed_tile(shape, 8 * tokens, 32));
                 assert!(dense.splits * shape.format.unit_columns() <= shape.columns);
