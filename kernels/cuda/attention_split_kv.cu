@@ -217,6 +217,9 @@ KERNEL(THREADS, 512 / THREADS) attention_split_kv(SplitArguments arguments) {
   }
 
   if (FUSED && warp * 32 < SLOTS * HEAD_LANES) {
+    // The QK-norm's weights are read after the wait, when they would cost a trip to memory.
+    if (WARPS > 4 && layer.query_norm && threadIdx.x < HEAD_SIZE / 4)
+      prefetch_to_l1((threadIdx.x % 2 ? layer.key_norm : layer.query_norm) + threadIdx.x / 2 * 8);
     HeadSlice slice(layer, token.position);
     wait_for_previous_kernel();
     UNROLLED_FOR (int done = 0; done < SLOTS * HEAD_LANES; done += THREADS) {

@@ -28,6 +28,12 @@ constexpr int larger(int a, int b) { return a > b ? a : b; }
 INLINE int warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
 INLINE int lane_index() { return threadIdx.x % 32; }
 
+// Keeps a value in its register, where the compiler would work it out again in every turn of a loop.
+INLINE int kept(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // Hardware barrier `id` (0 is __syncthreads) among `threads` threads.
 INLINE void sync_threads(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 
@@ -188,6 +194,8 @@ INLINE float block_max(float value) {
 
 // ---- Memory
 
+template <class T> INLINE T* at_byte(T* start, int bytes) { return (T*)((u8*)start + bytes); }
+
 INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 // A cache policy for data that is read once, so that it does not push activations and code out of L2.
@@ -207,6 +215,7 @@ INLINE uint4 load_once(const void* from) {
   return v;
 }
 
+INLINE void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address) : "memory"); }
 INLINE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address) : "memory"); }
 
 // One thread asks for a whole range that will be read once, where the card has such an instruction.
@@ -221,6 +230,15 @@ INLINE void prefetch_range_to_l2(const void* start, int bytes) {
 // Takes no cache policy: with one, ptxas 13.0 can emit an illegal instruction.
 INLINE void copy_16_async(void* to_shared, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to_shared)), "l"(from) : "memory");
+}
+
+// The same without a branch.
+INLINE void copy_16_async_if(bool wanted, void* to_shared, const void* from) {
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.b32 wanted, %2, 0; @wanted cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(
+          shared_address(to_shared)),
+      "l"(from), "r"(int(wanted))
+      : "memory");
 }
 
 INLINE void end_async_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -254,6 +272,13 @@ INLINE void mma_fp8(float* c, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
       : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 #endif
+}
+
+// The same for unsigned bytes in `a` and signed ones in `b`, exactly.
+INLINE void mma_bytes(int* c, uint4 a, u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 }
 
 // `mma` over 32 columns, of which a lane holds any eight, so long as they are the same in all three.

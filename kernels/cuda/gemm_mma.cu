@@ -36,7 +36,8 @@ struct MmaArguments {
   Product y;
 };
 
-// A thread's part in filling the ring. Each call moves on by a stage.
+// A thread's part in filling the ring. Each call moves on by a stage. The copies take no branch, so that the compiler
+// can spread them among the products.
 struct Loader {
   static constexpr int ROUND_TOKENS = THREADS / (4 * INPUT_ATOMS);
   static constexpr int PANEL_BYTES = sizeof(Stage::codes[0]), SCALE_PIECES = sizeof(Stage::scales[0]) / 16;
@@ -44,22 +45,21 @@ struct Loader {
   const MmaArguments& arguments;
   const u8 *codes, *inputs;
   const Scale* scales;
-  int first_token, tokens_left, input_offset;
+  int first_token, end_column, tokens_left, input_offset;
 
   // Eight threads take two tokens' rows of an atom, which cover every bank. Whatever the ring holds for a token past
   // the last reaches no result that is written.
-  INLINE Loader(const MmaArguments& arguments, int row, int first_token, int column)
-      : arguments(arguments), first_token(first_token) {
+  INLINE Loader(const MmaArguments& arguments, int row, int first_token, ColumnRange range)
+      : arguments(arguments), first_token(first_token), end_column(range.end) {
+    const int column = range.begin;
     const int chunk = threadIdx.x % 4, atom = threadIdx.x / 8 % INPUT_ATOMS;
     const int token = threadIdx.x / (8 * INPUT_ATOMS) * 2 + threadIdx.x / 4 % 2;
     codes = arguments.w.chunk(row, column / CHUNK_COLUMNS) + 16 * threadIdx.x;
     scales = arguments.w.group_scale(row, 0);
     inputs =
         arguments.x + u64(first_token + token) * arguments.x_stride + column * INPUT_BYTES + 64 * atom + 16 * chunk;
-    tokens_left = min(arguments.y.tokens - first_token, TOKENS) - token;
-    input_offset = atom * sizeof(Stage::inputs[0]) + token / 8 * ATOM_BYTES + atom_offset(token % 8, chunk);
-    // Or the compiler works them out again for every stage.
-    asm volatile("" : "+r"(tokens_left), "+r"(input_offset));
+    tokens_left = kept(min(arguments.y.tokens - first_token, TOKENS) - token);
+    input_offset = kept(atom * sizeof(Stage::inputs[0]) + token / 8 * ATOM_BYTES + atom_offset(token % 8, chunk));
   }
 
   INLINE void fetch_weights(Stage& stage, u32 column) {
@@ -67,28 +67,60 @@ struct Loader {
     UNROLLED_FOR (int panel = 0; panel < PANELS; panel++) {
       const u8* from = codes + u64(columns / STEP_COLUMNS * PANEL_STEP_BYTES) * panel;
       UNROLLED_FOR (int at = 0; at < PANEL_BYTES; at += 16 * THREADS)
-        copy_16_async(stage.codes[panel][0] + at + 16 * threadIdx.x, from + at);
+        copy_16_async_if(column < end_column, stage.codes[panel][0] + at + 16 * threadIdx.x, from + at);
     }
     codes += PANEL_BYTES;
     UNROLLED_FOR (int first = 0; first < (GROUP > 0) * PANELS * SCALE_PIECES; first += THREADS) {
       const u32 index = first + threadIdx.x,
                 group = index / SCALE_PIECES * (columns / GROUP_COLUMNS) + column / GROUP_COLUMNS;
-      if (index < PANELS * SCALE_PIECES)
-        copy_16_async((uint4*)stage.scales + index, (const uint4*)(scales + group * PANEL_ROWS) + index % SCALE_PIECES);
+      copy_16_async_if(column < end_column && index < PANELS * SCALE_PIECES, (uint4*)stage.scales + index,
+                       (const uint4*)(scales + group * PANEL_ROWS) + index % SCALE_PIECES);
     }
   }
 
   INLINE void fetch_inputs(Stage& stage, u32 column) {
     UNROLLED_FOR (int token = 0; token < TOKENS; token += ROUND_TOKENS) {
-      if (token < tokens_left)
-        copy_16_async(stage.inputs[0] + input_offset + token / 8 * ATOM_BYTES,
-                      inputs + u64(token) * u32(arguments.x_stride));
+      copy_16_async_if(column < end_column && token < tokens_left,
+                       stage.inputs[0] + input_offset + token / 8 * ATOM_BYTES,
+                       inputs + u64(token) * u32(arguments.x_stride));
     }
     inputs += STAGE_COLUMNS * INPUT_BYTES;
-    if (SCALES_STAGES && threadIdx.x < TOKENS / 4) {
+    if (SCALES_STAGES && column < end_column && threadIdx.x < TOKENS / 4) {
       const float* of_group = arguments.token_scales + column / STAGE_COLUMNS * gridDim.x * TOKENS;
       copy_16_async((uint4*)stage.token_scales + threadIdx.x, of_group + first_token + 4 * threadIdx.x);
     }
+  }
+};
+
+// The block's way through the ring.
+struct Ring {
+  Stage* stages;
+  Loader loader;
+  int slot = 0, spare = 0, ahead;  // the spare stage gets the columns from `ahead` on
+
+  INLINE Ring(Stage* stages, Loader loader, int column) : stages(stages), loader(loader), ahead(column) {
+    UNROLLED_FOR (; spare < STAGES - 1; spare++, ahead += STAGE_COLUMNS) fill(0), fill(1), end_async_group();
+    wait();
+  }
+
+  INLINE const Stage& stage() const { return stages[slot]; }
+
+  // Called after each part of a stage's products, which would otherwise wait for the copies' addresses.
+  INLINE void fill(int part) {
+    if (part == 0) loader.fetch_weights(stages[spare], ahead);
+    if (part == 1) loader.fetch_inputs(stages[spare], ahead);
+  }
+
+  INLINE void advance() {
+    end_async_group();
+    wait();
+    spare = slot, slot = slot + 1 == STAGES ? 0 : slot + 1, ahead += STAGE_COLUMNS;
+  }
+
+  // Until the next stage is whole, and every warp has read the last.
+  static INLINE void wait() {
+    wait_for_async_groups<STAGES - 2>();
+    __syncthreads();
   }
 };
 
@@ -100,11 +132,10 @@ struct Warp {
 
   INLINE Warp() {
     UNROLLED_FOR (int i = 0; i < 2; i++) {
-      code_offsets[i] = first_row / PANEL_ROWS * sizeof(Stage::codes[0]) +
-                        (first_row % PANEL_ROWS / 8 + lane / 8 % 2) * ATOM_BYTES +
-                        atom_offset(lane % 8, 2 * i + lane / 16);
-      input_offsets[i] = (first_token / 8 + lane / 16) * ATOM_BYTES + atom_offset(lane % 8, 2 * i + lane / 8 % 2);
-      asm volatile("" : "+r"(code_offsets[i]), "+r"(input_offsets[i]));
+      code_offsets[i] =
+          kept(first_row / PANEL_ROWS * sizeof(Stage::codes[0]) +
+               (first_row % PANEL_ROWS / 8 + lane / 8 % 2) * ATOM_BYTES + atom_offset(lane % 8, 2 * i + lane / 16));
+      input_offsets[i] = kept((first_token / 8 + lane / 16) * ATOM_BYTES + atom_offset(lane % 8, 2 * i + lane / 8 % 2));
     }
   }
 
@@ -132,20 +163,37 @@ INLINE void add_products(float (&sums)[WARP_TOKENS / 8][4], uint4 a, const uint4
   }
 }
 
-// For weights that have the inputs' type.
-template <class Call> INLINE void multiply_direct(Sums& sums, const Stage& stage, const Warp& warp, Call after_part) {
-  UNROLLED_FOR (int slice = 0; slice < 2 * STAGE_STEPS; slice++) {
-    uint4 inputs[WARP_TOKENS / 16];
+// A warp's fragments for 32 bytes of each row, where the weights have the inputs' type.
+struct Slice {
+  uint4 inputs[WARP_TOKENS / 16], codes[WARP_TILES];
+
+  INLINE Slice(const Stage& stage, const Warp& warp, int slice) {
     UNROLLED_FOR (int n = 0; n < WARP_TOKENS / 16; n++) inputs[n] = warp.inputs(stage, n, slice);
-    UNROLLED_FOR (int tile = 0; tile < WARP_TILES; tile++)
-      add_products(sums[tile], warp.codes(stage, tile, slice), inputs);
-    after_part(slice);
+    UNROLLED_FOR (int tile = 0; tile < WARP_TILES; tile++) codes[tile] = warp.codes(stage, tile, slice);
+  }
+  INLINE void add_to(Sums& sums) const {
+    UNROLLED_FOR (int tile = 0; tile < WARP_TILES; tile++) add_products(sums[tile], codes[tile], inputs);
+  }
+};
+
+// Each slice is read during the products of the one before, across the barrier too, so the tensor cores never wait.
+INLINE void multiply_direct(Sums& sums, Ring& ring, const Warp& warp, Slice& next) {
+  constexpr int SLICES = 2 * STAGE_STEPS;
+  UNROLLED_FOR (int slice = 0; slice < SLICES; slice++) {
+    const Slice now = next;
+    if (slice + 1 == SLICES) ring.advance();
+    next = Slice(ring.stage(), warp, (slice + 1) % SLICES);
+    now.add_to(sums);
+    if (slice + 1 < SLICES) ring.fill(slice);
+    if (slice == 0 && SLICES == 2) ring.fill(1);
   }
 }
 
-template <class Call> INLINE void multiply_scaled(Sums& sums, const Stage& stage, const Warp& warp, Call after_part) {
+INLINE void multiply_scaled(Sums& sums, Ring& ring, const Warp& warp) {
+  const Stage& stage = ring.stage();
   Sums products = {};
-  multiply_direct(products, stage, warp, after_part);
+  UNROLLED_FOR (int slice = 0; slice < 2 * STAGE_STEPS; slice++)
+    Slice(stage, warp, slice).add_to(products), ring.fill(slice);
   UNROLLED_FOR (int i = 0; i < WARP_TILES * WARP_TOKENS / 8; i++) {
     const int tile = i % WARP_TILES, n = i / WARP_TILES;
     const float2 of_rows = *(const float2*)&warp.scales(stage, tile, 0);
@@ -155,9 +203,11 @@ template <class Call> INLINE void multiply_scaled(Sums& sums, const Stage& stage
       sum = fmaf(products[tile][n][j] * (j % 2 ? of_tokens.y : of_tokens.x), j / 2 ? of_rows.y : of_rows.x, sum);
     }
   }
+  ring.advance();
 }
 
-template <class Call> INLINE void multiply_unpacked(Sums& sums, const Stage& stage, const Warp& warp, Call after_part) {
+INLINE void multiply_unpacked(Sums& sums, Ring& ring, const Warp& warp) {
+  const Stage& stage = ring.stage();
   constexpr int SLICES = larger(PAIRS / 2, 1);  // of 16 columns, in a chunk
   uint4 words[WARP_TILES];
   ChunkScale scales[WARP_TILES][2];
@@ -178,8 +228,9 @@ template <class Call> INLINE void multiply_unpacked(Sums& sums, const Stage& sta
       UNROLLED_FOR (int s = 0; s < SLICES; s++)
         add_products(sums[tile], {pair(2 * s, 0), pair(2 * s, 1), pair(2 * s + 1, 0), pair(2 * s + 1, 1)}, inputs[s]);
     }
-    after_part(chunk);
+    ring.fill(chunk);
   }
+  ring.advance();
 }
 
 // `row` and `token` are the warp's first.
@@ -212,7 +263,6 @@ INLINE void write(const Sums& sums, const Product& y, int row, int token, int sp
 
 KERNEL(THREADS, larger((TOKENS < 64 ? 512 : 256) / THREADS, 1)) gemm_mma(MmaArguments arguments) {
   extern __shared__ __align__(128) u8 dynamic_shared[];
-  Stage* stages = (Stage*)dynamic_shared;
   const Matrix& w = arguments.w;
   Product& y = arguments.y;
   const int first_row = blockIdx.y * TILE_ROWS, split = blockIdx.z;
@@ -223,30 +273,18 @@ KERNEL(THREADS, larger((TOKENS < 64 ? 512 : 256) / THREADS, 1)) gemm_mma(MmaArgu
     first_token = entry.first_row, y.tokens = entry.end_row, stored_row += entry.expert * w.rows;
   }
   const ColumnRange range(w, split, y.splits);
-  Loader loader(arguments, stored_row, first_token, range.begin);
   const Warp warp;
-
-  UNROLLED_FOR (int slot = 0, column = range.begin; slot < STAGES - 1; slot++, column += STAGE_COLUMNS) {
-    if (column < range.end) loader.fetch_weights(stages[slot], column), loader.fetch_inputs(stages[slot], column);
-    end_async_group();
-  }
+  Ring ring((Stage*)dynamic_shared, Loader(arguments, stored_row, first_token, range), range.begin);
 
   Sums sums = {};
+  if constexpr (UNPACKS || SCALES_STAGES) {
 #pragma unroll 1
-  for (int column = range.begin, slot = 0, spare = STAGES - 1; column < range.end; column += STAGE_COLUMNS) {
-    wait_for_async_groups<STAGES - 2>();
-    __syncthreads();  // this stage is whole, and every warp has left the spare one
-    // The copies are started among the products, which would otherwise wait for their addresses.
-    const int ahead = column + (STAGES - 1) * STAGE_COLUMNS;
-    const auto after_part = [&](int part) {
-      if (part == 0 && ahead < range.end) loader.fetch_weights(stages[spare], ahead);
-      if (part == 1 && ahead < range.end) loader.fetch_inputs(stages[spare], ahead);
-    };
-    if constexpr (UNPACKS) multiply_unpacked(sums, stages[slot], warp, after_part);
-    else if constexpr (SCALES_STAGES) multiply_scaled(sums, stages[slot], warp, after_part);
-    else multiply_direct(sums, stages[slot], warp, after_part);
-    end_async_group();
-    spare = slot, slot = slot + 1 == STAGES ? 0 : slot + 1;
+    for (int column = range.begin; column < range.end; column += STAGE_COLUMNS)
+      UNPACKS ? multiply_unpacked(sums, ring, warp) : multiply_scaled(sums, ring, warp);
+  } else {
+    Slice next(ring.stage(), warp, 0);
+#pragma unroll 1
+    for (int column = range.begin; column < range.end; column += STAGE_COLUMNS) multiply_direct(sums, ring, warp, next);
   }
 
   UNROLLED_FOR (int half = 0; half < 2 * WARP_TILES; half++) {

@@ -1,33 +1,41 @@
 // Y = X W' for many tokens on Hopper: bulk copies fill a ring in shared memory, and wgmma empties it.
 //
 // Given:  the matrix's format; OUTPUT and ACTIVATION; PANELS and TOKENS of the tile; STAGES and STAGE_COLUMNS of
-//         the ring; CLUSTER; ROUTED; FP8_INPUT, whether X is e4m3 with a scale for each token and group of W.
+//         the ring; THREADS; CLUSTER; ROUTED; WIDTH_STEP, by which an expert's tile narrows to its tokens; FP8_INPUT,
+//         whether X is e4m3 with a scale for each token and group of W; SCALES_SUMS, whether a stage's weights are
+//         multiplied exactly, and their scale applied to the sums.
 // Work:   resident blocks walk over tiles of PANELS panels by TOKENS tokens by one split of K. Weights are on
 //         wgmma's M side, a panel to a warpgroup: straight from shared memory if they have the inputs' type, else
 //         unpacked in registers. One warp loads weights, starting while the previous kernel still runs, and another
 //         loads inputs. The blocks of a cluster take neighbouring rows and load their common inputs once.
+//         Where tiles do not divide the rows, the last overlaps the one before it, and writes the same values.
 // Bytes:  a 128 x 256 tile does 85 FLOP per byte that it takes from L2, too few to keep up; 128 with a cluster.
 // Sums:   f32, except that the FP8 tensor cores keep fewer bits. That adds about 0.1% at 14,336 columns, where
 //         rounding the inputs to e4m3 adds about 3%.
-// Order:  each sum runs over K in order whatever the tile, so a token's result does not depend on the others.
+// Order:  each sum runs over K in order whatever the tile, so only through SCALES_SUMS can a token's result depend
+//         on the others.
 #include "gemm.cuh"
 #include "hopper.cuh"
 
-constexpr bool WIDE = TOKENS > 128;  // needs more registers than a thread is born with
-constexpr int THREADS = 128 * PANELS + (WIDE ? 128 : 64);
+// Where the sums need more registers than a thread is born with, a whole warpgroup loads, and lends its own.
+constexpr bool LENDS_REGISTERS = THREADS % 128 == 0;
+constexpr int KEPT_REGISTERS = PANELS == 2 ? 40 : 32;
 constexpr int WEIGHT_WARP = 4 * PANELS, INPUT_WARP = WEIGHT_WARP + 1;
 constexpr int TILE_ROWS = PANELS * PANEL_ROWS;
 constexpr bool UNPACKS = FORMAT != Bf16 && !FP8_INPUT;
 constexpr bool SCALES_STAGES = FP8_INPUT && GROUP > 0;  // a stage is then a group
 constexpr int BOX_COLUMNS = FP8_INPUT ? 128 : 64;       // 128 bytes of each token
+// What one block loads at a time. The halves overlap if they would not be whole groups of eight.
+constexpr int BOX_TOKENS = ceil_div(WIDTH_STEP, 8 * CLUSTER) * 8;
 constexpr int BOX_BYTES = TOKENS * 128;
 constexpr int BOXES = STAGE_COLUMNS / BOX_COLUMNS;
 constexpr int PANEL_BYTES = STAGE_COLUMNS / STEP_COLUMNS * PANEL_STEP_BYTES;
 constexpr int STAGE_GROUPS = GROUP > 0 ? ceil_div(STAGE_COLUMNS, GROUP_COLUMNS) : 0;
 constexpr int SCALE_BYTES = STAGE_GROUPS * PANEL_ROWS * sizeof(Scale);
-constexpr int SLICES = 4 * BOXES;  // wgmma instructions in a stage
-static_assert((PANELS == 2 || !WIDE) && TOKENS % 16 == 0 && STAGE_COLUMNS % BOX_COLUMNS == 0 &&
-              STAGE_COLUMNS % STEP_COLUMNS == 0);
+constexpr int SLICES = 4 * BOXES;                               // wgmma instructions in a stage
+constexpr int LEAST_WIDTH = WIDTH_STEP < TOKENS ? 64 : TOKENS;  // unpacking takes as long as narrower products
+constexpr int EARLY_BYTES_PER_CYCLE = 12;                       // an SM's share of the bus is about 17
+static_assert(WIDTH_STEP % 8 == 0 && STAGE_COLUMNS % BOX_COLUMNS == 0 && STAGE_COLUMNS % STEP_COLUMNS == 0);
 
 struct Stage {
   u8 inputs[BOXES][BOX_BYTES];
@@ -44,17 +52,22 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 using Cursor = RingCursor<STAGES>;
-using Sums = float[TOKENS / 2];
+using Fragments = u32[2][SLICES / 2][4];  // of each half of a stage
 
 struct Tile {
   int first_row, expert_row;  // the weights are at their sum
   int first_token, end_token, split;
   ColumnRange columns;
+
+  INLINE int width() const {
+    return LEAST_WIDTH == TOKENS ? TOKENS
+                                 : max(ceil_div(end_token - first_token, WIDTH_STEP) * WIDTH_STEP, LEAST_WIDTH);
+  }
 };
 
 // Calls `work` on this block's tiles. Tokens vary fastest, so that a panel is read from memory once.
 template <class Work> INLINE void for_each_tile(const Matrix& w, const Product& y, Work work) {
-  const int token_tiles = ceil_div(y.tokens, TOKENS), row_tiles = w.rows / (TILE_ROWS * CLUSTER);
+  const int token_tiles = ceil_div(y.tokens, TOKENS), row_tiles = ceil_div(w.rows, TILE_ROWS * CLUSTER);
   if constexpr (ROUTED) {
     // Each entry of the list is fetched a tile ahead.
     const int first = blockIdx.x / CLUSTER, stride = gridDim.x / CLUSTER, end = y.tiles->tiles * row_tiles;
@@ -69,7 +82,7 @@ template <class Work> INLINE void for_each_tile(const Matrix& w, const Product& 
     for (int index = blockIdx.x / CLUSTER; index < token_tiles * row_tiles * y.splits; index += gridDim.x / CLUSTER) {
       const int row_tile = index / token_tiles % row_tiles * CLUSTER + blockIdx.x % CLUSTER;
       const int split = index / (token_tiles * row_tiles);
-      work(Tile{row_tile * TILE_ROWS, 0, index % token_tiles * TOKENS, y.tokens, split,
+      work(Tile{min(row_tile * TILE_ROWS, w.rows - TILE_ROWS), 0, index % token_tiles * TOKENS, y.tokens, split,
                 ColumnRange(w, split, y.splits)});
     }
   }
@@ -86,11 +99,20 @@ template <class Fill> INLINE void produce(Shared& shared, Cursor& cursor, const 
   }
 }
 
+// Until the first inputs are in, the weights leave the bus some room. With its queues full, each load of the kernel
+// before this one would take microseconds.
+INLINE void pace(Shared& shared) {
+  const u32 start = clock();
+  while (!shared.full[0].has_ended(0) && u32(clock()) - start < PANELS * PANEL_BYTES / EARLY_BYTES_PER_CYCLE) {
+  }
+}
+
 INLINE void load_weights(Shared& shared, const Matrix& w, const Product& y) {
   const u64 policy = (ROUTED ? TOKENS <= 64 : y.tokens <= TOKENS) ? read_once_policy() : usual_policy();
   const u32 panel_bytes = w.columns / STEP_COLUMNS * PANEL_STEP_BYTES;
   const u32 panel_scales = w.columns / GROUP_COLUMNS * PANEL_ROWS;
   Cursor cursor;
+  bool is_early = true;
   for_each_tile(w, y, [&](const Tile& tile) {
     const u8* codes = w.chunk(tile.expert_row + tile.first_row, tile.columns.begin / STEP_COLUMNS * 4);
     const Scale* first_scales = w.group_scale(tile.expert_row + tile.first_row, 0);
@@ -102,6 +124,7 @@ INLINE void load_weights(Shared& shared, const Matrix& w, const Product& y) {
         if (GROUP > 0) copy_bulk(shared.scales[slot][panel], scales + panel * panel_scales, SCALE_BYTES, full);
       }
       codes += PANEL_BYTES;
+      if (is_early) pace(shared), is_early = slot + 2 < STAGES;
     });
   });
 }
@@ -110,15 +133,19 @@ INLINE void load_inputs(Shared& shared, const Matrix& w, const TensorMap& x, con
                         const Product& y) {
   prefetch_tensor_map(x);
   wait_for_previous_kernel();
-  const int my_tokens = blockIdx.x % CLUSTER * (TOKENS / CLUSTER), scale_stride = ceil_div(y.tokens, TOKENS) * TOKENS;
+  const int my_tokens = blockIdx.x % CLUSTER * (WIDTH_STEP - BOX_TOKENS),
+            scale_stride = ceil_div(y.tokens, TOKENS) * TOKENS;
   Cursor cursor;
   for_each_tile(w, y, [&](const Tile& tile) {
-    produce(shared, cursor, tile, BOXES * BOX_BYTES + SCALES_STAGES * 4 * TOKENS, [&](u32 column, int slot) {
+    const int width = tile.width(), loaded_tokens = width / WIDTH_STEP * CLUSTER * BOX_TOKENS;
+    produce(shared, cursor, tile, BOXES * 128 * loaded_tokens + SCALES_STAGES * 4 * TOKENS, [&](u32 column, int slot) {
       const float* scales = token_scales + column / STAGE_COLUMNS * scale_stride + tile.first_token;
       if (SCALES_STAGES) copy_bulk(shared.token_scales[slot], scales, 4 * TOKENS, shared.full[slot]);
-      UNROLLED_FOR (int box = 0; box < BOXES; box++) {
-        u8* to = shared.stages[slot].inputs[box] + my_tokens * 128;
-        copy_box<CLUSTER>(to, x, column + box * BOX_COLUMNS, tile.first_token + my_tokens, shared.full[slot]);
+      for (int done = 0; done < width; done += WIDTH_STEP) {
+        UNROLLED_FOR (int box = 0; box < BOXES; box++) {
+          u8* to = shared.stages[slot].inputs[box] + (done + my_tokens) * 128;
+          copy_box<CLUSTER>(to, x, column + box * BOX_COLUMNS, tile.first_token + done + my_tokens, shared.full[slot]);
+        }
       }
     });
   });
@@ -136,7 +163,7 @@ INLINE Operand input_slice(const Stage& stage, int slice) {
 }
 
 // Starts a stage's products on weights that need no unpacking.
-INLINE void start_direct(Sums& sums, const Stage& stage, int panel) {
+template <class Sums> INLINE void start_direct(Sums& sums, const Stage& stage, int panel) {
   wgmma_begin();
   UNROLLED_FOR (int slice = 0; slice < SLICES; slice++) {
     const Operand weights =
@@ -148,7 +175,7 @@ INLINE void start_direct(Sums& sums, const Stage& stage, int panel) {
 }
 
 // Adds a stage's products under their scales, and frees it. The other warpgroup has the tensor cores meanwhile.
-INLINE void multiply_scaled(Sums& sums, Shared& shared, int slot, int panel) {
+template <class Sums> INLINE void multiply_scaled(Sums& sums, Shared& shared, int slot, int panel) {
   Sums products;
   start_direct(products, shared.stages[slot], panel);
   const float2 of_rows = *(const float2*)&shared.scales[slot][panel][0][threadIdx.x % 128 / 4];
@@ -163,7 +190,7 @@ INLINE void multiply_scaled(Sums& sums, Shared& shared, int slot, int panel) {
 }
 
 // Starts a stage's products, and frees the stage before it.
-INLINE void multiply_direct(Sums& sums, Shared& shared, int slot, int previous_slot, int panel) {
+template <class Sums> INLINE void multiply_direct(Sums& sums, Shared& shared, int slot, int previous_slot, int panel) {
   start_direct(sums, shared.stages[slot], panel);
   wgmma_wait<1>();
   release(shared, previous_slot);
@@ -176,69 +203,104 @@ struct Reader {
 
   INLINE Reader() {
     const int lane = lane_index(), panel = threadIdx.x / 128, warp = threadIdx.x / 32 % 4;
-    UNROLLED_FOR (int i = 0; i < 2; i++)
-      codes[i] =
-          panel * PANEL_BYTES + (2 * warp + lane / 8 % 2) * ATOM_BYTES + atom_offset(lane % 8, 2 * i + lane / 16);
-    scales = panel * STAGE_GROUPS * 32 + 8 * warp + lane / 4;
-    // Or the compiler works them out again for every stage.
-    asm volatile("" : "+r"(codes[0]), "+r"(codes[1]), "+r"(scales));
+    const int atom = panel * PANEL_BYTES + (2 * warp + lane / 8 % 2) * ATOM_BYTES;
+    UNROLLED_FOR (int i = 0; i < 2; i++) codes[i] = kept(atom + atom_offset(lane % 8, 2 * i + lane / 16));
+    scales = kept(panel * STAGE_GROUPS * 32 + 8 * warp + lane / 4);
   }
 };
 
-// The same for packed weights. Half a stage is unpacked while the products of the half before it run.
-INLINE void multiply_unpacked(Sums& sums, Shared& shared, int slot, int previous_slot, Reader reader,
-                              u32 (&fragments)[2][SLICES / 2][4]) {
-  constexpr int HALF_COLUMNS = STAGE_COLUMNS / 2;
-  const Stage& stage = shared.stages[slot];
-  ChunkScale scales[2];
-  UNROLLED_FOR (int half = 0; half < 2; half++) {
-    UNROLLED_FOR (int offset = 0; offset < HALF_COLUMNS; offset += 2 * CHUNK_COLUMNS) {
-      const int first_chunk = (half * HALF_COLUMNS + offset) / CHUNK_COLUMNS;
-      const uint4 words =
-          load_matrices(stage.panels[0] + first_chunk / 4 * PANEL_STEP_BYTES + reader.codes[first_chunk % 4 / 2]);
-      UNROLLED_FOR (int c = 0; c < 2; c++) {
-        const int column = (first_chunk + c) * CHUNK_COLUMNS;
-        if (GROUP > 0 && (FACTORS || column % GROUP_COLUMNS == 0)) {
-          const ScalePair& stored = shared.scales[slot][0][0][column / GROUP_COLUMNS * 32 + reader.scales];
-          scales[0] = {stored.top, (first_chunk + c) % 4}, scales[1] = {stored.bottom, (first_chunk + c) % 4};
-        }
-        const Unpacker top(scales[0]), bottom(scales[1]);
-        UNROLLED_FOR (int i = 0; i < PAIRS; i++) {
-          const int run = offset / 8 + c * PAIRS + i;
-          fragments[half][run / 2][run % 2 * 2] = top.pair(word(words, 2 * c), i, lane_index() % 4);
-          fragments[half][run / 2][run % 2 * 2 + 1] = bottom.pair(word(words, 2 * c + 1), i, lane_index() % 4);
-        }
+// The unpackers for a lane's two rows, as the chunks of a stage come in order.
+struct RowScales {
+  ChunkScale stored[2], of_lane[2];
+
+  INLINE void move_to(int chunk, const ScalePair* groups) {
+    if (GROUP == 0 || !FACTORS && chunk * CHUNK_COLUMNS % GROUP_COLUMNS != 0) return;
+    const ScalePair& pair = groups[chunk * CHUNK_COLUMNS / GROUP_COLUMNS * 32];
+    stored[0] = {pair.top, chunk % 4}, stored[1] = {pair.bottom, chunk % 4};
+    if (chunk % 4 == 0) of_lane[0] = {pair.top, lane_index() % 4}, of_lane[1] = {pair.bottom, lane_index() % 4};
+  }
+
+  INLINE Unpacker unpacker(int chunk, int row) const {
+    Unpacker unpacker(stored[row]);
+#if FACTORS
+    // These take long to decode, so each lane of a quad does those of one chunk of the step.
+    if (FACTORS == Steps) unpacker.take_from(Unpacker(of_lane[row]), chunk % 4);
+#endif
+    return unpacker;
+  }
+};
+
+INLINE void unpack_half(Fragments& fragments, Shared& shared, int slot, int half, Reader reader, RowScales& scales) {
+  constexpr int HALF_CHUNKS = STAGE_COLUMNS / CHUNK_COLUMNS / 2;
+  UNROLLED_FOR (int first = half * HALF_CHUNKS; first < (half + 1) * HALF_CHUNKS; first += 2) {
+    const u8* step = shared.stages[slot].panels[0] + first / 4 * PANEL_STEP_BYTES;
+    const uint4 words = load_matrices(step + reader.codes[first % 4 / 2]);
+    UNROLLED_FOR (int chunk = first; chunk < first + 2; chunk++) {
+      scales.move_to(chunk, shared.scales[slot][0][0] + reader.scales);
+      const Unpacker rows[2] = {scales.unpacker(chunk, 0), scales.unpacker(chunk, 1)};
+      UNROLLED_FOR (int i = 0; i < 2 * PAIRS; i++) {
+        const int run = chunk % HALF_CHUNKS * PAIRS + i / 2, row = i % 2;
+        fragments[half][run / 2][run % 2 * 2 + row] =
+            rows[row].pair<!SCALES_SUMS>(word(words, chunk % 2 * 2 + row), i / 2, lane_index() % 4);
       }
     }
+  }
+}
+
+// The same for packed weights. Half a stage is unpacked while the products of the half before it run.
+template <int COUNT> INLINE void multiply_unpacked(float (&sums)[COUNT], Shared& shared, int slot, int previous_slot,
+                                                   Reader reader, Fragments& fragments) {
+  RowScales scales;
+  UNROLLED_FOR (int half = 0; half < 2; half++) {
+    unpack_half(fragments, shared, slot, half, reader, scales);
     wgmma_begin();
-    UNROLLED_FOR (int s = 0; s < SLICES / 2; s++)
-      wgmma(sums, fragments[half][s], input_slice(stage, half * SLICES / 2 + s));
+    UNROLLED_FOR (int s = 0; s < SLICES / 2; s++) {
+      const int slice = half * SLICES / 2 + s;
+      wgmma(sums, fragments[half][s], input_slice(shared.stages[slot], slice), !SCALES_SUMS || slice > 0);
+    }
     wgmma_commit();
+    if (SCALES_SUMS) continue;
     wgmma_wait<1>();
     if (half == 0) release(shared, previous_slot);
   }
 }
 
+// Adds a stage's exact products under their scale, and frees it. That saves a multiplication for each pair of weights.
+template <int COUNT> INLINE void multiply_exactly(float (&sums)[COUNT], Shared& shared, int slot, Reader reader) {
+  float products[COUNT];
+  Fragments fragments;
+  multiply_unpacked(products, shared, slot, -1, reader, fragments);
+  const ScalePair& stored = shared.scales[slot][0][0][reader.scales];
+  const float scales[2] = {Unpacker({stored.top, 0}).scale, Unpacker({stored.bottom, 0}).scale};
+  wgmma_wait<0>();
+  pin(products);
+  __syncwarp();
+  release(shared, slot);
+  UNROLLED_FOR (int i = 0; i < COUNT; i++) sums[i] = fmaf(products[i], scales[i / 2 % 2], sums[i]);
+}
+
 // Eight lanes hold eight consecutive rows of a token: a whole sector.
-INLINE void write_f32(const Sums& sums, const Product& y, const Tile& tile, int row) {
+template <int COUNT> INLINE void write_f32(const float (&sums)[COUNT], const Product& y, const Tile& tile, int row) {
   const int first_token = tile.first_token + lane_index() % 4 * 2;
   float* corner = (float*)y.values + u64(tile.split * y.tokens + first_token) * y.stride + row;
-  UNROLLED_FOR (int i = 0; i < TOKENS / 2; i++) {
+  UNROLLED_FOR (int i = 0; i < COUNT; i++) {
     const int token = i / 4 * 8 + i % 2;
     if (first_token + token < y.tokens) corner[token * y.stride + i / 2 % 2 * 8] = sums[i];
   }
 }
 
 // Turns 32 tokens at a time through shared memory, so that each token's part of the panel goes out in one piece.
-INLINE void write_bf16(const Sums& sums, Shared& shared, const Product& y, const Tile& tile, int panel) {
+template <int COUNT>
+INLINE void write_bf16(const float (&sums)[COUNT], Shared& shared, const Product& y, const Tile& tile, int panel) {
   constexpr int HALVES = OUTPUT == ToGated ? 1 : 2, RUNS = 4 * HALVES;
   const int lane = lane_index(), warp = warp_index() % 4;
   bf16* corner =
       (bf16*)y.values + u64(tile.first_token) * y.stride + (tile.first_row + panel * PANEL_ROWS) * HALVES / 2;
-  UNROLLED_FOR (int first = 0; first < TOKENS; first += 32) {
+  UNROLLED_FOR (int first = 0; first < 2 * COUNT; first += 32) {
     UNROLLED_FOR (int half = 0; half < HALVES; half++) {
       u32 pairs[4] = {};
-      UNROLLED_FOR (int n = 0; n < smaller(4, TOKENS / 8); n++) {
+      UNROLLED_FOR (int n = 0; n < 4; n++) {
+        if (first + 8 * n >= 2 * COUNT) break;
         const float* c = &sums[first / 2 + 4 * n + 2 * half];
         pairs[n] = OUTPUT == ToGated ? to_bf16x2(gated<ACTIVATION>(c[0], c[2]), gated<ACTIVATION>(c[1], c[3]))
                                      : to_bf16x2(c[0], c[1]);
@@ -248,46 +310,44 @@ INLINE void write_bf16(const Sums& sums, Shared& shared, const Product& y, const
     sync_threads(1 + panel, 128);
     UNROLLED_FOR (int round = 0; round < HALVES; round++) {
       const int index = threadIdx.x % 128 + 128 * round, token = index / RUNS, run = index % RUNS;
-      if (token >= TOKENS || tile.first_token + first + token >= tile.end_token) continue;
+      if (first + token >= 2 * COUNT || tile.first_token + first + token >= tile.end_token) continue;
       *(uint4*)(corner + (first + token) * y.stride + 8 * run) = shared.outgoing[panel][token][run ^ token % 8];
     }
     sync_threads(1 + panel, 128);
   }
 }
 
-INLINE void consume(Shared& shared, const Matrix& w, const float* token_scales, const Product& y) {
-  const int panel = warp_index() / 4;
-  const Reader reader;
-  wait_for_previous_kernel();
-  let_next_kernel_start();
-  Cursor cursor;
-  for_each_tile(w, y, [&](const Tile& tile) {
-    const int row = tile.expert_row + tile.first_row + warp_index() * 16 + lane_index() / 4;
-    const float scales[2] = {w.row_scale(row), w.row_scale(row + 8)};
-    const float biases[2] = {tile.split ? 0.0f : w.row_bias(row), tile.split ? 0.0f : w.row_bias(row + 8)};
-    Sums sums = {};
-    u32 fragments[2][SLICES / 2][4];
-    int previous_slot = -1;
-    pin(sums);
+template <int WIDTH = TOKENS> INLINE void consume(Shared& shared, Cursor& cursor, Reader reader, const Tile& tile,
+                                                  const Matrix& w, const float* token_scales, const Product& y) {
+  if constexpr (WIDTH > LEAST_WIDTH) {
+    if (tile.width() < WIDTH) return consume<WIDTH - WIDTH_STEP>(shared, cursor, reader, tile, w, token_scales, y);
+  }
+  const int panel = warp_index() / 4, row = tile.expert_row + tile.first_row + warp_index() * 16 + lane_index() / 4;
+  const float scales[2] = {w.row_scale(row), w.row_scale(row + 8)};
+  const float biases[2] = {tile.split ? 0.0f : w.row_bias(row), tile.split ? 0.0f : w.row_bias(row + 8)};
+  float sums[WIDTH / 2] = {};
+  Fragments fragments;
+  int previous_slot = -1;
+  pin(sums);
 #pragma unroll 1
-    for (int column = tile.columns.begin; column < tile.columns.end; column += STAGE_COLUMNS, cursor.advance()) {
-      cursor.wait_until_full(shared.full);
-      if constexpr (UNPACKS) multiply_unpacked(sums, shared, cursor.slot, previous_slot, reader, fragments);
-      else if constexpr (SCALES_STAGES) multiply_scaled(sums, shared, cursor.slot, panel);
-      else multiply_direct(sums, shared, cursor.slot, previous_slot, panel);
-      if (!SCALES_STAGES) previous_slot = cursor.slot;
-    }
-    wgmma_wait<0>();
-    pin(sums);
-    release(shared, previous_slot);
+  for (int column = tile.columns.begin; column < tile.columns.end; column += STAGE_COLUMNS, cursor.advance()) {
+    cursor.wait_until_full(shared.full);
+    if constexpr (SCALES_SUMS) multiply_exactly(sums, shared, cursor.slot, reader);
+    else if constexpr (UNPACKS) multiply_unpacked(sums, shared, cursor.slot, previous_slot, reader, fragments);
+    else if constexpr (SCALES_STAGES) multiply_scaled(sums, shared, cursor.slot, panel);
+    else multiply_direct(sums, shared, cursor.slot, previous_slot, panel);
+    if (!SCALES_STAGES && !SCALES_SUMS) previous_slot = cursor.slot;
+  }
+  wgmma_wait<0>();
+  pin(sums);
+  release(shared, previous_slot);
 
-    UNROLLED_FOR (int i = 0; i < TOKENS / 2; i++) {
-      if (FP8_INPUT && GROUP == 0) sums[i] *= token_scales[tile.first_token + i / 4 * 8 + lane_index() % 4 * 2 + i % 2];
-      sums[i] = fmaf(sums[i], scales[i / 2 % 2], biases[i / 2 % 2]);
-    }
-    if constexpr (OUTPUT == ToF32) write_f32(sums, y, tile, row);
-    else write_bf16(sums, shared, y, tile, panel);
-  });
+  UNROLLED_FOR (int i = 0; i < WIDTH / 2; i++) {
+    if (FP8_INPUT && GROUP == 0) sums[i] *= token_scales[tile.first_token + i / 4 * 8 + lane_index() % 4 * 2 + i % 2];
+    sums[i] = fmaf(sums[i], scales[i / 2 % 2], biases[i / 2 % 2]);
+  }
+  if constexpr (OUTPUT == ToF32) write_f32(sums, y, tile, row);
+  else write_bf16(sums, shared, y, tile, panel);
 }
 
 struct WgmmaArguments {
@@ -311,12 +371,18 @@ KERNEL(THREADS, 1) gemm_wgmma(const __grid_constant__ WgmmaArguments arguments) 
 
   const int warp = warp_index();
   if (warp >= WEIGHT_WARP) {
-    if (WIDE) give_up_registers();
+    if (LENDS_REGISTERS) give_up_registers<KEPT_REGISTERS>();
     if (warp == WEIGHT_WARP && is_elected()) load_weights(shared, w, y);
     if (warp == INPUT_WARP && is_elected()) load_inputs(shared, w, x, token_scales, y);
   } else {
-    if (WIDE) take_registers();
-    consume(shared, w, token_scales, y);
+    if (LENDS_REGISTERS) take_registers<KEPT_REGISTERS, PANELS>();
+    const Reader reader;
+    Cursor cursor;
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    for_each_tile(w, y, [&](const Tile& tile) {
+      consume(shared, cursor, reader, tile, arguments.w, arguments.token_scales, arguments.y);
+    });
   }
   if (CLUSTER > 1) sync_cluster();  // a block's barriers must outlive its partner's arrivals
 }

@@ -1,27 +1,28 @@
 // y = W x for one token or a few, at the speed of W's bytes, with the norm before it and what follows it fused.
 //
 // Given:  the matrix's format; COLUMNS; OUTPUT and ACTIVATION; TOKENS, a power of two up to 16; TILES, SPLIT, DEPTH,
-//         WINDOW_STEPS; ROUTED, whether W is one expert of a stack, for the tokens of visit blockIdx.y.
+//         WINDOW_STEPS; IN_DIGITS, which arithmetic; ROUTED, whether W is one expert of a stack, for the tokens of
+//         visit blockIdx.y.
 // Work:   a block takes TILES tiles of 16 rows, and SPLIT warps share each tile's steps in turn. Each warp streams its
 //         weights through a ring of DEPTH kilobytes, first filled while the previous kernel is still finishing. (A
 //         ring of registers is slower: its loads share one scoreboard, so a wait for the oldest waits for all.)
-//         Weights are unpacked in registers and meet x on the tensor cores, as cheaply for eight tokens as for one.
 // Inputs: x passes through shared memory in windows of WINDOW_STEPS steps; for one token it usually fits whole.
 // Norm:   a kernel that updates the stream also writes x * norm weights and each tile's sum of squares. The next
 //         one finishes the RMSNorm by scaling its results, so the norm has no launch of its own.
 // Bytes:  W once. A 4096 x 4096 matrix in bf16 is 33.6 MB: 11 us at 3 TB/s.
 // Order:  no atomics and no traffic between blocks, so every run gives the same bits.
-#include "unpack.cuh"
 #include "routes.cuh"
 #include "input.cuh"
+#if IN_DIGITS
+#include "gemv_digits.cuh"
+#else
+#include "gemv_unpacked.cuh"
+#endif
 
 constexpr int WARPS = TILES * SPLIT, THREADS = 32 * WARPS;
 constexpr int STEPS = COLUMNS / STEP_COLUMNS;
 constexpr int WINDOWS = ceil_div(STEPS, WINDOW_STEPS);
 constexpr int STEP_GROUPS = GROUP > 0 ? ceil_div(STEP_COLUMNS, GROUP_COLUMNS) : 0;
-constexpr int TOKEN_TILES = ceil_div(TOKENS, 8);
-// A scale that covers a whole step can multiply the step's f32 sums instead of every weight.
-constexpr bool SCALE_SUMS = GROUP >= STEP_COLUMNS && SCALE_IS_APART;
 constexpr int SCALE_PIECES = sizeof(Scale);  // of 16 bytes, for one group of a tile
 static_assert(COLUMNS % STEP_COLUMNS == 0 && WINDOW_STEPS % SPLIT == 0);
 
@@ -54,16 +55,6 @@ struct Rows {
 // One step of one tile: two atoms, then the scales of each group.
 using Slot = uint4[64 + SCALE_PIECES * STEP_GROUPS];
 
-// One step of x: for each run of a chunk, the fragments of all lanes side by side.
-struct InputStep {
-  uint4 runs[PAIRS][4 * TOKENS];
-
-  // The swizzle spreads a token's consecutive runs over the banks as they are stored.
-  INLINE uint4& at(int run, int token, int t) {
-    return runs[run][(4 * token + t) ^ (TOKENS > 1 ? run * 8 / PAIRS : 0)];
-  }
-};
-
 struct Shared {
   Slot rings[WARPS][DEPTH];
   InputStep windows[smaller(WINDOWS, 2)][WINDOW_STEPS];
@@ -77,26 +68,28 @@ struct WeightStream {
   Slot* ring;
   const u8* codes;
   const uint4* scales;
-  int next_step;
+  int next_step, lane;
 
-  INLINE WeightStream(Slot* ring, const Matrix& w, int first_row, int part) : ring(ring), next_step(part) {
-    codes = w.chunk(first_row, 4 * part) + 16 * lane_index();
+  INLINE WeightStream(Slot* ring, const Matrix& w, int first_row, int part)
+      : ring(ring), next_step(part), lane(kept(lane_index())) {
+    codes = w.chunk(first_row, 4 * part) + 16 * lane;
     // Only a record has more pieces than a warp has lanes, and it is a step's one group.
-    const int group = FACTORS ? 0 : lane_index() / SCALE_PIECES;
-    scales = (const uint4*)w.group_scale(first_row, group * GROUP) + (lane_index() - group * SCALE_PIECES);
+    const int group = FACTORS ? 0 : lane / SCALE_PIECES;
+    scales = (const uint4*)w.group_scale(first_row, group * GROUP) + (lane - group * SCALE_PIECES);
+    asm volatile("" : "+l"(scales));
   }
 
   // Past the last step it still ends a group, so that counting groups stays right.
   INLINE void fetch(int slot) {
-    uint4* to = ring[slot] + lane_index();
-    if (next_step < STEPS) {
-      copy_16_async(to, codes);
-      copy_16_async(to + 32, codes + ATOM_BYTES);
-      const uint4* from = scales + u32(next_step) * STEP_COLUMNS / GROUP_COLUMNS * (PANEL_ROWS / 16 * SCALE_PIECES);
-      UNROLLED_FOR (int done = 0; done < SCALE_PIECES * STEP_GROUPS; done += 32) {
-        if (done + lane_index() < SCALE_PIECES * STEP_GROUPS) copy_16_async(to + 64 + done, from + done);
-      }
-    }
+    uint4* to = ring[slot] + lane;
+    const bool more = next_step < STEPS;
+    copy_16_async_if(more, to, codes);
+    copy_16_async_if(more, to + 32, codes + ATOM_BYTES);
+    const u32 group =
+        STEP_COLUMNS % GROUP_COLUMNS ? u32(next_step) * STEP_COLUMNS / GROUP_COLUMNS : next_step * STEP_GROUPS;
+    const uint4* from = scales + u64(group) * (PANEL_ROWS / 16 * SCALE_PIECES);
+    UNROLLED_FOR (int done = 0; done < SCALE_PIECES * STEP_GROUPS; done += 32)
+      copy_16_async_if(more && done + lane < SCALE_PIECES * STEP_GROUPS, to + 64 + done, from + done);
     end_async_group();
     codes += SPLIT * PANEL_STEP_BYTES, next_step += SPLIT;
   }
@@ -104,22 +97,24 @@ struct WeightStream {
 
 // A thread's share of a window of x. It waits in registers, since an asynchronous copy would queue behind weights.
 struct Window {
-  static constexpr int RUNS = smaller(WINDOW_STEPS, STEPS) * STEP_COLUMNS / 8;
-  static constexpr int ROUNDS = ceil_div(TOKENS * RUNS, THREADS);
+  static constexpr int PIECES = smaller(WINDOW_STEPS, STEPS) * STEP_COLUMNS / 8;
+  static constexpr int ROUNDS = ceil_div(TOKENS * PIECES, THREADS);
   uint4 held[ROUNDS];
 
   INLINE void load(const Input& x, Rows rows, u32 window) {
     UNROLLED_FOR (int round = 0; round < ROUNDS; round++) {
-      const u32 index = threadIdx.x + round * THREADS, token = min(index / RUNS, x.tokens - 1);
-      const u32 column = min((window * RUNS + index % RUNS) * 8, COLUMNS - 8);
-      if (!ROUTED || token == index / RUNS)
-        held[round] = *(const uint4*)(x.values + (rows.of_input(token) * x.stride + column));
+      const u32 index = threadIdx.x + round * THREADS, token = min(index / PIECES, x.tokens - 1);
+      const u32 piece = min(window * PIECES + index % PIECES, COLUMNS / 8 - 1);
+      if (!ROUTED || token == index / PIECES)
+        held[round] = InputStep::load(x.values + rows.of_input(token) * x.stride, piece);
     }
   }
   INLINE void store(InputStep* steps, int tokens) const {
     UNROLLED_FOR (int round = 0; round < ROUNDS; round++) {
-      const u32 index = threadIdx.x + round * THREADS, run = index % RUNS;
-      if (index < tokens * RUNS) steps[run / (4 * PAIRS)].at(run % PAIRS, index / RUNS, run / PAIRS % 4) = held[round];
+      const u32 index = threadIdx.x + round * THREADS, piece = index % PIECES;
+      const bool wanted = (round + 1) * THREADS <= tokens * PIECES || index < tokens * PIECES;
+      if (IN_DIGITS && (round + 1) * THREADS > tokens * PIECES && !__any_sync(ALL_LANES, wanted)) break;
+      steps[piece / (4 * PAIRS)].store(held[round], index / PIECES, piece, wanted);
     }
   }
 };
@@ -136,30 +131,6 @@ INLINE void finish_norm(Shared& shared, const Input& x, Rows rows) {
     }
     const float total = warp_sum((four.x + four.y) + (four.z + four.w));
     if (lane_index() == 0) shared.token_scales[token] = pending ? rsqrtf(total * x.inverse_width + x.epsilon) : 1.0f;
-  }
-}
-
-using Sums = float[TOKEN_TILES][4];
-
-// `inputs` is the caller's so that lanes without a token can skip their loads and multiply what it held before.
-INLINE void multiply(Sums& sums, const Slot& slot, InputStep& x, uint4 (&inputs)[PAIRS][TOKEN_TILES]) {
-  const int g = lane_index() / 4, t = lane_index() % 4;
-  const uint4 top_chunk = slot[atom_offset(g, t) / 16], bottom_chunk = slot[32 + atom_offset(g, t) / 16];
-  const ScalePair& scales = ((const ScalePair*)(slot + 64))[t * CHUNK_COLUMNS / GROUP_COLUMNS * 8 + g];
-  const auto unpacker = [&](const Scale& scale) { return Unpacker(GROUP > 0 ? ChunkScale(scale, t) : ChunkScale()); };
-  const Unpacker top = unpacker(scales.top), bottom = unpacker(scales.bottom);
-  Sums unscaled = {};
-  UNROLLED_FOR (int i = 0; i < PAIRS; i++) {
-    const uint4 top_run = unpack_run<!SCALE_SUMS>(top, top_chunk, i);
-    const uint4 bottom_run = unpack_run<!SCALE_SUMS>(bottom, bottom_chunk, i);
-    UNROLLED_FOR (int n = 0; n < TOKEN_TILES; n++) {
-      if (g < TOKENS) inputs[i][n] = x.at(i, 8 * n + g, t);
-      mma_runs(SCALE_SUMS ? unscaled[n] : sums[n], top_run, bottom_run, inputs[i][n]);
-    }
-  }
-  if constexpr (SCALE_SUMS) {
-    UNROLLED_FOR (int i = 0; i < 4 * TOKEN_TILES; i++)
-      sums[i / 4][i % 4] += unscaled[i / 4][i % 4] * (i % 4 < 2 ? top : bottom).scale;
   }
 }
 
@@ -225,6 +196,7 @@ gemv(GemvArguments arguments) {
   WeightStream weights(shared.rings[warp], w, expert_row + first_row, part);
   UNROLLED_FOR (int slot = 0; slot < DEPTH; slot++) weights.fetch(slot);
   Writer writer(w, y, expert_row, first_row, part, wanted_row < w.rows ? x.tokens : 0);
+  Sums sums;
 
   wait_for_previous_kernel();
   let_next_kernel_start();
@@ -233,8 +205,6 @@ gemv(GemvArguments arguments) {
   writer.fetch_residual(y, writer.first_token);
   finish_norm(shared, x, rows);
 
-  Sums sums = {};
-  uint4 inputs[PAIRS][TOKEN_TILES] = {};
 #pragma unroll 1
   for (int window = 0, slot = 0; window < WINDOWS; window++) {
     InputStep* steps = shared.windows[window % 2];
@@ -245,17 +215,14 @@ gemv(GemvArguments arguments) {
     for (int step = part; step < min(WINDOW_STEPS, STEPS - window * WINDOW_STEPS); step += SPLIT) {
       wait_for_async_groups<DEPTH - 1>();
       __syncwarp();  // a lane reads what others fetched
-      multiply(sums, weights.ring[slot], steps[step], inputs);
+      sums.add(weights.ring[slot], (const ScalePair*)(weights.ring[slot] + 64), steps[step]);
       __syncwarp();
       weights.fetch(slot);
       slot = slot + 1 == DEPTH ? 0 : slot + 1;
     }
   }
 
-  UNROLLED_FOR (int i = 0; i < 4 * TOKEN_TILES; i++) {
-    const int token = i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
-    if (token < TOKENS) shared.sums[tile][part][token][lane_index() / 4 + i / 2 % 2 * 8] = sums[i / 4][i % 4];
-  }
+  sums.write(shared.sums[tile][part]);
   __syncthreads();
   writer.write(shared, y, rows, tile);
 }

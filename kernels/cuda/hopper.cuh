@@ -1,7 +1,6 @@
-// What sm_90a adds: bulk copies that report to barriers in shared memory, clusters, and warpgroup products.
+// What sm_90a adds: bulk copies that report to barriers in shared memory, and warpgroup products.
 #pragma once
-#include "common.cuh"
-#include "wgmma_shapes.cuh"
+#include "cluster.cuh"
 
 // A barrier in shared memory. A phase ends when the expected threads have arrived and the announced bytes are in.
 struct Barrier {
@@ -23,6 +22,15 @@ struct Barrier {
                  "  mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(shared_address(this)),
                  "r"(block)
                  : "memory");
+  }
+  INLINE bool has_ended(int parity) {
+    u32 ended;
+    asm volatile("{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;"
+                 "  selp.u32 %0, 1, 0, done; }"
+                 : "=r"(ended)
+                 : "r"(shared_address(this)), "r"(parity)
+                 : "memory");
+    return ended;
   }
   INLINE void wait(int parity) {
     asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
@@ -52,8 +60,6 @@ INLINE bool is_elected() {
 
 INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-
 // Arrives at the barrier of sync_threads without waiting.
 INLINE void signal_threads(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
@@ -62,12 +68,13 @@ INLINE void signal_threads(int id, int threads) {
 // Orders this thread's ordinary writes to shared memory before a wgmma's reads.
 INLINE void publish_to_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Three warpgroups are born with 168 registers a thread. The one that loads keeps KEPT, and the others share the rest.
+// The warpgroup that loads keeps KEPT registers a thread, and the OTHERS share the rest of what it was born with.
 template <int KEPT = 40> INLINE void give_up_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(KEPT));
 }
-template <int KEPT = 40> INLINE void take_registers() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"((3 * 168 - KEPT) / 2));
+template <int KEPT = 40, int OTHERS = 2> INLINE void take_registers() {
+  constexpr int BORN = 64 / (OTHERS + 1) * 8;
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(BORN + (BORN - KEPT) / OTHERS));
 }
 
 INLINE void copy_bulk(void* to_shared, const void* from, int bytes, Barrier& full) {
@@ -152,7 +159,7 @@ template <int COUNT> INLINE void pin(float (&sums)[COUNT]) {
 }
 
 // d = a b + (keep ? d : 0) for a warpgroup, where d is 64 x N and the inner dimension is 32 bytes. `a` comes from
-// shared memory or from registers. WGMMA_SHAPES supplies the numbered operands for each N.
+// shared memory or from registers. The header below supplies the numbered operands for each N.
 #define WGMMA_TEXT(N, types, KEEP) \
   "{ .reg .pred keep; setp.ne.b32 keep, " KEEP ", 0; wgmma.mma_async.sync.aligned.m64n" #N types
 #define DEFINE_WGMMA(N, D, I0, I1, I2, I3, I4, I5, I6, ...)                                                           \
@@ -166,10 +173,10 @@ template <int COUNT> INLINE void pin(float (&sums)[COUNT]) {
                  : __VA_ARGS__                                                                                        \
                  : "l"(a.bits), "l"(b.bits), "r"(keep));                                                              \
   }                                                                                                                   \
-  template <int TRANSPOSE_B = 0> INLINE void wgmma(float (&d)[N / 2], const u32* a, Operand b) {                      \
+  template <int TRANSPOSE_B = 0> INLINE void wgmma(float (&d)[N / 2], const u32* a, Operand b, int keep = 1) {        \
     asm volatile(WGMMA_TEXT(N, "k16.f32.bf16.bf16 ", I5) D ", {" I0 "," I1 "," I2 "," I3 "}, " I4 ", keep, 1, 1, " I6 \
                                                            "; }"                                                      \
                  : __VA_ARGS__                                                                                        \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits), "r"(1), "n"(TRANSPOSE_B));                \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits), "r"(keep), "n"(TRANSPOSE_B));             \
   }
-WGMMA_SHAPES(DEFINE_WGMMA)
+#include "wgmma_shapes.cuh"

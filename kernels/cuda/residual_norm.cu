@@ -1,11 +1,11 @@
 // stream = (stream + update) * scale, then out = RMSNorm(stream), in one pass.
 //
-// Given:  WIDTH and its padded STRIDE; THREADS; MODE; BF16_UPDATE; NORMS_UPDATE, whether the update first passes a
-//         norm of its own; NORMS_OUT, without which `out` is the stream as it is.
-// Work:   a block per token keeps the row in registers. The update is the sum, in order, of `parts` matrices:
-//         the splits of a product, or the shares of the ranks.
+// Given:  WIDTH and its padded STRIDE; THREADS; CLUSTER; MODE; BF16_UPDATE; NORMS_UPDATE, whether the update first
+//         passes a norm of its own; NORMS_OUT, without which `out` is the stream as it is.
+// Work:   a cluster of blocks per token keeps the row in registers. The update is the sum, in order, of `parts`
+//         matrices: the splits of a product, or the shares of the ranks.
 // Bytes:  10 per value, and 2 or 4 more for each part.
-#include "common.cuh"
+#include "cluster.cuh"
 
 enum Mode {
   Add,
@@ -29,12 +29,14 @@ struct ResidualArguments {
 };
 
 constexpr int QUADS = STRIDE / 4;
-constexpr int ROUNDS = ceil_div(QUADS, THREADS);
+constexpr int ROUNDS = ceil_div(QUADS, THREADS* CLUSTER);
 
 using Quads = float4[ROUNDS];
 
-INLINE int quad(int round) { return min(int(threadIdx.x) + round * THREADS, QUADS - 1); }
-INLINE bool mine(int round) { return QUADS % THREADS == 0 || threadIdx.x + round * THREADS < QUADS; }
+INLINE int token() { return blockIdx.x / CLUSTER; }
+INLINE int wanted_quad(int round) { return (round * CLUSTER + blockIdx.x % CLUSTER) * THREADS + threadIdx.x; }
+INLINE int quad(int round) { return min(wanted_quad(round), QUADS - 1); }
+INLINE bool mine(int round) { return QUADS % (THREADS * CLUSTER) == 0 || wanted_quad(round) < QUADS; }
 
 INLINE void normalize(Quads& values, const Quads& weights, float epsilon) {
   float squares = 0;
@@ -43,7 +45,7 @@ INLINE void normalize(Quads& values, const Quads& weights, float epsilon) {
     const float4 square = values[r] * values[r];
     squares += (square.x + square.y) + (square.z + square.w);
   }
-  const float scale = rsqrtf(block_sum(squares) / WIDTH + epsilon);
+  const float scale = rsqrtf((CLUSTER > 1 ? cluster_sum(squares) : block_sum(squares)) / WIDTH + epsilon);
   UNROLLED_FOR (int r = 0; r < ROUNDS; r++) values[r] = values[r] * scale * weights[r];
 }
 
@@ -51,7 +53,7 @@ INLINE void add_parts(Quads& values, const void* update, int parts) {
 #pragma unroll 4
   for (int part = 0; part < (BF16_UPDATE ? 1 : parts); part++) {
     UNROLLED_FOR (int r = 0; r < ROUNDS; r++) {
-      const u64 at = u64(part * gridDim.x + blockIdx.x) * QUADS + quad(r);
+      const u64 at = u64(part * (gridDim.x / CLUSTER) + token()) * QUADS + quad(r);
       values[r] = values[r] + (BF16_UPDATE ? widen(((const uint2*)update)[at]) : ((const float4*)update)[at]);
     }
   }
@@ -65,7 +67,7 @@ KERNEL(THREADS) residual_norm(ResidualArguments arguments) {
     if (NORMS_UPDATE) update_weights[r] = update_norm.weights[quad(r)];
     if (NORMS_OUT) out_weights[r] = out_norm.weights[quad(r)];
   }
-  stream += u64(MODE == Select ? rows[blockIdx.x] : blockIdx.x) * QUADS;
+  stream += u64(MODE == Select ? rows[token()] : token()) * QUADS;
   wait_for_previous_kernel();
 
   UNROLLED_FOR (int r = 0; r < ROUNDS; r++) {
@@ -85,6 +87,6 @@ KERNEL(THREADS) residual_norm(ResidualArguments arguments) {
 
   if constexpr (NORMS_OUT) normalize(values, out_weights, out_norm.epsilon);
   UNROLLED_FOR (int r = 0; r < ROUNDS; r++) {
-    if (mine(r)) out[u64(blockIdx.x) * QUADS + quad(r)] = to_bf16x4(values[r]);
+    if (mine(r)) out[u64(token()) * QUADS + quad(r)] = to_bf16x4(values[r]);
   }
 }

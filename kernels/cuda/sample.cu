@@ -1,9 +1,10 @@
 // Turns a row of logits into a token: penalties, bias and mask, softmax, min-p, top-k, top-p and log-probabilities.
 //
-// Work:   a block per pick, in a few passes over the row, which stays in L2. Nothing is sorted. The sample is the
-//         largest of logit / temperature + Gumbel noise; top-k is a radix select; top-p rejects a winner that too
-//         much mass lies above, and tries again among the tokens above it, with the same noise.
-// Order:  sums run in a fixed order and atomics are on integers, so a pick depends on its row alone.
+// Work:   a cluster of blocks per pick, in a few passes over the row, which stays in L2. Nothing is sorted. The sample
+//         is the largest of logit / temperature + Gumbel noise; top-k is a radix select; top-p rejects a winner that
+//         too much mass lies above, and tries again among the tokens above it, with the same noise.
+// Order:  sums run in a fixed order and atomics are on integers, so a pick depends on its row and the cluster's size.
+#include "cluster.cuh"
 #include "step.cuh"
 
 constexpr int THREADS = 1024;
@@ -19,6 +20,10 @@ struct Picked {
   float top_logprobs[MAX_TOP_LOGPROBS];
 };
 
+// A thread's place among those of its pick, and their number.
+INLINE int team_thread() { return cluster_rank() * THREADS + threadIdx.x; }
+INLINE int team_threads() { return cluster_blocks() * THREADS; }
+
 // The largest score, and among equals the lowest token. NaN and negative infinity never win.
 struct Best {
   float score;
@@ -30,8 +35,8 @@ struct Best {
   INLINE void offer(float other_score, int other_token) {
     if (other_score > score) score = other_score, token = other_token;
   }
-  INLINE Best of_block() const {
-    return block_reduce(*this, none(), [](Best best) {
+  INLINE Best of_team() const {
+    return cluster_reduce(*this, none(), [](Best best) {
       const float score = warp_max(best.score);
       return Best{score, __reduce_min_sync(ALL_LANES, best.score == score ? best.token : NO_TOKEN)};
     });
@@ -44,14 +49,15 @@ struct Row {
 
   // Calls `visit(logit, token)` on this thread's tokens, with LOADS loads in flight.
   template <int LOADS = 4, class Visit> INLINE void each(Visit visit) const {
-    for (int first = 4 * threadIdx.x; first < width; first += 4 * THREADS * LOADS) {
+    const int stride = 4 * team_threads();
+    for (int first = 4 * team_thread(); first < width; first += stride * LOADS) {
       float4 quads[LOADS];
       UNROLLED_FOR (int i = 0; i < LOADS; i++)
-        quads[i] = *(const float4*)(logits + min(first + 4 * THREADS * i, (width - 1) / 4 * 4));
+        quads[i] = *(const float4*)(logits + min(first + stride * i, (width - 1) / 4 * 4));
       UNROLLED_FOR (int i = 0; i < LOADS; i++) {
         const float values[4] = {quads[i].x, quads[i].y, quads[i].z, quads[i].w};
         UNROLLED_FOR (int j = 0; j < 4; j++) {
-          const int token = first + 4 * THREADS * i + j;
+          const int token = first + stride * i + j;
           if (token < width) visit(values[j], token);
         }
       }
@@ -70,16 +76,16 @@ INLINE void adjust(const Row& row, const Pick& pick, bool penalized, const int* 
   constexpr u32 IN_PROMPT = 1u << 31;
   u32* counts = (u32*)out;
   if (penalized) {
-    for (int token = threadIdx.x; token < row.width; token += THREADS) counts[token] = 0;
-    __syncthreads();
+    for (int token = team_thread(); token < row.width; token += team_threads()) counts[token] = 0;
+    sync_cluster();
     const TokenRow last = ((const TokenRow*)tables)[pick.row];
-    for (int position = threadIdx.x; position <= last.position; position += THREADS) {
+    for (int position = team_thread(); position <= last.position; position += team_threads()) {
       u32* count = counts + history[tables[last.pages + position / PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS];
       if (position < pick.prompt_tokens) atomicOr(count, IN_PROMPT);
       else atomicAdd(count, 1);
     }
     __threadfence();
-    __syncthreads();
+    sync_cluster();
   }
   row.each([&](float logit, int token) {
     if (const u32 count = penalized ? counts[token] : 0) {
@@ -89,11 +95,11 @@ INLINE void adjust(const Row& row, const Pick& pick, bool penalized, const int* 
     }
     out[token] = !mask || mask[token / 32] >> token % 32 & 1 ? logit : -INFINITY;
   });
-  __syncthreads();
-  for (int i = threadIdx.x; i < pick.bias_count; i += THREADS) {
+  sync_cluster();
+  for (int i = team_thread(); i < pick.bias_count; i += team_threads()) {
     out[extras[pick.bias + 2 * i]] += __uint_as_float(extras[pick.bias + 2 * i + 1]);
   }
-  __syncthreads();
+  sync_cluster();
 }
 
 // Integers that sort as the floats do.
@@ -105,21 +111,24 @@ INLINE float from_sort_key(u32 key) { return __uint_as_float(key >> 31 ? key & ~
 
 // The k-th largest logit, a byte at a time.
 INLINE float kth_largest(const Row& row, int k, float largest_of_thread) {
-  // The k-th largest of the threads' own maxima is a floor that spares nearly every token its atomic.
+  // The k-th largest of a block's threads' maxima is a floor that spares nearly every token its atomic.
   u32 floor = 0;
   for (u32 bit = 1u << 31; bit; bit >>= 1) {
     if (__syncthreads_count(sort_key(largest_of_thread) >= (floor | bit)) >= k) floor |= bit;
   }
-  __shared__ int bins[256], chosen[2];
+  __shared__ int own_bins[256], bins[256], chosen[2];
   u32 prefix = 0;
   for (int shift = 24; shift >= 0; shift -= 8) {
-    if (threadIdx.x < 256) bins[threadIdx.x] = 0;
+    if (threadIdx.x < 256) own_bins[threadIdx.x] = bins[threadIdx.x] = 0;
     __syncthreads();
     row.each([&](float logit, int) {
       const u32 key = sort_key(logit);
-      if (key >= floor && (key ^ prefix) >> shift < 256) atomicAdd(&bins[key >> shift & 255], 1);
+      if (key >= floor && (key ^ prefix) >> shift < 256) atomicAdd(&own_bins[key >> shift & 255], 1);
     });
-    __syncthreads();
+    sync_cluster();
+    for (int i = threadIdx.x; i < 256 * cluster_blocks(); i += THREADS)
+      atomicAdd(&bins[i % 256], *in_block(i / 256, &own_bins[i % 256]));
+    sync_cluster();
     if (threadIdx.x < 256) {
       int above = 0;
       for (int bin = 0; bin < 256; bin++) above += bin > threadIdx.x ? bins[bin] : 0;
@@ -138,7 +147,7 @@ INLINE float gumbel(u64 key, int token) {
 }
 
 INLINE int choose(const Row& row, const Pick& pick) {
-  const Best mine = row.best_of_thread(), best = mine.of_block();
+  const Best mine = row.best_of_thread(), best = mine.of_team();
   if (pick.inverse_temperature == 0 || !isfinite(best.score)) return best.token;
 
   const float least = pick.top_k > 0 && pick.top_k < row.width ? kth_largest(row, pick.top_k, mine.score) : -INFINITY;
@@ -155,9 +164,9 @@ INLINE int choose(const Row& row, const Pick& pick) {
       mass += __expf(score);
       winner.offer(score + gumbel(key, candidate), candidate);
     });
-    winner = winner.of_block();
+    winner = winner.of_team();
     if (pick.top_p >= 1) return winner.token;
-    mass = block_sum(mass);
+    mass = cluster_sum(mass);
     if (winner.token == NO_TOKEN || mass < allowed_mass) return token;
     if (token == NO_TOKEN) allowed_mass = pick.top_p * mass;
     token = winner.token, above = row.logits[token];
@@ -165,15 +174,15 @@ INLINE int choose(const Row& row, const Pick& pick) {
 }
 
 INLINE void report_logprobs(const Row& row, int token, int alternatives, Picked& result) {
-  Best mine = row.best_of_thread(), best = mine.of_block();
+  Best mine = row.best_of_thread(), best = mine.of_team();
   const float largest = best.score;
   float mass = 0;
   row.each([&](float logit, int) { mass += __expf(logit - largest); });
-  const float log_total = logf(block_sum(mass));
-  if (threadIdx.x == 0 && token != NO_TOKEN) result.logprob = row.logits[token] - largest - log_total;
+  const float log_total = logf(cluster_sum(mass));
+  if (team_thread() == 0 && token != NO_TOKEN) result.logprob = row.logits[token] - largest - log_total;
 
   for (int rank = 0; rank < alternatives; rank++) {
-    if (threadIdx.x == 0)
+    if (team_thread() == 0)
       result.top_tokens[rank] = best.token, result.top_logprobs[rank] = best.score - largest - log_total;
     if (rank + 1 == alternatives) break;
     if (mine.token == best.token) {  // only the winner's thread needs a new candidate
@@ -182,7 +191,7 @@ INLINE void report_logprobs(const Row& row, int token, int alternatives, Picked&
         if (logit < best.score || (logit == best.score && other > best.token)) mine.offer(logit, other);
       });
     }
-    best = mine.of_block();
+    best = mine.of_team();
   }
 }
 
@@ -202,20 +211,21 @@ struct SampleArguments {
 KERNEL(THREADS) sample(SampleArguments arguments) {
   auto [tables, picks, logits, stride, width, history, extras, scratch, picked, results, experts_read] = arguments;
   wait_for_previous_kernel();
-  const Pick pick = picks[blockIdx.x];
+  const int index = blockIdx.x / cluster_blocks();
+  const Pick pick = picks[index];
   if (blockIdx.x == 0 && threadIdx.x == THREADS - 1) results->experts_read = *experts_read;
-  const Row raw = {logits + u64(blockIdx.x) * stride, width};
-  const u32* mask = extras && extras[blockIdx.x] ? extras + extras[blockIdx.x] : nullptr;
+  const Row raw = {logits + u64(index) * stride, width};
+  const u32* mask = extras && extras[index] ? extras + extras[index] : nullptr;
   const bool penalized = pick.repetition_penalty != 1 || pick.frequency_penalty != 0 || pick.presence_penalty != 0;
 
   Row row = raw;
   if (penalized || mask || pick.bias_count > 0) {
-    scratch += u64(blockIdx.x) * stride;
+    scratch += u64(index) * stride;
     adjust(raw, pick, penalized, tables, history, extras, mask, scratch);
     row.logits = scratch;
   }
   const int token = choose(row, pick);
-  if (threadIdx.x == 0) picked[blockIdx.x] = token == NO_TOKEN ? 0 : token, results[blockIdx.x].token = token;
+  if (team_thread() == 0) picked[index] = token == NO_TOKEN ? 0 : token, results[index].token = token;
   if (pick.top_logprobs >= 0)
-    report_logprobs(raw, pick.target >= 0 ? pick.target : token, pick.top_logprobs, results[blockIdx.x]);
+    report_logprobs(raw, pick.target >= 0 ? pick.target : token, pick.top_logprobs, results[index]);
 }

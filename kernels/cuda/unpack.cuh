@@ -57,6 +57,14 @@ struct Unpacker {
     }
   }
 
+  // Takes the factors that lane `t` of this quad has worked out.
+  INLINE void take_from(const Unpacker& other, int t) {
+    UNROLLED_FOR (int run = 0; run < CHUNK_RUNS; run++) {
+      scales[run] = __shfl_sync(ALL_LANES, other.scales[run], t, 4);
+      if (MINIMUMS) centres[run] = __shfl_sync(ALL_LANES, other.centres[run], t, 4);
+    }
+  }
+
   // Pair `i` of word `t`.
   template <bool = true> INLINE bf16x2 pair(u32 codes, int i, int t) const {
     constexpr bf16x2 MINUS_CENTRE = CENTRE ? (0x8000 | 127 + CODE_BITS - 7 << 7) * 0x00010001u : 0;

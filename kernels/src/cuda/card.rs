@@ -77,6 +77,8 @@ pub struct Card {
     pub sms: usize,
     /// The most that one block can have.
     pub shared_bytes: usize,
+    /// The most that a launch can mark as read once.
+    pub policy_window_bytes: usize,
     pub datasheet_gb_s: f64,
 }
 
@@ -117,6 +119,7 @@ impl Card {
             true_capability: 10 * major + minor,
             sms: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+            policy_window_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_ACCESS_POLICY_WINDOW_SIZE)?,
             datasheet_gb_s,
         })
     }

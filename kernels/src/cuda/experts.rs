@@ -10,9 +10,8 @@ use super::compiler::Kernel;
 use super::driver::Address;
 use super::launcher::Launch;
 use super::linear::{Gate, Inputs, Routed, Written};
-use super::sources::WGMMA_WIDTHS;
 use super::step::Step;
-use super::tiles::TOKEN_GRAIN;
+use super::tiles::{NARROWEST_TILE, bucket};
 use crate::profile::Cost;
 use crate::{Error, Experts, Input, Mixed, Result, Routing};
 
@@ -56,7 +55,7 @@ impl Cuda {
         let (rows, few) = (tokens * routing.slots(), visit_tokens.is_some());
         let most_visits = visit_tokens.map_or(0, |width| rows.min(all + rows / width));
         let (visit_bytes, tile_bytes) =
-            (most_visits * size_of::<Visit>(), (all + rows / WGMMA_WIDTHS[0]) * size_of::<ExpertTile>());
+            (most_visits * size_of::<Visit>(), (all + rows / NARROWEST_TILE) * size_of::<ExpertTile>());
         let routes = self
             .scratch
             .routes
@@ -154,7 +153,7 @@ impl Cuda {
         let rows = tokens * routing.slots();
         let sorted = self.scratch.pieces.rows(queue, 1, rows, results.stride)?;
         let inner = self.scratch.inner.rows(queue, 1, rows, gate_up.shape.rows / 2)?;
-        let chosen_rows = tokens.next_multiple_of(TOKEN_GRAIN) * routing.chosen.max(1);
+        let chosen_rows = bucket(tokens) * routing.chosen.max(1);
         let [first, second] =
             [gate_up, down].map(|band| self.target.routed_tile(band.shape, chosen_rows, routing.experts.max(1)));
         let most = rows.min(layer.down.experts + rows / first.tokens);

@@ -31,6 +31,11 @@ impl Format {
         self.record.map_or(if self.fp4 { 1 } else { 4 }, Record::bytes)
     }
 
+    /// Whether so many columns share a plain scale, which can then multiply their sum instead of every weight.
+    pub fn has_one_scale_for(self, columns: usize) -> bool {
+        self.record.is_none() && !self.fp4 && self.group.is_some_and(|group| group.is_multiple_of(columns))
+    }
+
     /// The shared memory for one step of sixteen rows, with their scales.
     pub fn slot_bytes(self) -> usize {
         1024 + self.group.map_or(0, |group| 16 * self.scale_bytes() * self.step_columns().div_ceil(group))

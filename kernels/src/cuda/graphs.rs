@@ -11,7 +11,7 @@ use super::sample::accept_kernel;
 use super::sampler::Sampler;
 use super::step::{Recordings, Step, StepShape};
 use super::tables::MOST_TASK_TOKENS;
-use super::tiles::TOKEN_GRAIN;
+use super::tiles::{bucket, coarse_bucket};
 use crate::{Result, Work};
 
 impl Cuda {
@@ -66,7 +66,7 @@ impl Cuda {
         let (limits, deterministic) = (step.limits, self.target.deterministic);
         let most_tasks =
             if deterministic { limits.tokens } else { (MOST_TASK_TOKENS * limits.sequences).max(limits.picks) };
-        let others = token_counts(limits.tokens).map(|tokens| StepShape {
+        let others = token_counts(limits.tokens, bucket).map(|tokens| StepShape {
             tokens,
             picks: tokens.min(limits.picks),
             tasks: tokens.min(most_tasks),
@@ -122,10 +122,9 @@ impl Cuda {
     }
 }
 
-/// Token counts up to `most`, one for each set of choices that `tiles` can make, largest first.
-fn token_counts(most: usize) -> impl Iterator<Item = usize> {
-    let small = (0..TOKEN_GRAIN.ilog2()).map(|power| 1 << power);
-    let counts = small.chain((TOKEN_GRAIN..most).step_by(TOKEN_GRAIN)).filter(move |&count| count < most);
+/// Token counts up to `most`, one for each `bucket`, largest first.
+fn token_counts(most: usize, bucket: fn(usize) -> usize) -> impl Iterator<Item = usize> {
+    let counts = (1..most).filter(move |&count| bucket(count) == count);
     counts.chain([most]).rev()
 }
 
@@ -133,15 +132,15 @@ fn token_counts(most: usize) -> impl Iterator<Item = usize> {
 fn buckets(Step { limits, follows, .. }: &Step) -> Vec<StepShape> {
     if *follows {
         let mut shapes = BTreeSet::new();
-        for tokens in token_counts(limits.sequences.max(4 * limits.picks).min(limits.tokens)) {
+        for tokens in token_counts(limits.sequences.max(4 * limits.picks).min(limits.tokens), coarse_bucket) {
             let suits = |&picks: &usize| (picks..=MOST_TASK_TOKENS * picks).contains(&tokens);
-            for picks in token_counts(limits.picks).filter(suits).chain([0]) {
+            for picks in token_counts(limits.picks, coarse_bucket).filter(suits).chain([0]) {
                 shapes.extend([false, true].map(|fused| StepShape::following(tokens, picks, fused, limits)));
             }
         }
         return shapes.into_iter().rev().collect();
     }
-    let decoding = token_counts(limits.sequences).map(|tokens| StepShape::bucket(tokens, true, limits));
-    let drafting = token_counts(limits.picks).map(|tokens| StepShape::bucket(tokens, false, limits));
+    let decoding = token_counts(limits.sequences, bucket).map(|tokens| StepShape::padded(tokens, true, limits));
+    let drafting = token_counts(limits.picks, bucket).map(|tokens| StepShape::padded(tokens, false, limits));
     decoding.chain(drafting.filter(|_| limits.drafts)).collect()
 }

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::ffi::{CString, c_void};
+use std::ops::Range;
 use std::ptr::null_mut;
 
 use cudarc::driver::sys::{self, CUfunction_attribute as FunctionAttribute, CUlaunchAttributeID as AttributeId};
@@ -9,7 +10,7 @@ use cudarc::driver::sys::{self, CUfunction_attribute as FunctionAttribute, CUlau
 use super::arguments::Twin;
 use super::card::Card;
 use super::compiler::{Compiler, Kernel};
-use super::driver::{Queue, call};
+use super::driver::{Address, Queue, call};
 use super::sources::KernelSource;
 use crate::Result;
 use crate::profile::Cost;
@@ -24,11 +25,13 @@ pub struct Launch {
     pub cluster: usize,
     /// Whether the kernel waits for the one before it by itself, and so may start early.
     pub waits: bool,
+    /// Memory that it reads once, and that should not push the step's tables and activations out of L2.
+    pub streamed: Range<Address>,
 }
 
 impl Launch {
     pub fn new(kernel: Kernel, grid: [usize; 3], threads: usize) -> Self {
-        Self { kernel, grid, threads, shared_bytes: 0, cluster: 1, waits: true }
+        Self { kernel, grid, threads, shared_bytes: 0, cluster: 1, waits: true, streamed: 0..0 }
     }
 
     /// Gives each block dynamic shared memory. The kernel asserts that it is enough.
@@ -148,7 +151,7 @@ impl Launcher {
             self.prepare([launch.kernel.clone()])?;
         }
 
-        let mut attributes = Vec::with_capacity(2);
+        let mut attributes = Vec::with_capacity(3);
         let mut attribute = |id, words: &[usize]| {
             // SAFETY: every attribute's value is plain integers, for which zeros are valid.
             let mut value: sys::CUlaunchAttributeValue = unsafe { std::mem::zeroed() };
@@ -162,6 +165,13 @@ impl Launcher {
         }
         if launch.cluster > 1 {
             attribute(AttributeId::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, &[launch.cluster, 1, 1]);
+        }
+        let [start, end] = [launch.streamed.start, launch.streamed.end].map(|address| address as usize);
+        if let bytes @ 1.. = (end - start).min(self.card.policy_window_bytes) {
+            let (all, policy) =
+                (1.0_f32.to_bits() as usize, sys::CUaccessProperty::CU_ACCESS_PROPERTY_STREAMING as usize);
+            let window = [start, start >> 32, bytes, bytes >> 32, all, policy, policy];
+            attribute(AttributeId::CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW, &window);
         }
         // A kernel that does not wait writes what others take for constants.
         self.after_kernel = launch.waits;

@@ -289,9 +289,13 @@ impl Cuda {
             ("SPLIT", plan.split),
             ("DEPTH", plan.depth),
             ("WINDOW_STEPS", plan.window_steps),
+            ("IN_DIGITS", plan.in_digits.into()),
         ]);
         let grid = [(shape.rows / 16).div_ceil(plan.tiles), routed.most.max(1), 1];
         let launch = Launch::new(kernel, grid, 32 * plan.tiles * plan.split).with_shared(plan.shared_bytes);
+        let is_streamed = self.target.hopper && routed.most == 0;
+        let bytes = if is_streamed { shape.rows * shape.columns * shape.format.bits() / 8 } else { 0 };
+        let launch = Launch { streamed: band.argument.codes..band.argument.codes + bytes as u64, ..launch };
         let x = arguments::Input {
             values: values.address,
             stride: values.stride as i32,
@@ -322,7 +326,7 @@ impl Cuda {
         let written = Written::to(results, band).macros(band);
         let kernel =
             |name| shape.format.kernel(name).given(written).given(routed.macros()).given([("TOKENS", gemm.tokens)]);
-        let tiles = [tokens.div_ceil(gemm.tokens).max(routed.most), shape.rows / gemm.rows, gemm.splits];
+        let tiles = [tokens.div_ceil(gemm.tokens).max(routed.most), shape.rows.div_ceil(gemm.rows), gemm.splits];
         let cost = |name| move || routed.cost(name, shape, tokens, shape.bytes());
         if gemm.kernel == Tiled::Wmma {
             let shared_bytes = 2 * (gemm.rows + gemm.tokens) * 144;
@@ -354,16 +358,21 @@ impl Cuda {
             return unsafe { self.launcher.launch(launch, arguments, cost("gemm_mma")) };
         }
 
-        let box_tokens = gemm.tokens / ring.cluster;
+        let box_tokens = gemm.width_step.div_ceil(8 * ring.cluster) * 8;
         let x = codes.map_or_else(|| tensor_map(inputs, box_tokens), |(codes, _)| tensor_map(codes, box_tokens))?;
-        let kernel = kernel("gemm_wgmma").given([("CLUSTER", ring.cluster)]);
+        let threads = gemm.wgmma_threads();
+        let kernel = kernel("gemm_wgmma").given([
+            ("THREADS", threads),
+            ("CLUSTER", ring.cluster),
+            ("WIDTH_STEP", gemm.width_step),
+            ("SCALES_SUMS", ring.scales_sums.into()),
+        ]);
         // As few blocks as finish in the same number of waves, if the number of tiles is known.
         let clusters = tiles.iter().product::<usize>() / ring.cluster;
         let waves = clusters.div_ceil(self.target.sms / ring.cluster);
         let resident =
             if routed.most > 0 { clusters.min(self.target.sms / ring.cluster) } else { clusters.div_ceil(waves) };
         let grid = [resident * ring.cluster, 1, 1];
-        let threads = 2 * gemm.rows + if gemm.tokens > 128 { 128 } else { 64 };
         let launch =
             Launch { cluster: ring.cluster, ..Launch::new(kernel, grid, threads).with_shared(ring.shared_bytes) };
         // SAFETY: the callers checked the widths and made room for the splits; the map bounds the reads of inputs.

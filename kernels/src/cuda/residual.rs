@@ -69,7 +69,8 @@ impl Cuda {
             Results::F32(view) => (view.address, false, parts * view.bytes()),
         };
         let mode = if update.starts { Mode::Start } else { Mode::Add };
-        let (launch, arguments) = residual_norm(&stream.x, mode, is_bf16, &update, out);
+        let (launch, arguments) =
+            residual_norm(&stream.x, mode, is_bf16, &update, out, self.target.norm_blocks(out.count, parts));
         let arguments = ResidualArguments { update: address, parts: parts as i32, ..arguments };
         // SAFETY: stream, update, weights and output share one padded width; the callers checked their rows.
         unsafe { self.launcher.launch(launch, arguments, || Cost::moving("residual_norm", 5 * out.bytes() + bytes)) }
@@ -93,7 +94,7 @@ impl Cuda {
         assert_eq!((stream.x.count, stream.x.width), (step.shape.tokens, out.width), "the stream is this step's");
         let out = out.rewrite(step.shape.picks);
         let (launch, arguments) =
-            residual_norm(&stream.x, Mode::Select, false, &Update::adding(None, 1.0, Some(norm)), out);
+            residual_norm(&stream.x, Mode::Select, false, &Update::adding(None, 1.0, Some(norm)), out, 1);
         let arguments = ResidualArguments { rows: step.address(step.pick_rows_at), ..arguments };
         // SAFETY: stream, weights and output share one padded width, and the step lists a row for each pick.
         unsafe { self.launcher.launch(launch, arguments, || Cost::moving("residual_norm", 5 * out.bytes())) }
@@ -128,16 +129,18 @@ fn residual_norm(
     bf16_update: bool,
     update: &Update<Cuda>,
     out: View<bf16>,
+    cluster: usize,
 ) -> (Launch, ResidualArguments) {
     let argument = |norm: &Norm| {
         assert_eq!(x.width, norm.width, "a norm is as wide as the stream");
         arguments::Norm { weights: norm.weights.address, epsilon: norm.epsilon }
     };
-    let threads = (out.stride / 4).min(512);
+    let threads = (out.stride / 4 / cluster).next_multiple_of(32).min(512);
     let kernel = Kernel::new("residual_norm").given([
         ("WIDTH", x.width),
         ("STRIDE", out.stride),
         ("THREADS", threads),
+        ("CLUSTER", cluster),
         ("MODE", mode as usize),
         ("BF16_UPDATE", bf16_update.into()),
         ("NORMS_UPDATE", update.norm.is_some().into()),
@@ -151,5 +154,5 @@ fn residual_norm(
         scale: update.scale,
         ..Default::default()
     };
-    (Launch::new(kernel, [out.count, 1, 1], threads), arguments)
+    (Launch { cluster, ..Launch::new(kernel, [out.count * cluster, 1, 1], threads) }, arguments)
 }

@@ -63,7 +63,8 @@ impl Cuda {
             results: step.sampler.results(),
             experts_read: step.sampler.experts_read.address,
         };
-        let launch = Launch::new(Sampler::kernel(), [picks, 1, 1], 1024);
+        let cluster = self.target.sampler_blocks(picks, logits.width);
+        let launch = Launch { cluster, ..Launch::new(Sampler::kernel(), [picks * cluster, 1, 1], 1024) };
         // SAFETY: the assertions here and in `encode`; every output has a row for each pick within the limits.
         unsafe { self.launcher.launch(launch, arguments, || Cost::moving("sample", 4 * picks * logits.width)) }?;
         step.sampler.send_off(&self.launcher.queue)

@@ -3,6 +3,7 @@
 use std::fmt::Write;
 
 use super::arguments::*;
+use super::tiles::{NARROWEST_TILE, WIDEST_TILE};
 
 /// A `.cu` file of `kernels/cuda`. It holds one kernel, of the same name.
 pub struct KernelSource {
@@ -73,9 +74,12 @@ macro_rules! headers {
 }
 
 const HEADERS: &[(&str, &str)] = headers![
+    "cluster.cuh",
     "common.cuh",
     "delta.cuh",
     "gemm.cuh",
+    "gemv_digits.cuh",
+    "gemv_unpacked.cuh",
     "hopper.cuh",
     "input.cuh",
     "kv.cuh",
@@ -88,9 +92,6 @@ const HEADERS: &[(&str, &str)] = headers![
     "unpack.cuh"
 ];
 
-/// The widths of wgmma that `hopper.cuh` defines.
-pub const WGMMA_WIDTHS: [usize; 7] = [16, 32, 64, 96, 128, 192, 256];
-
 /// Every header's name and text.
 pub fn headers() -> Vec<(&'static str, String)> {
     let written = HEADERS.iter().map(|&(name, text)| (name, text.to_owned()));
@@ -99,15 +100,17 @@ pub fn headers() -> Vec<(&'static str, String)> {
 
 /// A wgmma names each of its up to 128 accumulators, and the preprocessor cannot count. For each width this gives
 /// the accumulators' placeholders, those of the seven operands after them, and the accumulators' constraints.
+/// Every width costs compile time, so one that is no multiple of 32 exists only where it is TOKENS.
 fn wgmma_shapes() -> String {
     let list = |range: std::ops::Range<usize>, item: fn(usize) -> String| range.map(item).collect::<Vec<_>>().join(",");
-    let mut text = String::from("#define WGMMA_SHAPES(X)");
-    for width in WGMMA_WIDTHS {
+    let mut text = String::new();
+    for width in (NARROWEST_TILE..=WIDEST_TILE).step_by(8) {
         let sums = width / 2;
         let placeholders = list(0..sums, |i| format!("%{i}"));
         let operands = list(sums..sums + 7, |i| format!("\"%{i}\""));
         let constraints = list(0..sums, |i| format!("\"+f\"(d[{i}])"));
-        let _ = write!(text, " X({width}, \"{{{placeholders}}}\", {operands}, {constraints})");
+        let shape = format!("DEFINE_WGMMA({width}, \"{{{placeholders}}}\", {operands}, {constraints})");
+        let _ = writeln!(text, "#if {width} % 32 == 0 || {width} == TOKENS\n{shape}\n#endif");
     }
-    text + "\n"
+    text
 }

@@ -16,7 +16,7 @@ use super::nccl::Communicator;
 use super::runs::{Listed, RunTables};
 use super::sampler::Sampler;
 use super::tables::{GroupTables, Words, is_tasks};
-use super::tiles::{TOKEN_GRAIN, Target};
+use super::tiles::{Target, bucket, coarse_bucket};
 use crate::numerics::noise_seed;
 use crate::{CacheGroup, Cut, Limits, MOST_DRAFTS, Result, Sequence, Token, Work};
 
@@ -35,20 +35,16 @@ pub struct StepShape {
 
 impl StepShape {
     /// The shape that a step of `tokens` tokens, each a task with a pick, is padded to.
-    pub fn bucket(tokens: usize, fused: bool, limits: &Limits) -> Self {
-        let padded = pad(tokens).min(limits.picks);
+    pub fn padded(tokens: usize, fused: bool, limits: &Limits) -> Self {
+        let padded = bucket(tokens).min(limits.picks);
         Self { tokens: padded, picks: padded, tasks: padded, tiled: false, fused }
     }
 
     /// The same for a step that follows the main one's runs, and has a pick for some of them.
     pub fn following(tokens: usize, picks: usize, fused: bool, limits: &Limits) -> Self {
-        let (tokens, picks) = (pad(tokens).min(limits.tokens), pad(picks).min(limits.picks));
+        let (tokens, picks) = (coarse_bucket(tokens).min(limits.tokens), coarse_bucket(picks).min(limits.picks));
         Self { tokens, picks, tasks: tokens, tiled: false, fused: fused && (picks == 0 || picks == tokens) }
     }
-}
-
-fn pad(count: usize) -> usize {
-    if (1..=TOKEN_GRAIN).contains(&count) { count.next_power_of_two() } else { count.next_multiple_of(TOKEN_GRAIN) }
 }
 
 /// A pass, recorded at each shape that gets a graph.
@@ -190,7 +186,7 @@ impl Step {
         let shape = if self.follows && tasks == tokens {
             StepShape::following(tokens, picks, fused, &self.limits)
         } else if picks == tokens && tasks == tokens {
-            StepShape::bucket(tokens, fused, &self.limits)
+            StepShape::padded(tokens, fused, &self.limits)
         } else {
             StepShape { tokens, picks, tasks, tiled: tasks < tokens, fused }
         };

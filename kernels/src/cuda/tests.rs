@@ -17,7 +17,15 @@ pub const CARDS: [(usize, usize, usize); 4] =
     [(80, 108, 163 << 10), (89, 58, 99 << 10), (90, 132, 227 << 10), (120, 170, 99 << 10)];
 
 pub fn card((capability, sms, shared_bytes): (usize, usize, usize)) -> Card {
-    Card { name: "paper".into(), capability, true_capability: capability, sms, shared_bytes, datasheet_gb_s: 1.0 }
+    Card {
+        name: "paper".into(),
+        capability,
+        true_capability: capability,
+        sms,
+        shared_bytes,
+        policy_window_bytes: 0,
+        datasheet_gb_s: 1.0,
+    }
 }
 
 /// A backend whose calls to the driver do nothing.

@@ -60,7 +60,9 @@ pub fn cases(real_shapes: bool) -> Vec<Case> {
         case(Routing::new(6, 2, false, false), (200, 192), int4(64), gelu, &[2, 24, 70]),
         case(Routing::new(7, 4, true, false), (96, 160), int4(32), fp4, &[1, 16, 33]),
         case(Routing::new(0, 0, true, true), (128, 256), Some(Quant::Fp8), blocks, &[7, 130]),
-        case(Routing::new(24, 2, true, true), (128, 128), int4(128), silu, &[50]),
+        case(Routing::new(24, 2, true, true), (128, 128), int4(128), silu, &[1, 50]),
+        // The shared expert fills the widest tile, and the others narrow theirs.
+        case(Routing::new(5, 2, true, true), (256, 128), int4(128), silu, &[420]),
         Case { scattered: true, ..case(Routing::new(5, 2, true, false), (256, 128), int4(64), silu, &[1, 40]) },
     ];
     if real_shapes {

@@ -16,7 +16,7 @@ use crate::{
 /// Tokens are drawn from this many different rows, so that the reference stays quick at any batch.
 const DISTINCT: usize = 11;
 /// One past and at each tile and switch, for small matrices.
-const AWKWARD_TOKENS: &[usize] = &[1, 2, 3, 8, 9, 16, 17, 64, 65, 129, 300];
+const AWKWARD_TOKENS: &[usize] = &[1, 2, 3, 8, 9, 16, 17, 41, 64, 65, 129, 300];
 const FEW_TOKENS: &[usize] = &[1, 7, 33, 130];
 const REAL_TOKENS: &[usize] = &[1, 8, 64, 256, 2048];
 
@@ -86,6 +86,9 @@ pub fn cases(real_shapes: bool) -> Vec<Case> {
         case(Kind::Random(None), Role::GeGlu, 704, 1152, FEW_TOKENS),
         // Just over a wave of an H100 or H200.
         case(Kind::Random(int4(128)), Role::Qkv, 17_100, 256, &[33]),
+        // Tall tiles at each width's kind of registers, and tiles that overlap.
+        case(Kind::Random(int4(128)), Role::SwiGlu, 14_336, 512, &[24, 48, 88]),
+        case(Kind::Random(int4(256)), Role::SwiGlu, 9728, 512, &[1, 40, 72]),
         case(Kind::Blocks, Role::SwiGlu, 2100, 2000, AWKWARD_TOKENS),
         case(Kind::Mixed, Role::GeGlu, 100, 256, &[2, 33]),
         case(Kind::Random(None), Role::NormedResidual, 1100, 640, FEW_TOKENS),

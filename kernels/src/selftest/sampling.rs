@@ -19,8 +19,8 @@ const EMBEDDING_WIDTH: usize = 192;
 const LOGPROB_TOLERANCE: f32 = 1e-4;
 
 pub enum Case {
-    /// Every setting, on a vocabulary of this size, and the embedding of the picks in the step after.
-    Choices(usize, Option<Quant>),
+    /// So many picks, with the settings in turn, on a vocabulary of this size; and their embedding in the step after.
+    Choices(usize, usize, Option<Quant>),
     /// The rows, positions and noise of two passes that draft after any number of right drafts.
     Accepting,
     /// Draws from fixed logits with this top-k, top-p and min-p, which keep the given number of tokens.
@@ -30,7 +30,9 @@ pub enum Case {
 impl fmt::Display for Case {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Self::Choices(vocabulary, _) => write!(formatter, "sampling and embedding over {vocabulary} tokens"),
+            Self::Choices(picks, vocabulary, _) => {
+                write!(formatter, "sampling and embedding {picks} of {vocabulary} tokens")
+            }
             Self::Accepting => write!(formatter, "accepting drafts"),
             Self::Distribution(top_k, top_p, min_p, _) => {
                 write!(formatter, "distribution with top-k {}, top-p {top_p}, min-p {min_p}", top_k.unwrap_or(0))
@@ -46,8 +48,10 @@ const DRAW_TEMPERATURE: f32 = 0.7;
 
 pub fn cases() -> Vec<Case> {
     vec![
-        Case::Choices(128_256, None),
-        Case::Choices(1001, Some(Quant::Int4 { group: 64 })),
+        Case::Choices(48, 128_256, None),
+        // Few enough for the largest clusters.
+        Case::Choices(12, 70_001, None),
+        Case::Choices(48, 1001, Some(Quant::Int4 { group: 64 })),
         Case::Accepting,
         Case::Distribution(None, 1.0, 0.0, DRAW_VOCABULARY),
         Case::Distribution(Some(5), 1.0, 0.0, 5),
@@ -103,7 +107,7 @@ fn limits(picks: usize, vocabulary: usize) -> Limits {
 impl Case {
     pub fn run<B: Inspect>(&self, backend: &mut B) -> Result<Vec<Block>> {
         match *self {
-            Self::Choices(vocabulary, quant) => choices(backend, vocabulary, quant),
+            Self::Choices(picks, vocabulary, quant) => choices(backend, picks, vocabulary, quant),
             Self::Accepting => accepting(backend),
             Self::Distribution(top_k, top_p, min_p, _) => {
                 draws(backend, Sampling { temperature: DRAW_TEMPERATURE, top_k, top_p, min_p, ..Sampling::default() })
@@ -139,14 +143,13 @@ impl Case {
     }
 }
 
-fn choices<B: Inspect>(backend: &mut B, vocabulary: usize, quant: Option<Quant>) -> Result<Vec<Block>> {
+fn choices<B: Inspect>(backend: &mut B, picks: usize, vocabulary: usize, quant: Option<Quant>) -> Result<Vec<Block>> {
     // Seven tokens, then repeats of them.
     let draw = |position: u64| {
         (hash(1, if position < 7 { position } else { hash(2, position) % 5 }) % vocabulary as u64) as u32
     };
     let history: Vec<u32> = (0..HISTORY as u64).map(draw).collect();
     let settings = settings(vocabulary, &history);
-    let picks = 3 * settings.len();
     let (first_token, rows) = (10, vocabulary - 20);
     let values = Values::Random { seed: 3, deviation: 1.0, first_row: 0 };
     let weights = Weights::Dense(Dense { values, rows, width: EMBEDDING_WIDTH, columns: 0..EMBEDDING_WIDTH, quant });
@@ -157,7 +160,10 @@ fn choices<B: Inspect>(backend: &mut B, vocabulary: usize, quant: Option<Quant>)
         (backend.new_sums(picks * HISTORY, EMBEDDING_WIDTH)?, backend.new_sums(picks, vocabulary)?);
 
     let sequence = |index: usize| {
-        let sampling = Arc::new(Sampling { seed: index as u64, ..settings[index % settings.len()].clone() });
+        let sampling = Arc::new(Sampling {
+            seed: index as u64,
+            ..settings[(3 * settings.len() - picks + index) % settings.len()].clone()
+        });
         let picks = vec![Pick { sampling, target: index.is_multiple_of(3).then_some(5) }];
         let pages = vec![2 * index as u32 + 1, 2 * index as u32];
         Sequence { start: 0, tokens: history.iter().map(|&token| Token::Known(token)).collect(), pages, picks }
@@ -167,7 +173,7 @@ fn choices<B: Inspect>(backend: &mut B, vocabulary: usize, quant: Option<Quant>)
         pick,
         allowed: (0..vocabulary as u64 / 40).map(|word| hash(pick as u64, word) as u32).collect(),
     };
-    let masks: Vec<Mask> = (2 * settings.len()..picks).map(mask).collect();
+    let masks: Vec<Mask> = (picks * 2 / 3..picks).map(mask).collect();
     // Rounded to bf16, these have many ties; the second term breaks them in every other row.
     let mut values = noise(4, picks * vocabulary, 3.0);
     for (index, (value, fine)) in values.iter_mut().zip(noise(5, picks * vocabulary, 1.0)).enumerate() {

@@ -1,13 +1,17 @@
 //! The kernel, tile and ring of a tiled product.
 
-use super::{TOKEN_GRAIN, Target};
+use super::{Target, bucket};
 use crate::Code;
 use crate::cuda::matrix::Shape;
-use crate::cuda::sources::WGMMA_WIDTHS;
 use crate::quantize::SCALE_BLOCK;
 
+/// In tokens.
+pub const NARROWEST_TILE: usize = 16;
+pub const WIDEST_TILE: usize = 256;
 /// Below this many multiplications, quantizing the inputs takes longer than the FP8 tensor cores save.
 const FP8_LEAST_PRODUCTS: usize = 1 << 30;
+/// Beyond this width, scaling a stage's sums costs as much as scaling its weights.
+const MOST_EXACT_TOKENS: usize = 48;
 const MOST_SCALED_TOKENS: usize = 192;
 /// With no more columns than this, a ring has nothing to hide.
 const MOST_WMMA_COLUMNS: usize = 256;
@@ -31,6 +35,8 @@ pub struct Gemm {
     pub splits: usize,
     /// Whether the inputs are quantized for the FP8 tensor cores.
     pub fp8_input: bool,
+    /// By how many tokens at a time a tile narrows to those that it has.
+    pub width_step: usize,
 }
 
 /// The macros of `gemm_wgmma.cu` and `gemm_mma.cu` that a [`Gemm`] leaves open.
@@ -38,13 +44,15 @@ pub struct Ring {
     pub stages: usize,
     pub stage_columns: usize,
     pub cluster: usize,
+    pub scales_sums: bool,
     pub shared_bytes: usize,
 }
 
 impl Tiled {
+    /// wgmma takes any multiple of eight, but each is another kernel to compile.
     fn widths(self) -> &'static [usize] {
         match self {
-            Self::Wgmma => &WGMMA_WIDTHS,
+            Self::Wgmma => &[16, 32, 64, 96, 128, 192, 256],
             Self::Mma => &[16, 32, 64, 128],
             Self::Wmma => &[64, 128],
         }
@@ -55,6 +63,12 @@ impl Gemm {
     /// A warp's tiles of 16 rows in `gemm_mma`.
     pub fn warp_tiles(self) -> usize {
         if self.rows * self.tokens > 128 * 128 { 4 } else { 2 }
+    }
+
+    /// A block's threads in `gemm_wgmma`. The loading warps come as a whole warpgroup where they must lend registers.
+    pub fn wgmma_threads(self) -> usize {
+        let lends = self.tokens > 128 || self.rows == 256 && self.tokens > 40;
+        2 * self.rows + if lends { 128 } else { 64 }
     }
 
     /// A block's warps there.
@@ -83,9 +97,15 @@ impl Target {
     /// The height and width of tiles for experts that get `rows` rows among them: wide enough that most experts need one.
     pub fn routed_tile(&self, shape: Shape, rows: usize, experts: usize) -> Gemm {
         let (mean, kernel) = (rows.div_ceil(experts), if self.hopper { Tiled::Wgmma } else { Tiled::Mma });
-        let tokens = kernel.widths().iter().copied().find(|&width| width >= mean + 2 * mean.isqrt()).unwrap_or(128);
+        let at_least = |least| kernel.widths().iter().copied().find(|&width| width >= least);
+        let fitted = at_least(mean + 2 * mean.isqrt()).unwrap_or(128);
+        // Wide tiles are bound by arithmetic, so each narrows to its expert's tokens.
+        let (tokens, width_step) = match self.hopper && fitted > 64 {
+            true => (at_least((mean * 3 / 2).max(128)).unwrap_or(WIDEST_TILE), 32),
+            false => (fitted, fitted),
+        };
         let is_tall = self.hopper && tokens <= 64 && shape.rows.is_multiple_of(256);
-        Gemm { kernel, rows: if is_tall { 256 } else { 128 }, tokens, splits: 1, fp8_input: false }
+        Gemm { kernel, rows: if is_tall { 256 } else { 128 }, tokens, splits: 1, fp8_input: false, width_step }
     }
 
     /// The rows that give every SM one tile, if the matrix has just a few more. Those take a launch of their own, split
@@ -99,7 +119,7 @@ impl Target {
     /// The tile and split of K that a rough model of the card finds fastest. `summed_anyway` says that the result
     /// goes to a kernel that can add up splits at no cost of a launch.
     pub fn gemm(&self, shape: Shape, tokens: usize, summed_anyway: bool) -> Gemm {
-        let tokens = if tokens <= WGMMA_WIDTHS[0] { WGMMA_WIDTHS[0] } else { tokens.next_multiple_of(TOKEN_GRAIN) };
+        let tokens = bucket(tokens).max(NARROWEST_TILE);
         let kernel = self.tiled_kernel(shape);
         let suits_fp8 = shape.format.code == Some(Code::Fp8) && matches!(shape.format.group, None | Some(SCALE_BLOCK));
         let fp8_input = self.fp8_activations
@@ -107,14 +127,9 @@ impl Target {
             && kernel != Tiled::Wmma
             && tokens > 64
             && tokens * shape.rows * shape.columns >= FP8_LEAST_PRODUCTS;
-        let heights = [128, 256].into_iter().filter(|&rows| shape.rows.is_multiple_of(rows));
-        let tile = |rows, &tokens: &usize| Gemm { kernel, rows, tokens, splits: 1, fp8_input };
-        let tiles = heights.flat_map(|rows| kernel.widths().iter().map(move |width| tile(rows, width)));
-        let tiles: Vec<_> = tiles.filter(|&tile| self.can_run(shape, tile)).collect();
         let best = |tokens: usize, splits: std::ops::RangeInclusive<usize>| {
-            let candidates = splits
-                .flat_map(|splits| tiles.iter().map(move |&tile| Gemm { splits, ..tile }))
-                .filter(|gemm| gemm.tokens >= tokens.min(TOKEN_GRAIN));
+            let tiles = self.tiles(shape, tokens, fp8_input);
+            let candidates = splits.flat_map(|splits| tiles.iter().map(move |&tile| Gemm { splits, ..tile }));
             let cycles = |gemm: &Gemm| self.gemm_cycles(shape, tokens, *gemm, summed_anyway) as u64;
             candidates.min_by_key(cycles).expect("there is a candidate")
         };
@@ -127,12 +142,26 @@ impl Target {
         best(tokens, any_splits)
     }
 
+    /// Those that are worth weighing for a bucket of `tokens`.
+    fn tiles(&self, shape: Shape, tokens: usize, fp8_input: bool) -> Vec<Gemm> {
+        let kernel = self.tiled_kernel(shape);
+        let tile = |rows, tokens| Gemm { kernel, rows, tokens, splits: 1, fp8_input, width_step: tokens };
+        let heights = [128, 256].into_iter().filter(|&rows| shape.rows.is_multiple_of(rows));
+        let usual = heights.flat_map(|rows| kernel.widths().iter().map(move |&width| tile(rows, width)));
+        let usual = usual
+            .filter(|tile| tile.tokens >= tokens.min(32) && (tile.rows == 128 || tile.tokens <= 64 || !self.hopper));
+        // These hold all the tokens exactly, and their heights need not divide the rows.
+        let exact =
+            [128, 192, 256].into_iter().filter(|&rows| self.hopper && tokens <= WIDEST_TILE && rows <= shape.rows);
+        usual.chain(exact.map(|rows| tile(rows, tokens))).filter(|&tile| self.can_run(shape, tile)).collect()
+    }
+
     fn can_run(&self, shape: Shape, tile: Gemm) -> bool {
         // Each group's products then need registers beside the sums.
         let is_scaled = tile.fp8_input && shape.format.group.is_some();
         match (tile.kernel, tile.rows) {
             (Tiled::Wgmma, 128) => !is_scaled || tile.tokens <= MOST_SCALED_TOKENS,
-            (Tiled::Wgmma, _) => tile.tokens <= 64,
+            (Tiled::Wgmma, _) => tile.tokens <= if is_scaled { 64 } else { 96 },
             (Tiled::Mma, 128) => self.ring(shape, tile).stages >= 2,
             (Tiled::Mma, _) => self.ring(shape, tile).stages >= 3 && !(is_scaled && tile.tokens > 64),
             (Tiled::Wmma, rows) => rows == 128,
@@ -157,13 +186,13 @@ impl Target {
             true => height.powf(0.8) / UNPACKING,
             false => 0.0,
         };
-        let shared_by = if gemm.tokens > 64 && !is_mma { 2.0 } else { 1.0 };
+        let shared_by = if gemm.tokens > 64 && gemm.rows == 128 && !is_mma { 2.0 } else { 1.0 };
         let loading = (height * shape.format.bits() as f64 / 8.0 + width * input_bytes / shared_by) / L2_BYTES;
         let column = (arithmetic.powi(2) + unpacking.powi(2)).sqrt().max(loading) + 0.1 * (loading + arithmetic);
         let unit = shape.format.unit_columns();
         let tile =
             ((shape.columns / unit).div_ceil(gemm.splits) * unit) as f64 * column + 500.0 + height * width / 16.0;
-        let blocks = shape.rows / gemm.rows * tokens.div_ceil(gemm.tokens) * gemm.splits;
+        let blocks = shape.rows.div_ceil(gemm.rows) * tokens.div_ceil(gemm.tokens) * gemm.splits;
         let (resident, slowness) = match gemm.kernel {
             Tiled::Wgmma => (1, 1.0),
             // Four warps alone on an SM leave it waiting.
@@ -189,7 +218,7 @@ impl Target {
         if gemm.kernel == Tiled::Mma {
             return self.mma_ring(shape, gemm);
         }
-        let narrow = gemm.tokens <= 64;
+        let narrow = gemm.tokens <= 64 || gemm.rows > 128;
         let stage_columns = match shape.format.code {
             None => 64,
             Some(Code::Int8 | Code::Fp8) if !narrow && !gemm.fp8_input => 64,
@@ -200,7 +229,11 @@ impl Target {
         let stages = ((budget - fixed_bytes) / stage_bytes).min(MOST_STAGES);
         let paired = !narrow && shape.rows.is_multiple_of(2 * gemm.rows);
         let shared_bytes = (fixed_bytes + stages * stage_bytes).max(self.claimed_bytes);
-        Ring { stages, stage_columns, cluster: 1 + usize::from(paired), shared_bytes }
+        let scales_sums = !self.deterministic
+            && !gemm.fp8_input
+            && gemm.tokens <= MOST_EXACT_TOKENS
+            && shape.format.has_one_scale_for(stage_columns);
+        Ring { stages, stage_columns, scales_sums, cluster: 1 + usize::from(paired), shared_bytes }
     }
 
     /// Narrow tiles leave room for a second block where they can. A stage is as long as leaves room for three.
@@ -213,7 +246,7 @@ impl Target {
         let longest = shape.format.unit_columns();
         let stage_columns = if 3 * bytes(longest) <= budget { longest } else { shortest };
         let stages = (budget / bytes(stage_columns)).min(MOST_STAGES);
-        Ring { stages, stage_columns, cluster: 1, shared_bytes: stages * bytes(stage_columns) }
+        Ring { stages, stage_columns, scales_sums: false, cluster: 1, shared_bytes: stages * bytes(stage_columns) }
     }
 
     fn holds_two(&self, shape: Shape, gemm: Gemm) -> bool {

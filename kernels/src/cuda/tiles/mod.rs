@@ -2,19 +2,19 @@
 
 mod gemm;
 
-pub use self::gemm::{Gemm, Tiled};
+pub use self::gemm::{Gemm, NARROWEST_TILE, Tiled, WIDEST_TILE};
 use super::card::Card;
+use super::format::Format;
 use super::matrix::Shape;
-use crate::{Heads, Options, Routing};
+use crate::{Code, Heads, Options, Routing};
 
 /// The most tokens that the GEMV kernel takes.
 pub const GEMV_MOST_TOKENS: usize = 16;
-/// Above the narrowest tile, a tiled product's choices change only at multiples of this many tokens.
-pub const TOKEN_GRAIN: usize = 32;
 /// What a kernel that streams weights leaves of an SM's shared memory, for attention to start beside it.
 const SPARED_SHARED_BYTES: usize = 27 << 10;
 /// Splits that may not depend on the batch are a compromise between one long sequence and a prompt of short ones.
 const MOST_FIXED_SPLITS: usize = 8;
+const MOST_CLUSTER_BLOCKS: usize = 8;
 /// What one block of `route` takes.
 const MOST_ROUTED_TOKENS: usize = 64;
 
@@ -45,6 +45,7 @@ pub struct Gemv {
     pub split: usize,
     pub depth: usize,
     pub window_steps: usize,
+    pub in_digits: bool,
     pub shared_bytes: usize,
 }
 
@@ -54,6 +55,28 @@ pub struct Prefill {
     pub stages: usize,
     pub query_buffers: usize,
     pub shared_bytes: usize,
+}
+
+/// The most tokens that get the same kernels and tiles as `tokens`, and the same graph. Padding costs time, and each
+/// bucket costs some at start-up.
+pub fn bucket(tokens: usize) -> usize {
+    match tokens {
+        0 => 0,
+        1..=16 => tokens.next_power_of_two(),
+        17..=256 => tokens.next_multiple_of(8),
+        _ => tokens.next_multiple_of(32),
+    }
+}
+
+/// Fewer buckets, for a pass that has a graph for each pair of them.
+pub fn coarse_bucket(tokens: usize) -> usize {
+    if tokens <= 16 { bucket(tokens) } else { tokens.next_multiple_of(32) }
+}
+
+/// Whether the GEMV keeps its inputs in digits, and the bytes that a step of them takes.
+fn gemv_inputs(format: Format, tokens: usize) -> (bool, usize) {
+    let in_digits = format.code == Some(Code::Int4) && format.has_one_scale_for(128) && tokens == 1;
+    (in_digits, if in_digits { 400 } else { 2 * tokens * format.step_columns() })
 }
 
 /// The query rows of a prefill tile, each a head of a token.
@@ -107,7 +130,7 @@ impl Target {
     fn gemv_with(&self, shape: Shape, tokens: usize, input_budget: usize) -> Gemv {
         let (format, tokens) = (shape.format, tokens.next_power_of_two());
         let steps = shape.columns / format.step_columns();
-        let step_bytes = 2 * tokens * format.step_columns();
+        let (in_digits, step_bytes) = gemv_inputs(format, tokens);
         let fits_whole = steps * step_bytes <= input_budget / 3;
         let window_bytes = if fits_whole { input_budget / 3 } else { (input_budget / 4).clamp(step_bytes, 32 << 10) };
 
@@ -122,15 +145,15 @@ impl Target {
 
         // Inputs arrive after all that was prefetched, so the more work a kilobyte takes, the less to prefetch.
         let wanted_depth = match format.bits() {
-            4 => 3,
-            8 => 4,
+            4 if !in_digits => 3,
+            4 | 8 => 4,
             _ => 10,
         };
         let ring_bytes = tiles * split * format.slot_bytes();
         let fitting = self.streaming_bytes.saturating_sub(fixed_bytes) / ring_bytes;
         let depth = fitting.clamp(1, wanted_depth).min(steps.div_ceil(split));
         let shared_bytes = (fixed_bytes + depth * ring_bytes).max(self.claimed_bytes);
-        Gemv { tokens, tiles, split, depth, window_steps, shared_bytes }
+        Gemv { tokens, tiles, split, depth, window_steps, in_digits, shared_bytes }
     }
 
     /// The most tokens in a visit to an expert, unless the step is better sorted into tiles.
@@ -148,18 +171,32 @@ impl Target {
         const WARPS: usize = 8;
         const WINDOW_BYTES: usize = 16 << 10;
         let format = shape.format;
-        let (steps, step_bytes) = (shape.columns / format.step_columns(), 2 * tokens * format.step_columns());
+        let (steps, (in_digits, step_bytes)) = (shape.columns / format.step_columns(), gemv_inputs(format, tokens));
         // Enough warps to fill the card, and none so long at work that the last run alone.
         let to_fill = (16 * self.sms).div_ceil(visits * shape.rows / 16);
         let wanted_split = to_fill.max(steps.div_ceil(4 * tokens.max(4))).next_power_of_two();
         let split = wanted_split.min(WARPS).min(1 << steps.div_ceil(2).ilog2()).min(WINDOW_BYTES / step_bytes);
         let fits_whole = steps * step_bytes <= 2 * WINDOW_BYTES;
-        let window_steps = if fits_whole { steps.next_multiple_of(split) } else { WINDOW_BYTES / step_bytes };
+        let window_steps =
+            if fits_whole { steps.next_multiple_of(split) } else { WINDOW_BYTES / step_bytes / split * split };
         let fixed_bytes = steps.div_ceil(window_steps).min(2) * window_steps * step_bytes + (WARPS + 1) * tokens * 64;
         let ring_bytes = WARPS * format.slot_bytes();
         let depth = steps.div_ceil(split).min(4).min((self.shared_bytes - fixed_bytes) / ring_bytes);
         let shared_bytes = fixed_bytes + depth * ring_bytes;
-        Gemv { tokens, tiles: WARPS / split, split, depth, window_steps, shared_bytes }
+        Gemv { tokens, tiles: WARPS / split, split, depth, window_steps, in_digits, shared_bytes }
+    }
+
+    /// The blocks that share each of `picks` rows of logits. Their number fixes the order of the sums.
+    pub fn sampler_blocks(&self, picks: usize, vocabulary: usize) -> usize {
+        const LEAST_BLOCK_TOKENS: usize = 8192;
+        let most = if self.hopper && !self.deterministic { MOST_CLUSTER_BLOCKS } else { 1 };
+        // Clusters do not pack onto all of the SMs.
+        1 << (self.sms * 3 / 4 / picks.max(1)).min(vocabulary / LEAST_BLOCK_TOKENS).clamp(1, most).ilog2()
+    }
+
+    /// The blocks that share a token's update of the stream, which comes in `parts`. One SM is slow to read many.
+    pub fn norm_blocks(&self, tokens: usize, parts: usize) -> usize {
+        if self.hopper && !self.deterministic && (9..=64).contains(&tokens) && parts > 2 { 4 } else { 1 }
     }
 
     /// For heads that are padded to `cached_size`. The wider a head, the fewer keys fit at a time.
@@ -211,7 +248,7 @@ mod tests {
     use crate::BlockType::*;
     use crate::Blocks;
     use crate::Code::{Fp8, Int4};
-    use crate::cuda::format::{Format, Record};
+    use crate::cuda::format::Record;
     use crate::cuda::records::format_of;
     use crate::cuda::tests::{CARDS, card};
 
@@ -265,12 +302,14 @@ mod tests {
     #[test]
     fn every_tile_fits_its_card() {
         for_each_shape(&SIZES, |target, shape| {
-            for tokens in [1, 20, 33, 100, 256, 300, 2304] {
+            for tokens in [1, 20, 33, 70, 96, 100, 136, 256, 300, 2304] {
                 let (dense, routed) = (target.gemm(shape, tokens, false), target.routed_tile(shape, 8 * tokens, 32));
                 assert!(dense.splits * shape.format.unit_columns() <= shape.columns);
                 assert!(!target.deterministic || dense.splits == target.gemm(shape, 1, false).splits);
                 for gemm in [dense, routed] {
-                    assert!(shape.rows.is_multiple_of(gemm.rows), "{shape:?} {gemm:?}");
+                    let overlaps =
+                        gemm.kernel == Tiled::Wgmma && gemm.rows <= shape.rows && target.ring(shape, gemm).cluster == 1;
+                    assert!(shape.rows.is_multiple_of(gemm.rows) || overlaps, "{shape:?} {gemm:?}");
                     if gemm.kernel != Tiled::Wmma {
                         let ring = target.ring(shape, gemm);
                         assert!(ring.stages >= 2 && ring.shared_bytes <= target.shared_bytes, "{shape:?} {gemm:?}");
@@ -278,6 +317,22 @@ mod tests {
                 }
             }
         });
+    }
+
+    /// Only a bucket's last count is compiled for at start-up.
+    #[test]
+    fn a_bucket_has_one_set_of_choices() {
+        let shape = Shape { format: formats()[0], rows: 6144, columns: 4096 };
+        for (target, tokens) in targets().flat_map(|target| (1..300).map(move |tokens| (target.clone(), tokens))) {
+            let choices = |tokens| {
+                format!(
+                    "{:?}",
+                    (target.uses_gemv(tokens), target.gemm(shape, tokens, true), target.norm_blocks(tokens, 4))
+                )
+            };
+            assert_eq!(choices(tokens), choices(bucket(tokens)));
+            assert!(tokens <= bucket(tokens) && bucket(coarse_bucket(tokens)) == coarse_bucket(tokens));
+        }
     }
 
     #[test]
