@@ -107,6 +107,7 @@ struct Ring {
 
   // Called after each part of a stage's products, which would otherwise wait for the copies' addresses.
   INLINE void fill(int part) {
+    if (UNPACKS && ahead >= loader.end_column) return;  // this branch keeps the compiler from running out of registers
     if (part == 0) loader.fetch_weights(stages[spare], ahead);
     if (part == 1) loader.fetch_inputs(stages[spare], ahead);
   }

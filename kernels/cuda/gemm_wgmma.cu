@@ -34,7 +34,9 @@ constexpr int STAGE_GROUPS = GROUP > 0 ? ceil_div(STAGE_COLUMNS, GROUP_COLUMNS) 
 constexpr int SCALE_BYTES = STAGE_GROUPS * PANEL_ROWS * sizeof(Scale);
 constexpr int SLICES = 4 * BOXES;                               // wgmma instructions in a stage
 constexpr int LEAST_WIDTH = WIDTH_STEP < TOKENS ? 64 : TOKENS;  // unpacking takes as long as narrower products
-constexpr int EARLY_BYTES_PER_CYCLE = 12;                       // an SM's share of the bus is about 17
+// Tiles that unpack are no faster than the bus, so they gain nothing from a head start.
+constexpr bool PACES = UNPACKS && TOKENS <= 96;
+constexpr int EARLY_BYTES_PER_CYCLE = 12;  // an SM's share of the bus is about 17
 static_assert(WIDTH_STEP % 8 == 0 && STAGE_COLUMNS % BOX_COLUMNS == 0 && STAGE_COLUMNS % STEP_COLUMNS == 0);
 
 struct Stage {
@@ -112,7 +114,7 @@ INLINE void load_weights(Shared& shared, const Matrix& w, const Product& y) {
   const u32 panel_bytes = w.columns / STEP_COLUMNS * PANEL_STEP_BYTES;
   const u32 panel_scales = w.columns / GROUP_COLUMNS * PANEL_ROWS;
   Cursor cursor;
-  bool is_early = true;
+  bool is_early = PACES;
   for_each_tile(w, y, [&](const Tile& tile) {
     const u8* codes = w.chunk(tile.expert_row + tile.first_row, tile.columns.begin / STEP_COLUMNS * 4);
     const Scale* first_scales = w.group_scale(tile.expert_row + tile.first_row, 0);

@@ -1,11 +1,13 @@
 // stream = (stream + update) * scale, then out = RMSNorm(stream), in one pass.
 //
-// Given:  WIDTH and its padded STRIDE; THREADS; CLUSTER; MODE; BF16_UPDATE; NORMS_UPDATE, whether the update first
-//         passes a norm of its own; NORMS_OUT, without which `out` is the stream as it is.
+// Given:  WIDTH and its padded STRIDE; THREADS; CLUSTER; MODE; BF16_UPDATE; SLOTS; NORMS_UPDATE, whether the update
+//         first passes a norm of its own; NORMS_OUT, without which `out` is the stream as it is.
 // Work:   a cluster of blocks per token keeps the row in registers. The update is the sum, in order, of `parts`
-//         matrices: the splits of a product, or the shares of the ranks.
+//         matrices: the splits of a product, or the shares of the ranks. With SLOTS it is that of the token's rows
+//         among those of its experts, by their weights.
 // Bytes:  10 per value, and 2 or 4 more for each part.
 #include "cluster.cuh"
+#include "routes.cuh"
 
 enum Mode {
   Add,
@@ -22,7 +24,8 @@ struct ResidualArguments {
   float4* stream;
   const void* update;
   const int* rows;
-  uint2* out;
+  const Choice* choices;
+  uint2* out;  // or null
   Norm update_norm, out_norm;
   int parts;
   float scale;
@@ -49,19 +52,41 @@ INLINE void normalize(Quads& values, const Quads& weights, float epsilon) {
   UNROLLED_FOR (int r = 0; r < ROUNDS; r++) values[r] = values[r] * scale * weights[r];
 }
 
-INLINE void add_parts(Quads& values, const void* update, int parts) {
+struct Update {
+  const void* values;
+  int parts;
+  Choice choices[larger(SLOTS, 1)];
+
+  // The routes were whole before the experts' products started, so this can come before the wait.
+  INLINE explicit Update(const ResidualArguments& arguments) : values(arguments.update), parts(arguments.parts) {
+    UNROLLED_FOR (int slot = 0; slot < SLOTS; slot++) choices[slot] = arguments.choices[token() * SLOTS + slot];
+  }
+
+  INLINE float4 load(int row, int round) const {
+    const u64 at = u64(row) * QUADS + quad(round);
+    return BF16_UPDATE ? widen(((const uint2*)values)[at]) : ((const float4*)values)[at];
+  }
+
+  INLINE void add_to(Quads& sums) const {
+    if constexpr (SLOTS > 0) {
+      if (choices[0].expert < 0) return;
+      UNROLLED_FOR (int i = 0; i < SLOTS * ROUNDS; i++) {
+        const Choice& choice = choices[i / ROUNDS];
+        sums[i % ROUNDS] = sums[i % ROUNDS] + load(choice.row, i % ROUNDS) * choice.weight;
+      }
+    } else {
 #pragma unroll 4
-  for (int part = 0; part < (BF16_UPDATE ? 1 : parts); part++) {
-    UNROLLED_FOR (int r = 0; r < ROUNDS; r++) {
-      const u64 at = u64(part * (gridDim.x / CLUSTER) + token()) * QUADS + quad(r);
-      values[r] = values[r] + (BF16_UPDATE ? widen(((const uint2*)update)[at]) : ((const float4*)update)[at]);
+      for (int part = 0; part < (BF16_UPDATE ? 1 : parts); part++) {
+        UNROLLED_FOR (int r = 0; r < ROUNDS; r++) sums[r] = sums[r] + load(part * (gridDim.x / CLUSTER) + token(), r);
+      }
     }
   }
-}
+};
 
 KERNEL(THREADS) residual_norm(ResidualArguments arguments) {
-  auto [stream, update, rows, out, update_norm, out_norm, parts, scale] = arguments;
+  auto [stream, _, rows, choices, out, update_norm, out_norm, parts, scale] = arguments;
   let_next_kernel_start();
+  const Update update(arguments);
   Quads update_weights, out_weights, values = {};
   UNROLLED_FOR (int r = 0; r < ROUNDS; r++) {
     if (NORMS_UPDATE) update_weights[r] = update_norm.weights[quad(r)];
@@ -75,11 +100,11 @@ KERNEL(THREADS) residual_norm(ResidualArguments arguments) {
   }
   if constexpr (NORMS_UPDATE) {
     Quads added = {};
-    add_parts(added, update, parts);
+    update.add_to(added);
     normalize(added, update_weights, update_norm.epsilon);
     UNROLLED_FOR (int r = 0; r < ROUNDS; r++) values[r] = values[r] + added[r];
   } else if constexpr (MODE != Select) {
-    add_parts(values, update, parts);
+    update.add_to(values);
   }
   UNROLLED_FOR (int r = 0; r < ROUNDS; r++) {
     if (MODE != Select && mine(r)) stream[quad(r)] = values[r] = values[r] * scale;
@@ -87,6 +112,6 @@ KERNEL(THREADS) residual_norm(ResidualArguments arguments) {
 
   if constexpr (NORMS_OUT) normalize(values, out_weights, out_norm.epsilon);
   UNROLLED_FOR (int r = 0; r < ROUNDS; r++) {
-    if (mine(r)) out[u64(token()) * QUADS + quad(r)] = to_bf16x4(values[r]);
+    if (mine(r) && (NORMS_OUT || out)) out[u64(token()) * QUADS + quad(r)] = to_bf16x4(values[r]);
   }
 }

@@ -4,12 +4,12 @@
 //! copied side by side, so that the two tiled products read them as they would any other.
 
 use super::Cuda;
-use super::arguments::{Choice, Destination, ExpertTile, MoveArguments, RouteArguments, Visit};
-use super::buffers::{Results, Stream, View};
+use super::arguments::{Choice, Destination, ExpertTile, GatherArguments, RouteArguments, Visit};
+use super::buffers::{Results, Stream};
 use super::compiler::Kernel;
-use super::driver::Address;
 use super::launcher::Launch;
-use super::linear::{Gate, Inputs, Routed, Written};
+use super::linear::{Inputs, Routed, Written};
+use super::residual::Terms;
 use super::step::Step;
 use super::tiles::{NARROWEST_TILE, bucket};
 use crate::profile::Cost;
@@ -33,7 +33,7 @@ impl Cuda {
         step: &Step,
         layer: Experts<Self>,
         stream: &mut Stream,
-        mut to: Mixed<Self>,
+        to: Mixed<Self>,
     ) -> Result<()> {
         let (Experts { routing, logits, scales, gate_up, down }, tokens) = (&layer, step.shape.tokens);
         if routing.slots() > MOST_SLOTS || routing.experts > MOST_EXPERTS {
@@ -90,38 +90,32 @@ impl Cuda {
             )
         }?;
 
-        let (inputs, stride) = (Inputs::of(Input::Normed(stream), gate_up), stream.x.stride());
-        let parts = if few { routing.slots() } else { 1 };
-        let results = match &mut to {
-            Mixed::Sums(sums) if !few => sums.rewrite(tokens),
-            _ => self.scratch.splits.rows(&self.launcher.queue, parts, tokens, stride)?,
+        let inputs = Inputs::of(Input::Normed(stream), gate_up);
+        let terms = match visit_tokens {
+            Some(width) => self.visit_experts(&layer, inputs, arguments, width)?,
+            None => self.tile_experts(&layer, inputs, arguments)?,
         };
-        assert_eq!(results.stride, stride, "a mixture is as wide as the stream");
-        match visit_tokens {
-            Some(width) => self.visit_experts(&layer, inputs, arguments, width, results)?,
-            None => self.tile_experts(&layer, inputs, arguments, results)?,
-        }
         match to {
-            Mixed::Update(update) => self.add_parts(Results::F32(results), parts, update, stream),
-            Mixed::Sums(sums) if few => {
-                self.sum_splits(results, parts, Gate::None, Results::F32(sums.rewrite(tokens)), stride)
+            Mixed::Update(update) => self.add_terms(terms, update, stream),
+            Mixed::Sums(sums) => {
+                assert_eq!(sums.rewrite(tokens).stride, stream.x.stride(), "a mixture is as wide as the stream");
+                self.sum_terms(terms, sums)
             }
-            Mixed::Sums(_) => Ok(()),
         }
     }
 
-    /// Leaves a weighted matrix for each slot, the first of which is `results`.
+    /// Leaves a weighted matrix for each slot.
     fn visit_experts(
         &mut self,
         layer: &Experts<Self>,
         inputs: Inputs,
         routes: RouteArguments,
         visit_tokens: usize,
-        results: View<f32>,
-    ) -> Result<()> {
-        let (tokens, [gate_up, down]) =
-            (results.count, [layer.gate_up, layer.down].map(|matrix| matrix.first_expert()));
-        let rows = tokens * layer.routing.slots();
+    ) -> Result<Terms> {
+        let (tokens, slots) = (routes.tokens as usize, layer.routing.slots());
+        let [gate_up, down] = [layer.gate_up, layer.down].map(|matrix| matrix.first_expert());
+        let results = self.scratch.splits.rows(&self.launcher.queue, slots, tokens, inputs.values.stride)?;
+        let rows = tokens * slots;
         let routed = Routed {
             list: routes.visits,
             most: routes.most_visits as usize,
@@ -138,20 +132,15 @@ impl Cuda {
             let ((values, stride), plan) =
                 (results.address_and_stride(), self.target.routed_gemv(band.shape, visit_tokens, visits));
             self.launch_gemv(inputs, band, written, Destination { values, stride, ..Default::default() }, plan, routed)
-        })
+        })?;
+        Ok(Terms::Parts(Results::F32(results), slots))
     }
 
-    fn tile_experts(
-        &mut self,
-        layer: &Experts<Self>,
-        inputs: Inputs,
-        routes: RouteArguments,
-        results: View<f32>,
-    ) -> Result<()> {
-        let (routing, tokens, queue) = (layer.routing, results.count, &self.launcher.queue);
+    fn tile_experts(&mut self, layer: &Experts<Self>, inputs: Inputs, routes: RouteArguments) -> Result<Terms> {
+        let (routing, tokens, queue) = (layer.routing, routes.tokens as usize, &self.launcher.queue);
         let [gate_up, down] = [layer.gate_up, layer.down].map(|matrix| matrix.first_expert());
         let rows = tokens * routing.slots();
-        let sorted = self.scratch.pieces.rows(queue, 1, rows, results.stride)?;
+        let sorted = self.scratch.pieces.rows(queue, 1, rows, inputs.values.stride)?;
         let inner = self.scratch.inner.rows(queue, 1, rows, gate_up.shape.rows / 2)?;
         let chosen_rows = bucket(tokens) * routing.chosen.max(1);
         let [first, second] =
@@ -162,26 +151,20 @@ impl Cuda {
         let sort = Launch::new(kernel("sort_routes", routing).given([("TOKENS", first.tokens)]), [1, 1, 1], 1024);
         // SAFETY: the routes have room for a tile of each expert and one for every narrowest tile's rows.
         unsafe { self.launcher.launch(sort, routes, || Cost::moving("sort_routes", rows * size_of::<Choice>())) }?;
-        let move_rows = |cuda: &mut Self, name, by_token: Address, combines: bool| {
-            let kernel = Kernel::new("move_rows").given([("SLOTS", routing.slots()), ("COMBINES", combines.into())]);
-            let arguments = MoveArguments {
-                choices: routes.choices,
-                by_token,
-                by_expert: sorted.address,
-                stride: results.stride as i32,
-                norm: inputs.norm,
-            };
-            // SAFETY: inputs, results and the sorted rows share one padded width, and every choice has a sorted row.
-            unsafe {
-                cuda.launcher
-                    .launch(Launch::new(kernel, [tokens, 1, 1], 256), arguments, || Cost::moving(name, sorted.bytes()))
-            }
+        let gather = Launch::new(Kernel::new("gather_rows").given([("SLOTS", routing.slots())]), [tokens, 1, 1], 256);
+        let arguments = GatherArguments {
+            choices: routes.choices,
+            by_token: inputs.values.address,
+            by_expert: sorted.address,
+            stride: sorted.stride as i32,
+            norm: inputs.norm,
         };
-        move_rows(self, "gather_rows", inputs.values.address, false)?;
+        // SAFETY: the inputs and the sorted rows share one padded width, and every choice has a sorted row.
+        unsafe { self.launcher.launch(gather, arguments, || Cost::moving("gather_rows", sorted.bytes())) }?;
         for (from, matrix, tile, to) in [(sorted, layer.gate_up, first, inner), (inner, layer.down, second, sorted)] {
             let from = self.reorder(Inputs::plain(from), &matrix.segments[0], routes.choices)?.values;
             self.launch_gemm(from, matrix.first_expert(), tile, Results::Bf16(to), routed)?;
         }
-        move_rows(self, "combine_rows", results.address, true)
+        Ok(Terms::Experts { sorted, choices: routes.choices, slots: routing.slots() })
     }
 }

@@ -6,6 +6,7 @@ use super::Cuda;
 use super::arguments::{self, EmbedArguments, LayerInputArguments, ResidualArguments};
 use super::buffers::{Norm, Results, Rows, Stream, View};
 use super::compiler::Kernel;
+use super::driver::Address;
 use super::kv::Kv;
 use super::launcher::Launch;
 use super::matrix::Matrix;
@@ -17,7 +18,17 @@ use crate::{Error, LayerInput, Result, Update};
 enum Mode {
     Add,
     Start,
-    Select,
+    /// With the list of rows.
+    Select(Address),
+}
+
+/// What `residual_norm` adds up for each token.
+#[derive(Clone, Copy)]
+pub enum Terms {
+    /// So many matrices of the stream's shape, of which this is the first.
+    Parts(Results, usize),
+    /// Rows that are sorted by expert, by the weights of a token's `slots` choices.
+    Experts { sorted: View<bf16>, choices: Address, slots: usize },
 }
 
 impl Cuda {
@@ -62,18 +73,18 @@ impl Cuda {
         update: Update<Self>,
         stream: &mut Stream,
     ) -> Result<()> {
+        self.add_terms(Terms::Parts(values, parts), update, stream)
+    }
+
+    pub(super) fn add_terms(&mut self, terms: Terms, update: Update<Self>, stream: &mut Stream) -> Result<()> {
         stream.pending_epsilon = None;
-        let out = stream.normed.rewrite(stream.x.count);
-        let (address, is_bf16, bytes) = match values {
-            Results::Bf16(view) => (view.address, true, view.bytes()),
-            Results::F32(view) => (view.address, false, parts * view.bytes()),
-        };
-        let mode = if update.starts { Mode::Start } else { Mode::Add };
-        let (launch, arguments) =
-            residual_norm(&stream.x, mode, is_bf16, &update, out, self.target.norm_blocks(out.count, parts));
-        let arguments = ResidualArguments { update: address, parts: parts as i32, ..arguments };
-        // SAFETY: stream, update, weights and output share one padded width; the callers checked their rows.
-        unsafe { self.launcher.launch(launch, arguments, || Cost::moving("residual_norm", 5 * out.bytes() + bytes)) }
+        let (mode, out) = (if update.starts { Mode::Start } else { Mode::Add }, stream.normed.rewrite(stream.x.count));
+        self.residual_norm(&stream.x, mode, terms, &update, Some(out))
+    }
+
+    /// Writes the terms' bare sum.
+    pub(super) fn sum_terms(&mut self, terms: Terms, sums: &Rows<f32>) -> Result<()> {
+        self.residual_norm(sums, Mode::Start, terms, &Update::starting(1.0, None), None)
     }
 
     /// Starts the stream from what an earlier pass has `left`. If a graph wrote that, its count of rows says nothing.
@@ -93,11 +104,9 @@ impl Cuda {
     pub(super) fn run_select(&mut self, step: &Step, stream: &Stream, norm: &Norm, out: &mut Rows<bf16>) -> Result<()> {
         assert_eq!((stream.x.count, stream.x.width), (step.shape.tokens, out.width), "the stream is this step's");
         let out = out.rewrite(step.shape.picks);
-        let (launch, arguments) =
-            residual_norm(&stream.x, Mode::Select, false, &Update::adding(None, 1.0, Some(norm)), out, 1);
-        let arguments = ResidualArguments { rows: step.address(step.pick_rows_at), ..arguments };
-        // SAFETY: stream, weights and output share one padded width, and the step lists a row for each pick.
-        unsafe { self.launcher.launch(launch, arguments, || Cost::moving("residual_norm", 5 * out.bytes())) }
+        let (mode, nothing) =
+            (Mode::Select(step.address(step.pick_rows_at)), Terms::Parts(Results::F32(stream.x.view()), 0));
+        self.residual_norm(&stream.x, mode, nothing, &Update::adding(None, 1.0, Some(norm)), Some(out))
     }
 
     pub(super) fn run_layer_input(&mut self, gate: &Rows<bf16>, input: LayerInput<Self>) -> Result<()> {
@@ -120,39 +129,60 @@ impl Cuda {
         // SAFETY: the assertion above.
         unsafe { self.launcher.launch(launch, arguments, || Cost::moving("gate_layer_input", 6 * gate.view().bytes())) }
     }
-}
 
-/// A launch of `residual_norm`, and its arguments but for those that say what it reads.
-fn residual_norm(
-    x: &Rows<f32>,
-    mode: Mode,
-    bf16_update: bool,
-    update: &Update<Cuda>,
-    out: View<bf16>,
-    cluster: usize,
-) -> (Launch, ResidualArguments) {
-    let argument = |norm: &Norm| {
-        assert_eq!(x.width, norm.width, "a norm is as wide as the stream");
-        arguments::Norm { weights: norm.weights.address, epsilon: norm.epsilon }
-    };
-    let threads = (out.stride / 4 / cluster).next_multiple_of(32).min(512);
-    let kernel = Kernel::new("residual_norm").given([
-        ("WIDTH", x.width),
-        ("STRIDE", out.stride),
-        ("THREADS", threads),
-        ("CLUSTER", cluster),
-        ("MODE", mode as usize),
-        ("BF16_UPDATE", bf16_update.into()),
-        ("NORMS_UPDATE", update.norm.is_some().into()),
-        ("NORMS_OUT", update.next.is_some().into()),
-    ]);
-    let arguments = ResidualArguments {
-        stream: x.memory.address,
-        out: out.address,
-        update_norm: update.norm.map(argument).unwrap_or_default(),
-        out_norm: update.next.map(argument).unwrap_or_default(),
-        scale: update.scale,
-        ..Default::default()
-    };
-    (Launch { cluster, ..Launch::new(kernel, [out.count * cluster, 1, 1], threads) }, arguments)
+    fn residual_norm(
+        &mut self,
+        x: &Rows<f32>,
+        mode: Mode,
+        terms: Terms,
+        update: &Update<Self>,
+        out: Option<View<bf16>>,
+    ) -> Result<()> {
+        let (values, parts, choices, slots) = match terms {
+            Terms::Parts(values, parts) => (values, parts, 0, 0),
+            Terms::Experts { sorted, choices, slots } => (Results::Bf16(sorted), 1, choices, slots),
+        };
+        let (address, is_bf16, term_bytes) = match values {
+            Results::Bf16(view) => (view.address, true, view.bytes()),
+            Results::F32(view) => (view.address, false, parts * view.bytes()),
+        };
+        let (mode, rows) = match mode {
+            Mode::Add => (0, 0),
+            Mode::Start => (1, 0),
+            Mode::Select(rows) => (2, rows),
+        };
+        let (tokens, stride) = (out.map_or(x.count, |out| out.count), x.stride());
+        let cluster = self.target.norm_blocks(tokens, parts);
+        let threads = (stride / 4 / cluster).next_multiple_of(32).min(512);
+        let kernel = Kernel::new("residual_norm").given([
+            ("WIDTH", x.width),
+            ("STRIDE", stride),
+            ("THREADS", threads),
+            ("CLUSTER", cluster),
+            ("MODE", mode),
+            ("BF16_UPDATE", is_bf16.into()),
+            ("SLOTS", slots),
+            ("NORMS_UPDATE", update.norm.is_some().into()),
+            ("NORMS_OUT", update.next.is_some().into()),
+        ]);
+        let argument = |norm: &Norm| {
+            assert_eq!(x.width, norm.width, "a norm is as wide as the stream");
+            arguments::Norm { weights: norm.weights.address, epsilon: norm.epsilon }
+        };
+        let arguments = ResidualArguments {
+            stream: x.memory.address,
+            update: address,
+            rows,
+            choices,
+            out: out.map_or(0, |out| out.address),
+            update_norm: update.norm.map(argument).unwrap_or_default(),
+            out_norm: update.next.map(argument).unwrap_or_default(),
+            parts: parts as i32,
+            scale: update.scale,
+        };
+        let launch = Launch { cluster, ..Launch::new(kernel, [tokens * cluster, 1, 1], threads) };
+        let cost = || Cost::moving("residual_norm", 10 * tokens * stride + term_bytes);
+        // SAFETY: stream, terms, weights and output share one padded width; the callers checked their rows.
+        unsafe { self.launcher.launch(launch, arguments, cost) }
+    }
 }

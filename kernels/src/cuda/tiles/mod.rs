@@ -196,7 +196,7 @@ impl Target {
 
     /// The blocks that share a token's update of the stream, which comes in `parts`. One SM is slow to read many.
     pub fn norm_blocks(&self, tokens: usize, parts: usize) -> usize {
-        if self.hopper && !self.deterministic && (9..=64).contains(&tokens) && parts > 2 { 4 } else { 1 }
+        if self.hopper && !self.deterministic && (9..=32).contains(&tokens) && parts > 2 { 4 } else { 1 }
     }
 
     /// For heads that are padded to `cached_size`. The wider a head, the fewer keys fit at a time.
