@@ -36,8 +36,7 @@ class Row:
     cells: dict[str, str]
 
     def words(self) -> list[str]:
-        """Without the mark of a shortened run."""
-        return self.name.replace("`", "").removesuffix(" *").split()
+        return self.name.replace("`", "").split()
 
     def arguments(self) -> list[str]:
         shape, *rest = self.words()
@@ -85,7 +84,7 @@ def measure(binary: str, row: Row, flags: list[str]) -> str:
         raise ValueError(f"workloads were skipped: {report['skipped']}")
     results = {result["name"]: result for result in report["results"]}
     cells = [cell and rewritten(column, cell, results[workload(column)]) for column, cell in row.cells.items()]
-    return f"| {row.name.removesuffix(' *')} |" + "".join(f" {cell} |" if cell else " |" for cell in cells)
+    return f"| {row.name} |" + "".join(f" {cell} |" if cell else " |" for cell in cells)
 
 
 def main() -> None:

@@ -57,7 +57,7 @@ struct Update {
   int parts;
   Choice choices[larger(SLOTS, 1)];
 
-  // The routes were whole before the experts' products started, so this can come before the wait.
+  // The routes were whole before gather_rows let the next kernel start, so this can come before the wait.
   INLINE explicit Update(const ResidualArguments& arguments) : values(arguments.update), parts(arguments.parts) {
     UNROLLED_FOR (int slot = 0; slot < SLOTS; slot++) choices[slot] = arguments.choices[token() * SLOTS + slot];
   }

@@ -72,18 +72,19 @@ fn choose(logits: &[f32], sampling: &Sampling, position: usize) -> Option<u32> {
     let floor = sampling.min_p.ln().max(HOPELESS);
     let scaled = logits.iter().map(|logit| (logit - largest) / sampling.temperature);
     let mut kept: Vec<(u32, f32)> = (0..).zip(scaled).filter(|&(_, score)| score >= floor).collect();
-    if sampling.top_k.is_some() || sampling.top_p < 1.0 {
-        kept.sort_by(|a, b| b.1.total_cmp(&a.1));
-    }
+    let falling = |a: &(u32, f32), b: &(u32, f32)| b.1.total_cmp(&a.1);
     let keep_through = |kept: &mut Vec<(u32, f32)>, last: usize| {
         if let Some(&(_, least)) = kept.get(last) {
             kept.retain(|&(_, score)| score >= least);
         }
     };
-    if let Some(top_k) = sampling.top_k {
-        keep_through(&mut kept, (top_k as usize).saturating_sub(1));
+    if let Some(last) = sampling.top_k.map(|top_k| (top_k as usize).saturating_sub(1)).filter(|&last| last < kept.len())
+    {
+        kept.select_nth_unstable_by(last, falling);
+        keep_through(&mut kept, last);
     }
     if sampling.top_p < 1.0 {
+        kept.sort_by(falling);
         let mass = |&(_, score): &(u32, f32)| f64::from(score.exp());
         let mut wanted = f64::from(sampling.top_p) * kept.iter().map(mass).sum::<f64>();
         let last = kept.iter().position(|token| {

@@ -71,7 +71,7 @@ impl Gemm {
         2 * self.rows + if lends { 128 } else { 64 }
     }
 
-    /// A block's warps there.
+    /// A block's warps in `gemm_mma`.
     pub fn warps(self) -> usize {
         self.rows / 16 / self.warp_tiles() * self.tokens.div_ceil(64)
     }
