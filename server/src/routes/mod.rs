@@ -20,6 +20,7 @@ use axum::middleware::from_fn_with_state;
 use axum::response::IntoResponse;
 use axum::routing::{get, post};
 use axum::{Json, Router};
+use chrono::{DateTime, SecondsFormat};
 use serde_json::{Value, json};
 
 use self::answer::answer;
@@ -78,7 +79,9 @@ async fn metrics(State(app): State<Arc<App>>) -> impl IntoResponse {
 
 async fn list_models(State(app): State<Arc<App>>) -> Result<Json<Value>> {
     let model = app.model()?;
-    Ok(Json(json!({"object": "list", "data": Value::from_iter(model.names().map(|name| describe(&model, name)))})))
+    let data = Value::from_iter(model.names().map(|name| describe(&model, name)));
+    let (first, last) = (model.names().next(), model.names().last());
+    Ok(Json(json!({"object": "list", "data": data, "has_more": false, "first_id": first, "last_id": last})))
 }
 
 async fn show_model(State(app): State<Arc<App>>, id: Result<Path<String>, PathRejection>) -> Result<Json<Value>> {
@@ -88,12 +91,17 @@ async fn show_model(State(app): State<Arc<App>>, id: Result<Path<String>, PathRe
     Ok(Json(describe(&model, &id)))
 }
 
+/// With the fields of both OpenAI's and Anthropic's clients.
 fn describe(model: &Model, name: &str) -> Value {
+    let created_at = DateTime::from_timestamp(model.created as i64, 0).unwrap_or_default();
     json!({
         "id": name,
         "object": "model",
         "created": model.created,
         "owned_by": "warpline",
+        "type": "model",
+        "display_name": name,
+        "created_at": created_at.to_rfc3339_opts(SecondsFormat::Secs, true),
         "max_model_len": model.engine.info().max_model_len,
     })
 }

@@ -23,6 +23,10 @@ fn any_of_the_names_and_keys_will_do() {
     let get = |path| server.request(Method::GET, path).bearer_auth("l").send().unwrap().json::<Value>().unwrap();
     let models = get("/v1/models")["data"].take();
     assert_eq!(json!([models[0]["id"], models[1]["id"], models[1]["max_model_len"]]), json!(["a", "b", 1024]));
+    let page = get("/v1/models");
+    assert_eq!(json!([page["first_id"], page["last_id"], page["has_more"]]), json!(["a", "b", false]));
+    assert_eq!(json!([models[1]["type"], models[1]["display_name"]]), json!(["model", "b"]));
+    assert!(models[1]["created_at"].as_str().is_some_and(|time| time.len() == 20 && time.ends_with('Z')));
     assert_eq!(get("/version"), json!({"version": env!("CARGO_PKG_VERSION")}));
     assert!(server.get("/ping").status() == 200 && server.post("/ping", &json!({})).status() == 200);
     assert_eq!(server.metric("model_info{model_name=\"a\"}"), 1.0);
