@@ -13,6 +13,7 @@ use super::compiler::Kernel;
 use super::driver::{Address, call};
 use super::launcher::Launch;
 use super::matrix::{Band, Matrix, Segment, Shape, activation_macro};
+use super::residual::Terms;
 use super::tiles::{Gemm, Gemv, Tiled};
 use crate::profile::Cost;
 use crate::{Activation, Input, Output, Result, Stacking, Update};
@@ -227,14 +228,14 @@ impl Cuda {
                 splits => Results::F32(self.scratch.splits.rows(queue, splits, tokens, stride)?),
             };
             self.gemm(inputs.values, segment.whole(), gemm, values)?;
-            return self.add_parts(values, gemm.splits, update, stream);
+            return self.add_terms(Terms::Parts(values, gemm.splits), update, stream);
         }
         let Some(norm) = update.plain().filter(|_| !update.starts) else {
             // A norm of the product needs all of it, which no block of the GEMV has.
             let sums = self.scratch.splits.rows(queue, 1, tokens, stride)?;
             let destination = Destination { values: sums.address, stride: stride as i32, ..Default::default() };
             self.gemv(inputs, segment.whole(), Written::F32, destination)?;
-            return self.add_parts(Results::F32(sums), 1, update, stream);
+            return self.add_terms(Terms::Parts(Results::F32(sums), 1), update, stream);
         };
         assert_eq!(norm.width, stream.x.width, "a norm is as wide as the stream");
         stream.pending_epsilon = Some(norm.epsilon);

@@ -53,6 +53,7 @@ use launcher::Launcher;
 use matrix::Matrix;
 use nccl::{Communicator, Nccl};
 pub use nccl::{NcclAbort, NcclId};
+use residual::Terms;
 use staging::Staging;
 use step::Step;
 use tiles::{GEMV_MOST_TOKENS, Target};
@@ -290,14 +291,14 @@ impl Backend for Cuda {
             Addend::Stream(other) => &other.x,
             Addend::LeftStream(step, other) => return self.start_from(step, &other.x, Results::F32, update, stream),
             Addend::LeftBuffer(step, other) => return self.start_from(step, other, Results::Bf16, update, stream),
-            Addend::Nothing => return self.add_parts(Results::F32(stream.x.view()), 0, update, stream),
+            Addend::Nothing => return self.add_terms(Terms::Parts(Results::F32(stream.x.view()), 0), update, stream),
             Addend::Product(input, matrix) => return self.update_by_product(input, matrix, update, stream),
         };
         if update.starts {
             stream.x.rewrite(x.count);
         }
         assert_eq!((x.count, x.width), (stream.x.count, stream.x.width), "an update has the stream's shape");
-        self.add_parts(Results::F32(x.view()), 1, update, stream)
+        self.add_terms(Terms::Parts(Results::F32(x.view()), 1), update, stream)
     }
 
     fn linear(&mut self, input: Input<Self>, matrix: &Matrix, output: Output<Self>) -> Result<()> {

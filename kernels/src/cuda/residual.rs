@@ -65,17 +65,7 @@ impl Cuda {
         unsafe { self.launcher.launch(launch, arguments, || Cost::moving("embed", out.bytes())) }
     }
 
-    /// Updates the stream by the sum of `parts` matrices of its shape, the first of which is `values`.
-    pub(super) fn add_parts(
-        &mut self,
-        values: Results,
-        parts: usize,
-        update: Update<Self>,
-        stream: &mut Stream,
-    ) -> Result<()> {
-        self.add_terms(Terms::Parts(values, parts), update, stream)
-    }
-
+    /// Updates the stream by the terms' sum.
     pub(super) fn add_terms(&mut self, terms: Terms, update: Update<Self>, stream: &mut Stream) -> Result<()> {
         stream.pending_epsilon = None;
         let (mode, out) = (if update.starts { Mode::Start } else { Mode::Add }, stream.normed.rewrite(stream.x.count));
@@ -98,7 +88,7 @@ impl Cuda {
     ) -> Result<()> {
         assert!(update.starts && left.width == stream.x.width, "a pass starts from rows of its own width");
         stream.x.rewrite(step.shape.tokens);
-        self.add_parts(results(left.first(step.shape.tokens)), 1, update, stream)
+        self.add_terms(Terms::Parts(results(left.first(step.shape.tokens)), 1), update, stream)
     }
 
     pub(super) fn run_select(&mut self, step: &Step, stream: &Stream, norm: &Norm, out: &mut Rows<bf16>) -> Result<()> {

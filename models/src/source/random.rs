@@ -3,8 +3,7 @@
 use warpline_kernels::{BlockType, Blocks, Values};
 
 use crate::shard::Rectangle;
-use crate::spec::{EMBEDDING, HEAD};
-use crate::spec::{Op, Spec};
+use crate::spec::{EMBEDDING, HEAD, Op, Spec};
 
 /// A published format for random weights to be in.
 #[derive(Clone, Copy)]

@@ -61,7 +61,6 @@ pub struct Prefill {
 /// bucket costs some at start-up.
 pub fn bucket(tokens: usize) -> usize {
     match tokens {
-        0 => 0,
         1..=16 => tokens.next_power_of_two(),
         17..=256 => tokens.next_multiple_of(8),
         _ => tokens.next_multiple_of(32),
