@@ -16,6 +16,7 @@ mod smollm3;
 
 use serde_json::Value;
 
+pub(crate) use self::phi3::swallows_space;
 use crate::Result;
 use crate::json::Fields;
 use crate::spec::Spec;

@@ -56,3 +56,9 @@ pub(super) const GGUF: Architecture = Architecture {
     names: &[("self_attn.qkv_proj", "attn_qkv"), ("mlp.gate_up_proj", "ffn_up")],
     layout: |_, _| (),
 };
+
+/// Whether a tag takes the white space after it, which in a GGUF file only the model's name tells.
+pub(crate) fn swallows_space(model_name: &str, tag: &str) -> bool {
+    let name = model_name.to_lowercase();
+    (name.contains("phi-3") || name.contains("phi3")) && !["<unk>", "<s>", "<|endoftext|>"].contains(&tag)
+}

@@ -24,6 +24,16 @@ pub(crate) const FP4_GROUP: usize = 32;
 /// Of an MXFP4 scale, biased by 127: the most that the GPU's unpacking holds. gpt-oss-20b reaches it.
 const LARGEST_EXPONENT: u8 = 136;
 
+pub(super) fn check_fp4_scales<'a>(exponents: impl Iterator<Item = &'a u8>) -> std::result::Result<(), String> {
+    match exponents.max() {
+        Some(&exponent) if exponent > LARGEST_EXPONENT => {
+            let [found, most] = [exponent - 127, LARGEST_EXPONENT - 127];
+            Err(format!("holds a scale of 2^{found}, and only those up to 2^{most} are supported"))
+        }
+        _ => Ok(()),
+    }
+}
+
 pub(super) struct Stack<'a, 'p> {
     tensors: &'a Tensors,
     part: &'p Rectangle,
@@ -78,12 +88,7 @@ impl<'a, 'p> Stack<'a, 'p> {
         let first_group = |row: usize| (self.place.expert * height + self.row(row)) * groups;
         let used = columns.start / FP4_GROUP..columns.end.div_ceil(FP4_GROUP);
         let exponents = gather(rows, &used, |row, group| scales.bytes()[first_group(row) + group]);
-        if let Some(exponent) = exponents.iter().find(|&&exponent| exponent > LARGEST_EXPONENT) {
-            let [found, most] = [exponent - 127, LARGEST_EXPONENT - 127];
-            return Err(
-                scales.refuse(format!("holds a scale of 2^{found}, and only those up to 2^{most} are supported"))
-            );
-        }
+        check_fp4_scales(exponents.iter()).map_err(|reason| scales.refuse(reason))?;
         Ok(Quantized {
             code: Code::Int4,
             rows: rows.len(),

@@ -12,7 +12,7 @@ use super::scored::Scores;
 use super::template::Template;
 use crate::json::Fields;
 use crate::source::gguf::File;
-use crate::{Error, Result};
+use crate::{Error, Result, families};
 
 const TOKENS: &str = "tokenizer.ggml.tokens";
 const SPACE: &str = "\u{2581}";
@@ -186,11 +186,9 @@ impl<'a> Vocabulary<'a> {
     }
 
     fn added_tokens(&self) -> Result<Vec<AddedToken>> {
-        // Phi-3's tags swallow the white space after them, which only the model's name tells.
-        let name = self.file.keys().text("general.name")?.unwrap_or_default().to_lowercase();
-        let is_phi3 = name.contains("phi-3") || name.contains("phi3");
+        let name = self.file.keys().text("general.name")?.unwrap_or_default();
         let added = self.tokens.iter().filter(|(_, role)| *role != Role::Ordinary).map(|(text, role)| {
-            let swallows = is_phi3 && !["<unk>", "<s>", "<|endoftext|>"].contains(&&**text);
+            let swallows = families::swallows_space(name, text);
             AddedToken::from(&**text, *role == Role::Control).normalized(false).rstrip(swallows)
         });
         Ok(added.collect())

@@ -11,7 +11,7 @@ use std::ops::Range;
 use std::sync::OnceLock;
 
 use sha2::{Digest, Sha256};
-use warpline_kernels::{AnyPart, Blocks, Dense, Part, Quant, Values, Weights};
+use warpline_kernels::{AnyPart, BlockType, Blocks, Dense, Part, Quant, Values, Weights};
 
 use self::file::Tensor;
 pub(crate) use self::file::{File, part_names};
@@ -19,6 +19,7 @@ pub(crate) use self::header::MAGIC;
 pub(crate) use self::kind::{Kind, nearest_supported};
 use self::layout::split_layer;
 pub(crate) use self::layout::{Layout, Names, Transposed};
+use super::stacks::check_fp4_scales;
 use crate::Result;
 use crate::shard::Rectangle;
 
@@ -131,6 +132,9 @@ impl Gguf {
             Kind::Blocks(kind) => {
                 let kept = places(columns, part.columns.clone());
                 super::check_cut(&tensor.name, &kept)?;
+                if kind == BlockType::MXFP4 {
+                    check_fp4_scales(bytes.iter().step_by(kind.bytes())).map_err(|reason| tensor.refuse(reason))?;
+                }
                 Ok(AnyPart::Blocks(Blocks::new(kind, bytes, width, kept, 1.0), bias))
             }
             Kind::Plain(dtype) => {
