@@ -79,8 +79,13 @@ impl Constraint {
             {
                 break;
             }
-            // A mask that cannot be made allows nothing, so the reply fails only if that draft proves right.
-            masks.push(allowed(&mut ahead, lexers).unwrap_or_else(|_| vec![0; masks[0].len()]));
+            let Ok(mask) = allowed(&mut ahead, lexers) else {
+                // This allows nothing, so the reply fails only if that draft proves right.
+                masks.push(vec![0; masks[0].len()]);
+                lease.renew_copy().map_err(gave_up)?;
+                break;
+            };
+            masks.push(mask);
         }
         Ok(masks)
     }
@@ -114,15 +119,20 @@ mod tests {
     use crate::grammar::{Compiled, Grammar};
 
     #[test]
-    fn a_wrong_draft_that_leads_nowhere_does_not_fail_the_reply() {
-        let words = ["a", "b", "c", ""].map(|word| word.as_bytes().to_vec());
-        let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(TokTrie::from(&TokRxInfo::new(4, 3), &words)));
-        let grammar = TopLevelGrammar::from_lark("start: /ac|bz/".into());
-        let start = Cursor::new(ParserFactory::new_simple(&tokens).unwrap().create_parser(grammar).unwrap());
-        let grammar = Grammar(Arc::new(Compiled { start, lexer_bytes: 0, rules: 1 }));
-        let mut constraint = Constraint::new(grammar.lexers(Arc::default(), 3));
-        assert_eq!(constraint.masks(&[1, 2]), Ok(vec![vec![0b011], vec![0]]));
-        constraint.advance(0).unwrap();
-        assert_eq!(constraint.masks(&[]), Ok(vec![vec![0b100]]));
+    fn a_wrong_draft_that_leads_nowhere_or_costs_too_much_does_not_fail_the_reply() {
+        let long = "a".repeat(200);
+        let words = ["a", "b", "c", &long, ""].map(|word| word.as_bytes().to_vec());
+        let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(TokTrie::from(&TokRxInfo::new(5, 4), &words)));
+        let mut factory = ParserFactory::new_simple(&tokens).unwrap();
+        factory.limits_mut().step_lexer_fuel = 100;
+        for pattern in ["ac|bz", "ac|b[ab]{300}"] {
+            let grammar = TopLevelGrammar::from_lark(format!("start: /{pattern}/"));
+            let start = Cursor::new(factory.create_parser(grammar).unwrap());
+            let grammar = Grammar(Arc::new(Compiled { start, lexer_bytes: 0, rules: 1 }));
+            let mut constraint = Constraint::new(grammar.lexers(Arc::default(), 4));
+            assert_eq!(constraint.masks(&[1, 2]), Ok(vec![vec![0b011], vec![0]]), "{pattern}");
+            constraint.advance(0).unwrap();
+            assert_eq!(constraint.masks(&[]), Ok(vec![vec![0b100]]), "{pattern}");
+        }
     }
 }

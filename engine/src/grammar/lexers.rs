@@ -71,9 +71,7 @@ impl Lease {
             let growth = std::mem::take(&mut shared_bytes).saturating_sub(*bytes);
             *bytes += growth;
             if self.lexers.copies_bytes.fetch_add(growth, Ordering::Relaxed) + growth > COPIES_BYTES {
-                let tokens = self.give_up_copy();
-                self.cursor = self.lexers.share();
-                tokens.into_iter().try_for_each(|token| self.cursor.advance(token).map(drop))?;
+                self.cursor = replay(self.lexers.share(), &self.give_up_copy())?;
             }
         }
         if shared_bytes + self.lexers.items_bytes.load(Ordering::Relaxed) > SHARED_BYTES {
@@ -85,11 +83,23 @@ impl Lease {
         Ok(())
     }
 
+    /// A lexer that has run out of fuel stays broken, even if that was on the way to a wrong draft.
+    pub fn renew_copy(&mut self) -> Result<(), String> {
+        if let Some((_, tokens)) = &self.copy {
+            self.cursor = replay(self.lexers.grammar.0.start.with_own_lexer(), tokens)?;
+        }
+        Ok(())
+    }
+
     fn give_up_copy(&mut self) -> Vec<u32> {
         let (bytes, tokens) = self.copy.take().unwrap_or_default();
         self.lexers.copies_bytes.fetch_sub(bytes, Ordering::Relaxed);
         tokens
     }
+}
+
+fn replay(mut cursor: Cursor, tokens: &[u32]) -> Result<Cursor, String> {
+    tokens.iter().try_for_each(|&token| cursor.advance(token).map(drop)).map(|()| cursor)
 }
 
 impl Drop for Lease {
