@@ -264,11 +264,13 @@ fn sampling(params: &SamplingParams, info: &Info) -> Sampling {
             ..Sampling::default()
         }
     };
+    // Finite, so that a grammar which allows nothing else still gets a token.
+    let suppressed = info.suppressed_tokens.iter().map(|&id| (id, -1e9));
     Sampling {
         repetition_penalty: params.repetition_penalty,
         frequency_penalty: params.frequency_penalty,
         presence_penalty: params.presence_penalty,
-        bias: last_of_each(params.logit_bias.iter().copied()),
+        bias: last_of_each(suppressed.chain(params.logit_bias.iter().copied())),
         ..choice
     }
 }

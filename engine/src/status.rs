@@ -43,6 +43,7 @@ pub struct Info {
     pub step_weight_bytes: usize,
     /// The keys and values of one token.
     pub kv_bytes_per_token: usize,
+    pub(crate) suppressed_tokens: Vec<u32>,
     pub(crate) experts: (usize, usize),
     pub(crate) caches: Caches,
 }

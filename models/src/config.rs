@@ -29,6 +29,8 @@ pub(crate) struct Settings {
     pub format: Option<Format>,
     /// The tokens that end a reply. All are in the vocabulary.
     pub eos_token_ids: Vec<u32>,
+    /// The tokens that a reply may not hold. All are in the vocabulary.
+    pub suppressed_tokens: Vec<u32>,
     pub sampling_defaults: serde_json::Map<String, serde_json::Value>,
 }
 
@@ -51,14 +53,17 @@ impl Settings {
             let value = generation.as_ref().and_then(|file| file.fields().get(key).cloned());
             settings.sampling_defaults.extend(value.map(|value| (key.to_owned(), value)));
         }
+        if let Some(generation) = &generation {
+            settings.suppressed_tokens = token_ids(&generation.fields(), "suppress_tokens")?;
+        }
         let ids = &mut settings.eos_token_ids;
         for fields in [file.fields(), text.clone()].into_iter().chain(generation.as_ref().map(JsonFile::fields)) {
-            ids.extend(eos_token_ids(&fields)?);
+            ids.extend(token_ids(&fields, "eos_token_id")?);
         }
         if ids.is_empty() {
-            *ids = eos_token_ids(&text.with_defaults(&(family.defaults)()))?;
+            *ids = token_ids(&text.with_defaults(&(family.defaults)()), "eos_token_id")?;
         }
-        Ok(settings.with_valid_stops())
+        Ok(settings.with_valid_tokens())
     }
 
     /// The same from a GGUF file's keys, and where that has its tensors.
@@ -72,17 +77,20 @@ impl Settings {
             settings.sampling_defaults.extend(value.map(|value| (ours.to_owned(), value)));
         }
         settings.eos_token_ids = Vocabulary::read(file)?.stop_ids()?;
-        Ok((settings.with_valid_stops(), layout))
+        settings.suppressed_tokens = token_ids(&file.keys(), "tokenizer.ggml.suppress_tokens")?;
+        Ok((settings.with_valid_tokens(), layout))
     }
 
-    fn with_valid_stops(mut self) -> Self {
-        self.eos_token_ids.retain(|&id| (id as usize) < self.spec.vocabulary);
-        self.eos_token_ids.sort_unstable();
-        self.eos_token_ids.dedup();
+    fn with_valid_tokens(mut self) -> Self {
+        for ids in [&mut self.eos_token_ids, &mut self.suppressed_tokens] {
+            ids.retain(|&id| (id as usize) < self.spec.vocabulary);
+            ids.sort_unstable();
+            ids.dedup();
+        }
         self
     }
 
-    /// Everything but the stop tokens.
+    /// Everything but the lists of tokens.
     pub fn parse(config: &Fields) -> Result<Self> {
         let found = families::find(config)?;
         let spec = found.spec()?;
@@ -95,12 +103,13 @@ impl Settings {
 
     fn new(family: &Family, spec: Spec, format: Option<Format>) -> Self {
         let model_type = family.model_types[0];
-        Self { model_type, spec, format, eos_token_ids: Vec::new(), sampling_defaults: Default::default() }
+        let (eos_token_ids, suppressed_tokens, sampling_defaults) = Default::default();
+        Self { model_type, spec, format, eos_token_ids, suppressed_tokens, sampling_defaults }
     }
 }
 
-fn eos_token_ids(fields: &Fields) -> Result<Vec<u32>> {
-    let ids = fields.typed("eos_token_id", "a token id or a list of them", |value| {
+fn token_ids(fields: &Fields, key: &str) -> Result<Vec<u32>> {
+    let ids = fields.typed(key, "a token id or a list of them", |value| {
         let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
         // Some converters write -1 for "none".
         values.iter().filter(|id| id.as_i64() != Some(-1)).map(|id| u32::try_from(whole(id)?).ok()).collect()

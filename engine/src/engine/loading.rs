@@ -91,6 +91,7 @@ fn serve(
         max_num_batched_tokens: limits.tokens,
         vocabulary: limits.vocabulary,
         eos_token_ids,
+        suppressed_tokens: model.suppressed_tokens().to_vec(),
         sampling_defaults: model.sampling_defaults().clone(),
         kv_cache_tokens: caches.pages * PAGE_TOKENS,
         step_weight_bytes: started.step_weight_bytes,

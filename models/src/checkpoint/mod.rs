@@ -111,6 +111,11 @@ impl Model {
         self.settings.spec.mtp.as_deref().filter(|mtp| self.source.has(&mtp.norms[0].name))
     }
 
+    /// The tokens that the model's makers ban from replies.
+    pub fn suppressed_tokens(&self) -> &[u32] {
+        &self.settings.suppressed_tokens
+    }
+
     /// What `generation_config.json` says of sampling, by its own keys.
     pub fn sampling_defaults(&self) -> &serde_json::Map<String, serde_json::Value> {
         &self.settings.sampling_defaults

@@ -219,10 +219,13 @@ fn a_file_tells_its_type_its_size_and_its_sampling() {
     let folder = converted("qwen3moe").gguf(|file| {
         file.set("general.sampling.temp", F32(0.6));
         file.set("general.sampling.top_k", I32(20));
+        let ids = MetadataArray::new(GGUFValueType::I32, vec![I32(7), I32(-1), I32(1 << 20), I32(3)]);
+        file.set("tokenizer.ggml.suppress_tokens", Array(Box::new(ids.unwrap())));
     });
     let model = folder.open().unwrap();
     assert_eq!(model.quant_method(), Some("q4_k_m"));
     assert_eq!(Value::from(model.sampling_defaults().clone()), json!({"temperature": 0.6, "top_k": 20}));
+    assert_eq!(model.suppressed_tokens(), [3, 7]);
     let share = model.weight_bytes(Shard::WHOLE, Quantize::default()) as f64
         / folder.path(FILE).metadata().unwrap().len() as f64;
     assert!((0.95..1.0).contains(&share), "{share}");
@@ -378,6 +381,10 @@ fn a_lying_file_is_refused_by_the_name_of_the_key_or_tensor() {
         converted(name).gguf(|file| file.add_floats(tensor, &[value; 256])).assert_refused(&[tensor, word]);
     }
     converted("qwen35").gguf(|file| file.add_floats("blk.0.ssm_a", &[1.0; 6])).assert_refused(&["ssm_a", "positive"]);
+    const EXPERTS: &str = "blk.0.ffn_down_exps.weight";
+    converted("gpt-oss")
+        .gguf(|file| file.tensors.get_mut(EXPERTS).unwrap().1[17] = 137)
+        .assert_refused(&[EXPERTS, "2^10"]);
     let merges = |file: &mut Contents| file.list("tokenizer.ggml.merges", |merges| merges[0] = text("zzz qqq"));
     converted("qwen2").gguf(merges).assert_refused(&[FILE, "zzz"]);
 }

@@ -300,6 +300,19 @@ fn what_the_checkpoint_says_beside_its_config_is_heeded() {
 }
 
 #[test]
+fn a_suppressed_token_is_not_said_unless_a_bias_names_it() {
+    let folder = scripted::reciting("{{ cue }}", &[], "One");
+    std::fs::write(folder.path().join("generation_config.json"), r#"{"suppress_tokens": [256, 9999]}"#).unwrap();
+    let server = scripted::start(folder, |command| command);
+    let said = |bias: Value| {
+        let request = merged(&cued("A"), json!({"max_tokens": 1, "logit_bias": bias}));
+        server.ask(CHAT, &request)["choices"][0]["message"]["content"].take()
+    };
+    assert_ne!(said(json!({})), "One");
+    assert_eq!(said(json!({"256": 0})), "One");
+}
+
+#[test]
 fn the_space_before_a_first_word_is_dropped_in_a_chat_if_the_decoder_drops_it() {
     for (strips, expected) in [(true, "Hello"), (false, " Hello")] {
         let folder = scripted::reciting("{{ cue }}", &[], " Hello");
