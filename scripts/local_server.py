@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import os
 import re
 import subprocess
 import tempfile
@@ -52,7 +53,9 @@ class LocalServer:
 def serve(command: list[str], start_seconds: float = 300) -> Iterator[LocalServer]:
     """Runs the `serve` command for the length of the block, which starts when the model is ready."""
     command = [*command, f"--host={HOST}", "--port=0"]
-    with tempfile.NamedTemporaryFile() as stderr, subprocess.Popen(command, stderr=stderr) as process:
+    # The port is read from the log.
+    env = os.environ | {"WARPLINE_LOG": "info"}
+    with tempfile.NamedTemporaryFile() as stderr, subprocess.Popen(command, stderr=stderr, env=env) as process:
         server, deadline = LocalServer(process, 0, Path(stderr.name).read_text), time.monotonic() + start_seconds
         try:
             while not (ready := re.search(rf"serving .* at http://{HOST}:(\d+)\D", server.log())):
