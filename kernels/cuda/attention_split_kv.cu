@@ -144,7 +144,7 @@ struct Merged {
   }
   INLINE uint2 result(const Layer& layer, int row, int head, int quad) const {
     const bf16* gates = layer.head(row, head) + HEAD_SIZE + 4 * quad;
-    const float2 first = opening(gates), second = opening(gates + 2);
+    const float2 first = layer.opening(gates), second = layer.opening(gates + 2);
     return to_bf16x4(sums * (1 / layer.with_sink(total, largest, head)) * float4{first.x, first.y, second.x, second.y});
   }
 };
@@ -218,7 +218,7 @@ KERNEL(THREADS, 512 / THREADS) attention_split_kv(SplitArguments arguments) {
 
   if (FUSED && warp * 32 < SLOTS * HEAD_LANES) {
     // The QK-norm's weights are read after the wait, when they would cost a trip to memory.
-    if (WARPS > 4 && layer.query_norm && threadIdx.x < HEAD_SIZE / 4)
+    if (layer.query_norm && threadIdx.x < HEAD_SIZE / 4)
       prefetch_to_l1((threadIdx.x % 2 ? layer.key_norm : layer.query_norm) + threadIdx.x / 2 * 8);
     HeadSlice slice(layer, token.position);
     wait_for_previous_kernel();

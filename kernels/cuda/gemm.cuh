@@ -3,7 +3,7 @@
 #include "unpack.cuh"
 #include "routes.cuh"
 
-// Where a product goes. Split `s` of K writes its own [tokens][stride] of f32, after those of the splits before it.
+// Where a product goes. Split `s` of K writes its own [tokens][stride], after those of the splits before it.
 struct Product {
   void* values;
   const ExpertTile* tiles;  // if ROUTED: the matrix is then one expert of a stack, and these say which for which tokens

@@ -1,16 +1,16 @@
 // Y = X W' for many tokens on any supported card: cp.async fills a ring in shared memory, and mma.sync empties it.
 //
 // Given:  the matrix's format; OUTPUT and ACTIVATION; PANELS and TOKENS of the tile; STAGES and STAGE_COLUMNS of the
-//         ring; WARP_TILES, a warp's tiles of 16 rows; ROUTED; FP8_INPUT, as in gemm_wgmma.cu.
+//         ring; a warp's WARP_TILES of 16 rows and its WARP_TOKENS; ROUTED; FP8_INPUT, as in gemm_wgmma.cu.
 // Work:   a block takes one tile over one split of K. Weights are on the tensor cores' M side. They stay packed in
-//         shared memory, and each warp unpacks its own rows in registers, for up to 64 tokens.
+//         shared memory, and each warp unpacks its own rows in registers.
 // Bytes:  a 256 x 128 tile in bf16 does 85 FLOP per byte that it takes from L2, and a warp reads 128 bytes of shared
 //         memory for each mma.
 // Order:  each sum runs over K in order whatever the tile, so a token's result does not depend on the others.
 #include "gemm.cuh"
 
 constexpr int TILE_ROWS = PANELS * PANEL_ROWS, ROW_WARPS = TILE_ROWS / 16 / WARP_TILES;
-constexpr int WARP_TOKENS = smaller(TOKENS, 64), THREADS = 32 * ROW_WARPS * TOKENS / WARP_TOKENS;
+constexpr int THREADS = 32 * ROW_WARPS * TOKENS / WARP_TOKENS;
 constexpr int INPUT_BYTES = FP8_INPUT ? 1 : 2, INPUT_ATOMS = STAGE_COLUMNS * INPUT_BYTES / 64;
 constexpr int STAGE_STEPS = STAGE_COLUMNS / STEP_COLUMNS;
 constexpr int STAGE_GROUPS = GROUP > 0 ? ceil_div(STAGE_COLUMNS, GROUP_COLUMNS) : 0;
@@ -100,7 +100,6 @@ struct Ring {
 
   INLINE Ring(Stage* stages, Loader loader, int column) : stages(stages), loader(loader), ahead(column) {
     UNROLLED_FOR (; spare < STAGES - 1; spare++, ahead += STAGE_COLUMNS) fill(0), fill(1), end_async_group();
-    wait();
   }
 
   INLINE const Stage& stage() const { return stages[slot]; }
@@ -114,7 +113,6 @@ struct Ring {
 
   INLINE void advance() {
     end_async_group();
-    wait();
     spare = slot, slot = slot + 1 == STAGES ? 0 : slot + 1, ahead += STAGE_COLUMNS;
   }
 
@@ -182,7 +180,7 @@ INLINE void multiply_direct(Sums& sums, Ring& ring, const Warp& warp, Slice& nex
   constexpr int SLICES = 2 * STAGE_STEPS;
   UNROLLED_FOR (int slice = 0; slice < SLICES; slice++) {
     const Slice now = next;
-    if (slice + 1 == SLICES) ring.advance();
+    if (slice + 1 == SLICES) ring.advance(), ring.wait();
     next = Slice(ring.stage(), warp, (slice + 1) % SLICES);
     now.add_to(sums);
     if (slice + 1 < SLICES) ring.fill(slice);
@@ -204,7 +202,6 @@ INLINE void multiply_scaled(Sums& sums, Ring& ring, const Warp& warp) {
       sum = fmaf(products[tile][n][j] * (j % 2 ? of_tokens.y : of_tokens.x), j / 2 ? of_rows.y : of_rows.x, sum);
     }
   }
-  ring.advance();
 }
 
 INLINE void multiply_unpacked(Sums& sums, Ring& ring, const Warp& warp) {
@@ -231,7 +228,6 @@ INLINE void multiply_unpacked(Sums& sums, Ring& ring, const Warp& warp) {
     }
     ring.fill(chunk);
   }
-  ring.advance();
 }
 
 // `row` and `token` are the warp's first.
@@ -251,7 +247,7 @@ INLINE void write(const Sums& sums, const Product& y, int row, int token, int sp
         return transpose(OUTPUT == ToGated ? to_bf16x2(gated<ACTIVATION>(c[0], c[2]), gated<ACTIVATION>(c[1], c[3]))
                                            : to_bf16x2(c[0], c[1]));
       };
-      bf16* out = (bf16*)y.values + u64(token + g) * y.stride + (OUTPUT == ToGated ? row / 2 : row);
+      bf16* out = (bf16*)y.values + u64(split * y.tokens + token + g) * y.stride + (OUTPUT == ToGated ? row / 2 : row);
       UNROLLED_FOR (int i = 0; i < (OUTPUT == ToGated ? 1 : 2) * WARP_TILES; i += 2) {
         const bf16x2 first = eight(i), second = eight(i + 1);
         const bf16x2 traded = __shfl_xor_sync(ALL_LANES, t % 2 ? first : second, 1);
@@ -280,9 +276,12 @@ KERNEL(THREADS, larger((TOKENS < 64 ? 512 : 256) / THREADS, 1)) gemm_mma(MmaArgu
   Sums sums = {};
   if constexpr (UNPACKS || SCALES_STAGES) {
 #pragma unroll 1
-    for (int column = range.begin; column < range.end; column += STAGE_COLUMNS)
+    for (int column = range.begin; column < range.end; column += STAGE_COLUMNS, ring.advance()) {
+      ring.wait();
       UNPACKS ? multiply_unpacked(sums, ring, warp) : multiply_scaled(sums, ring, warp);
+    }
   } else {
+    ring.wait();
     Slice next(ring.stage(), warp, 0);
 #pragma unroll 1
     for (int column = range.begin; column < range.end; column += STAGE_COLUMNS) multiply_direct(sums, ring, warp, next);

@@ -35,7 +35,7 @@ constexpr int SCALE_BYTES = STAGE_GROUPS * PANEL_ROWS * sizeof(Scale);
 constexpr int SLICES = 4 * BOXES;                               // wgmma instructions in a stage
 constexpr int LEAST_WIDTH = WIDTH_STEP < TOKENS ? 64 : TOKENS;  // unpacking takes as long as narrower products
 // Tiles that unpack are no faster than the bus, so they gain nothing from a head start.
-constexpr bool PACES = UNPACKS && TOKENS <= 96;
+constexpr bool PACES = UNPACKS && (TOKENS <= 96 || PANELS > 2);
 constexpr int EARLY_BYTES_PER_CYCLE = 12;  // an SM's share of the bus is about 17
 static_assert(WIDTH_STEP % 8 == 0 && STAGE_COLUMNS % BOX_COLUMNS == 0 && STAGE_COLUMNS % STEP_COLUMNS == 0);
 
@@ -296,8 +296,8 @@ template <int COUNT>
 INLINE void write_bf16(const float (&sums)[COUNT], Shared& shared, const Product& y, const Tile& tile, int panel) {
   constexpr int HALVES = OUTPUT == ToGated ? 1 : 2, RUNS = 4 * HALVES;
   const int lane = lane_index(), warp = warp_index() % 4;
-  bf16* corner =
-      (bf16*)y.values + u64(tile.first_token) * y.stride + (tile.first_row + panel * PANEL_ROWS) * HALVES / 2;
+  bf16* corner = (bf16*)y.values + u64(tile.split * y.tokens + tile.first_token) * y.stride +
+                 (tile.first_row + panel * PANEL_ROWS) * HALVES / 2;
   UNROLLED_FOR (int first = 0; first < 2 * COUNT; first += 32) {
     UNROLLED_FOR (int half = 0; half < HALVES; half++) {
       u32 pairs[4] = {};

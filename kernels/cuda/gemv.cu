@@ -2,7 +2,7 @@
 //
 // Given:  the matrix's format; COLUMNS; OUTPUT and ACTIVATION; TOKENS, a power of two up to 16; TILES, SPLIT, DEPTH,
 //         WINDOW_STEPS; IN_DIGITS, which arithmetic; ROUTED, whether W is one expert of a stack, for the tokens of
-//         visit blockIdx.y.
+//         visit blockIdx.y. Otherwise blockIdx.y counts groups of TOKENS, of which only a product to f32 has several.
 // Work:   a block takes TILES tiles of 16 rows, and SPLIT warps share each tile's steps in turn. Each warp streams its
 //         weights through a ring of DEPTH kilobytes, first filled while the previous kernel is still finishing. (A
 //         ring of registers is slower: its loads share one scoreboard, so a wait for the oldest waits for all.)
@@ -45,10 +45,10 @@ struct GemvArguments {
 struct Rows {
   const Visit* visit;
 
-  INLINE int of_input(int token) const {
-    return !ROUTED ? token : OUTPUT == ToGated ? visit->tokens[token] : of_output(token);
+  INLINE int of_input(int token) const { return ROUTED && OUTPUT == ToGated ? visit->tokens[token] : of_output(token); }
+  INLINE int of_output(int token) const {
+    return ROUTED ? visit->rows[token] : token + (OUTPUT == ToF32 ? blockIdx.y * TOKENS : 0);
   }
-  INLINE int of_output(int token) const { return ROUTED ? visit->rows[token] : token; }
   INLINE float weight(int token) const { return ROUTED && OUTPUT == ToF32 ? visit->weights[token] : 1.0f; }
 };
 
@@ -157,7 +157,7 @@ struct Writer {
       float sum = 0;
       UNROLLED_FOR (int part = 0; part < SPLIT; part++) sum += shared.sums[tile][part][held][row % 16];
       const float value = sum * scale * shared.token_scales[held] + bias + residual;
-      store(y, token, ROUTED ? rows.of_output(held) : token, value * rows.weight(held));
+      store(y, token, rows.of_output(ROUTED ? held : token), value * rows.weight(held));
     }
   }
 
@@ -186,6 +186,8 @@ gemv(GemvArguments arguments) {
     if (OUTPUT == ToGated || blockIdx.x + blockIdx.y == 0 && rows.visit->count == 0) wait_for_previous_kernel();
     x.tokens = rows.visit->count, expert_row = rows.visit->expert * w.rows;
     if (x.tokens == 0) return;
+  } else if (OUTPUT == ToF32) {
+    x.tokens = min(x.tokens - rows.of_output(0), TOKENS);
   }
   extern __shared__ uint4 dynamic_shared[];
   Shared& shared = *(Shared*)dynamic_shared;

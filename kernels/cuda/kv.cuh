@@ -2,7 +2,7 @@
 //
 // Given:  QUERY_HEADS, KV_HEADS, HEAD_SIZE, FP8_KV; INVERSE_ROOT, 1e8 / sqrt(HEAD_SIZE); ROTATED, the channels of a
 //         head that RoPE turns; PROJECTED, what follows the queries in a token's row; GATED, whether each query
-//         head is followed by the gate of its result; SINKS.
+//         head is followed by the gate of its result; SINKS; PARTS, the splits of a product whose sum is that row.
 // Layout: a layer is [page][KV head][keys, values][two groups of 8 tokens][atoms along the head]. A page's keys
 //         for one head are one piece that a bulk copy can hand to wgmma as it is. A head is padded with zeros to
 //         whole atoms.
@@ -32,7 +32,7 @@ struct Layer {
   const float* query_norm;  // or null
   const float* key_norm;
   const float* sinks;  // for each query head, a logit with no value
-  int qkv_stride, out_stride;
+  int qkv_stride, part_stride, out_stride;
   int window, norms_values;
   float rope_magnitude, norm_epsilon;
   float query_gain, query_growth;  // a query is scaled by gain (1 + growth ln(1 + position div growth_tokens))
@@ -47,14 +47,28 @@ struct Layer {
     return SINKS ? total + fast_exp2(fmaf(sinks[head], 1.44269504f, -largest)) : total;
   }
   INLINE int first_visible(int position) const { return max(position + 1 - window, 0); }
-};
 
-// What two neighbouring gates let through.
-INLINE float2 opening(const bf16* gates) {
-  if (!GATED) return {1.0f, 1.0f};
-  const bf16x2 pair = *(const bf16x2*)gates;
-  return {sigmoid(low(pair)), sigmoid(high(pair))};
-}
+  // Eight values of a head.
+  INLINE void load_run(const bf16* from, float (&values)[8]) const {
+    widen(*(const uint4*)from, values);
+    UNROLLED_FOR (int part = 1; part < PARTS; part++) {
+      float more[8];
+      widen(*(const uint4*)(from + part * part_stride), more);
+      UNROLLED_FOR (int i = 0; i < 8; i++) values[i] += more[i];
+    }
+  }
+
+  // What two neighbouring gates let through.
+  INLINE float2 opening(const bf16* gates) const {
+    if (!GATED) return {1.0f, 1.0f};
+    float2 sums = {};
+    UNROLLED_FOR (int part = 0; part < PARTS; part++) {
+      const bf16x2 pair = *(const bf16x2*)(gates + part * part_stride);
+      sums.x += low(pair), sums.y += high(pair);
+    }
+    return {sigmoid(sums.x), sigmoid(sums.y)};
+  }
+};
 
 // Where chunk `chunk` of row `row` lies, among rows that are ATOMS atoms wide.
 template <int ATOMS> INLINE int chunk_offset(int row, int chunk) {
@@ -99,8 +113,10 @@ struct HeadSlice {
   INLINE void load_and_rotate(const Layer& layer, int row, int wanted_head) {
     head = wanted_head;
     const bf16* from = layer.head(row, PROJECTED == KeysAsValues && is_value() ? head - KV_HEADS : head);
-    UNROLLED_FOR (int half = 0; half < 2; half++)
-      widen(within(HEAD_SIZE) ? *(const uint4*)(from + column(half)) : uint4{}, values[half]);
+    UNROLLED_FOR (int half = 0; half < 2; half++) {
+      if (within(HEAD_SIZE)) layer.load_run(from + column(half), values[half]);
+      else widen(uint4{}, values[half]);
+    }
     if (layer.query_norm) {
       float squares = 0;
       UNROLLED_FOR (int i = 0; i < 16; i++) squares = fmaf(values[i / 8][i % 8], values[i / 8][i % 8], squares);

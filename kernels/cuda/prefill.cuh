@@ -100,7 +100,7 @@ struct Softmax {
       UNROLLED_FOR (int i = 2 * r; i < PART_COLUMNS / 2; i += 8) {
         // Neighbours trade pairs, so that a quad writes a whole sector.
         const auto pair = [&](int at, int column) {
-          const float2 open = opening(gates + column);
+          const float2 open = layer.opening(gates + column);
           return to_bf16x2(sums[at] * scale * open.x, sums[at + 1] * scale * open.y);
         };
         const bf16x2 first = pair(i, i / 8 * 16), second = pair(i + 4, i / 8 * 16 + 8);

@@ -1,12 +1,11 @@
 // stream = (stream + update) * scale, then out = RMSNorm(stream), in one pass.
 //
-// Given:  WIDTH and its padded STRIDE; THREADS; CLUSTER; MODE; BF16_UPDATE; SLOTS; NORMS_UPDATE, whether the update
+// Given:  WIDTH and its padded STRIDE; THREADS; MODE; BF16_UPDATE; PARTS; SLOTS; NORMS_UPDATE, whether the update
 //         first passes a norm of its own; NORMS_OUT, without which `out` is the stream as it is.
-// Work:   a cluster of blocks per token keeps the row in registers. The update is the sum, in order, of `parts`
-//         matrices: the splits of a product, or the shares of the ranks. With SLOTS it is that of the token's rows
-//         among those of its experts, by their weights.
+// Work:   a block per token keeps the row in registers. The update is the sum, in order, of PARTS matrices: the
+//         splits of a product, or the shares of the ranks. With SLOTS it is that of the token's rows among those of
+//         its experts, by their weights.
 // Bytes:  10 per value, and 2 or 4 more for each part.
-#include "cluster.cuh"
 #include "routes.cuh"
 
 enum Mode {
@@ -27,19 +26,17 @@ struct ResidualArguments {
   const Choice* choices;
   uint2* out;  // or null
   Norm update_norm, out_norm;
-  int parts;
   float scale;
 };
 
 constexpr int QUADS = STRIDE / 4;
-constexpr int ROUNDS = ceil_div(QUADS, THREADS* CLUSTER);
+constexpr int ROUNDS = ceil_div(QUADS, THREADS);
 
 using Quads = float4[ROUNDS];
 
-INLINE int token() { return blockIdx.x / CLUSTER; }
-INLINE int wanted_quad(int round) { return (round * CLUSTER + blockIdx.x % CLUSTER) * THREADS + threadIdx.x; }
+INLINE int wanted_quad(int round) { return round * THREADS + threadIdx.x; }
 INLINE int quad(int round) { return min(wanted_quad(round), QUADS - 1); }
-INLINE bool mine(int round) { return QUADS % (THREADS * CLUSTER) == 0 || wanted_quad(round) < QUADS; }
+INLINE bool mine(int round) { return QUADS % THREADS == 0 || wanted_quad(round) < QUADS; }
 
 INLINE void normalize(Quads& values, const Quads& weights, float epsilon) {
   float squares = 0;
@@ -48,18 +45,17 @@ INLINE void normalize(Quads& values, const Quads& weights, float epsilon) {
     const float4 square = values[r] * values[r];
     squares += (square.x + square.y) + (square.z + square.w);
   }
-  const float scale = rsqrtf((CLUSTER > 1 ? cluster_sum(squares) : block_sum(squares)) / WIDTH + epsilon);
+  const float scale = rsqrtf(block_sum(squares) / WIDTH + epsilon);
   UNROLLED_FOR (int r = 0; r < ROUNDS; r++) values[r] = values[r] * scale * weights[r];
 }
 
 struct Update {
   const void* values;
-  int parts;
   Choice choices[larger(SLOTS, 1)];
 
   // The routes were whole before gather_rows let the next kernel start, so this can come before the wait.
-  INLINE explicit Update(const ResidualArguments& arguments) : values(arguments.update), parts(arguments.parts) {
-    UNROLLED_FOR (int slot = 0; slot < SLOTS; slot++) choices[slot] = arguments.choices[token() * SLOTS + slot];
+  INLINE explicit Update(const ResidualArguments& arguments) : values(arguments.update) {
+    UNROLLED_FOR (int slot = 0; slot < SLOTS; slot++) choices[slot] = arguments.choices[blockIdx.x * SLOTS + slot];
   }
 
   INLINE float4 load(int row, int round) const {
@@ -75,16 +71,15 @@ struct Update {
         sums[i % ROUNDS] = sums[i % ROUNDS] + load(choice.row, i % ROUNDS) * choice.weight;
       }
     } else {
-#pragma unroll 4
-      for (int part = 0; part < (BF16_UPDATE ? 1 : parts); part++) {
-        UNROLLED_FOR (int r = 0; r < ROUNDS; r++) sums[r] = sums[r] + load(part * (gridDim.x / CLUSTER) + token(), r);
-      }
+      UNROLLED_FOR (int i = 0; i < PARTS * ROUNDS; i++)
+        sums[i % ROUNDS] = sums[i % ROUNDS] + load(i / ROUNDS * gridDim.x + blockIdx.x, i % ROUNDS);
     }
   }
 };
 
-KERNEL(THREADS) residual_norm(ResidualArguments arguments) {
-  auto [stream, _, rows, choices, out, update_norm, out_norm, parts, scale] = arguments;
+// Left alone, the compiler saves registers by waiting for each few loads in turn.
+KERNEL(THREADS, PARTS > 1 ? 1 : 0) residual_norm(ResidualArguments arguments) {
+  auto [stream, _, rows, choices, out, update_norm, out_norm, scale] = arguments;
   let_next_kernel_start();
   const Update update(arguments);
   Quads update_weights, out_weights, values = {};
@@ -92,7 +87,7 @@ KERNEL(THREADS) residual_norm(ResidualArguments arguments) {
     if (NORMS_UPDATE) update_weights[r] = update_norm.weights[quad(r)];
     if (NORMS_OUT) out_weights[r] = out_norm.weights[quad(r)];
   }
-  stream += u64(MODE == Select ? rows[token()] : token()) * QUADS;
+  stream += u64(MODE == Select ? rows[blockIdx.x] : blockIdx.x) * QUADS;
   wait_for_previous_kernel();
 
   UNROLLED_FOR (int r = 0; r < ROUNDS; r++) {
@@ -112,6 +107,6 @@ KERNEL(THREADS) residual_norm(ResidualArguments arguments) {
 
   if constexpr (NORMS_OUT) normalize(values, out_weights, out_norm.epsilon);
   UNROLLED_FOR (int r = 0; r < ROUNDS; r++) {
-    if (mine(r) && (NORMS_OUT || out)) out[u64(token()) * QUADS + quad(r)] = to_bf16x4(values[r]);
+    if (mine(r) && (NORMS_OUT || out)) out[u64(blockIdx.x) * QUADS + quad(r)] = to_bf16x4(values[r]);
   }
 }

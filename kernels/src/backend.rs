@@ -215,6 +215,19 @@ pub trait Backend: Sized {
         }
         self.attention(step, qkv, layer, kv, out)
     }
+    /// [`attend`](Self::attend) on the result of a linear layer, for which `qkv` is room.
+    fn project_and_attend(
+        &mut self,
+        step: &Self::Step,
+        (input, matrix): (Input<Self>, &Self::Matrix),
+        qkv: &mut Self::Buffer,
+        layer: Attend<Self>,
+        kv: &mut Self::Kv,
+        out: &mut Self::Buffer,
+    ) -> Result<()> {
+        self.linear(input, matrix, Output::Store(qkv))?;
+        self.attend(step, qkv, layer, kv, out)
+    }
     /// Runs the step's tokens through a recurrent layer. A row of `gates` is each value head's `a`, then each one's `b`.
     fn delta(
         &mut self,

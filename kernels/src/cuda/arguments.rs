@@ -129,8 +129,8 @@ twins! {
 twins! {
     struct Layer {
         tables: Address, rows: Address, cache: Address, qkv: Address, out: Address, frequencies: Address,
-        query_norm: Address, key_norm: Address, sinks: Address, qkv_stride: i32, out_stride: i32, window: i32,
-        norms_values: i32, rope_magnitude: f32, norm_epsilon: f32, query_gain: f32, query_growth: f32,
+        query_norm: Address, key_norm: Address, sinks: Address, qkv_stride: i32, part_stride: i32, out_stride: i32,
+        window: i32, norms_values: i32, rope_magnitude: f32, norm_epsilon: f32, query_gain: f32, query_growth: f32,
         growth_tokens: i32,
     }
     struct SplitArguments { layer: Layer, splits: Address, partials: Address, counters: Address }
@@ -154,7 +154,7 @@ twins! {
     struct Norm { weights: Address, epsilon: f32 }
     struct ResidualArguments {
         stream: Address, update: Address, rows: Address, choices: Address, out: Address, update_norm: Norm,
-        out_norm: Norm, parts: i32, scale: f32,
+        out_norm: Norm, scale: f32,
     }
     struct LayerInputArguments {
         gate: Address, looked_up: Address, projected: Address, weights: Address, gate_stride: i32, stride: i32,

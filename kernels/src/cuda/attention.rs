@@ -4,14 +4,15 @@ use half::bf16;
 
 use super::Cuda;
 use super::arguments::{Layer, PrefillArguments, SplitArguments};
-use super::buffers::Rows;
+use super::buffers::{Rows, View};
 use super::compiler::Kernel;
 use super::driver::Allocation;
 use super::kv::{Kv, cached_size};
 use super::launcher::Launch;
+use super::matrix::Matrix;
 use super::step::Step;
 use crate::profile::Cost;
-use crate::{Attend, AttentionForm, Error, KvDtype, KvShape, Projected, Result};
+use crate::{Attend, AttentionForm, Error, Input, KvDtype, KvShape, Output, Projected, Result};
 
 pub struct Rope {
     pub(super) frequencies: Allocation,
@@ -20,13 +21,28 @@ pub struct Rope {
     pub(super) magnitude: f32,
 }
 
+/// Rows of queries, keys and values, as the sum of `parts` matrices of which `first` is the first.
+#[derive(Clone, Copy)]
+pub struct Qkv {
+    first: View<bf16>,
+    width: usize,
+    parts: usize,
+}
+
+impl Qkv {
+    pub fn whole(rows: &Rows<bf16>) -> Self {
+        Self { first: rows.view(), width: rows.width, parts: 1 }
+    }
+}
+
 /// The macros of `cuda/kv.cuh`.
 fn macros(
     KvShape { heads, dtype, .. }: KvShape,
     rotated: usize,
     form: AttentionForm,
     sinks: bool,
-) -> [(&'static str, usize); 9] {
+    parts: usize,
+) -> [(&'static str, usize); 10] {
     [
         ("QUERY_HEADS", heads.query),
         ("KV_HEADS", heads.kv),
@@ -37,20 +53,21 @@ fn macros(
         ("PROJECTED", form.projected as usize),
         ("GATED", form.gated.into()),
         ("SINKS", sinks.into()),
+        ("PARTS", parts),
     ]
 }
 
 /// Checks that the layer, the step and the buffers fit each other.
 fn layer_argument(
     step: &Step,
-    qkv: &Rows<bf16>,
+    qkv: Qkv,
     &Attend { ref layer, form, sinks }: &Attend<Cuda>,
     kv: &Kv,
     out: &mut Rows<bf16>,
 ) -> Layer {
     let (heads, tokens, tables) = (kv.shape.heads, step.shape.tokens, step.group_on(form.group, kv));
     assert_eq!(
-        (qkv.count, qkv.width, out.width),
+        (qkv.first.count, qkv.width, out.width),
         (tokens, form.width(heads), heads.query * heads.size),
         "buffers fit the heads"
     );
@@ -64,13 +81,14 @@ fn layer_argument(
         tables: step.address(0),
         rows: step.address(tables.rows_at),
         cache: kv.layer(layer.layer),
-        qkv: qkv.memory.address,
+        qkv: qkv.first.address,
         out: out.rewrite(tokens).address,
         frequencies: layer.rope.frequencies.address,
         query_norm: layer.qk_norm.map_or(0, |(query, _)| query.weights.address),
         key_norm: layer.qk_norm.map_or(0, |(_, key)| key.weights.address),
         sinks: sinks.map_or(0, |sinks| sinks.memory.address),
-        qkv_stride: qkv.stride() as i32,
+        qkv_stride: qkv.first.stride as i32,
+        part_stride: (tokens * qkv.first.stride) as i32,
         out_stride: out.stride() as i32,
         window: window.min(1 << 30) as i32,
         norms_values: form.norms_values.into(),
@@ -83,10 +101,26 @@ fn layer_argument(
 }
 
 impl Cuda {
+    /// A step that only decodes reads each row once, in one kernel, which can then add up the product's splits too.
+    pub(super) fn project(
+        &mut self,
+        step: &Step,
+        input: Input<Self>,
+        matrix: &Matrix,
+        rows: &mut Rows<bf16>,
+    ) -> Result<Qkv> {
+        match self.splits_left_to_reader(matrix, step.shape.tokens).filter(|_| step.shape.fused) {
+            Some(parts) => {
+                Ok(Qkv { first: self.product_in_splits(input, matrix, parts)?, width: matrix.outputs, parts })
+            }
+            None => self.run_linear(input, matrix, Output::Store(rows)).map(|()| Qkv::whole(rows)),
+        }
+    }
+
     pub(super) fn run_attention(
         &mut self,
         step: &Step,
-        qkv: &Rows<bf16>,
+        qkv: Qkv,
         attend: Attend<Self>,
         kv: &Kv,
         out: &mut Rows<bf16>,
@@ -103,8 +137,8 @@ impl Cuda {
         let cost = |name, as_tasks| Cost::attention(name, step.spans(as_tasks), attention.window, heads, dtype);
         // A kernel that prepares no heads needs to know less of the form.
         let (preparing, reading) = (
-            macros(kv.shape, rotated, form, sinks),
-            macros(kv.shape, heads.size, AttentionForm { projected: Projected::default(), ..form }, sinks),
+            macros(kv.shape, rotated, form, sinks, qkv.parts),
+            macros(kv.shape, heads.size, AttentionForm { projected: Projected::default(), ..form }, sinks, 1),
         );
 
         if !shape.fused {
@@ -112,7 +146,7 @@ impl Cuda {
             let grid = [shape.tokens, (prepared * (heads.size / 16).next_power_of_two()).div_ceil(128), 1];
             let launch = Launch::new(Kernel::new("rope_store").given(preparing), grid, 128);
             // SAFETY: `layer_argument` checked the buffers, and the step has a row for each token.
-            unsafe { self.launcher.launch(launch, layer, || Cost::moving("rope_store", 2 * qkv.view().bytes())) }?;
+            unsafe { self.launcher.launch(launch, layer, || Cost::moving("rope_store", 2 * qkv.first.bytes())) }?;
         }
 
         let (items, tile) = (tables.tiles * heads.kv, self.target.prefill(heads, cached_size(kv.shape)));

@@ -8,7 +8,7 @@ use super::arguments::{Choice, Destination, ExpertTile, GatherArguments, RouteAr
 use super::buffers::{Results, Stream};
 use super::compiler::Kernel;
 use super::launcher::Launch;
-use super::linear::{Inputs, Routed, Written};
+use super::products::{Inputs, Routed, Written};
 use super::residual::Terms;
 use super::step::Step;
 use super::tiles::{NARROWEST_TILE, bucket};

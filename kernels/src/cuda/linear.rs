@@ -1,77 +1,19 @@
-//! The launches of a linear layer.
+//! A linear layer, as products over its segments, bands and splits.
 
-use cudarc::driver::sys;
 use half::bf16;
 
 use super::Cuda;
-use super::arguments::{
-    self, Destination, GemvArguments, MmaArguments, Product, ReorderArguments, SumArguments, TensorMap, ToFp8Arguments,
-    WgmmaArguments, WmmaArguments,
-};
+use super::arguments::{Destination, ReorderArguments, SumArguments};
 use super::buffers::{PADDING, Results, Rows, Stream, View};
 use super::compiler::Kernel;
-use super::driver::{Address, call};
+use super::driver::Address;
 use super::launcher::Launch;
-use super::matrix::{Band, Matrix, Segment, Shape, activation_macro};
+use super::matrix::{Band, Matrix, Segment, activation_macro};
+use super::products::{Inputs, Routed, Written};
 use super::residual::Terms;
-use super::tiles::{Gemm, Gemv, Tiled};
+use super::tiles::Gemm;
 use crate::profile::Cost;
 use crate::{Activation, Input, Output, Result, Stacking, Update};
-
-/// A product's inputs.
-#[derive(Clone, Copy)]
-pub struct Inputs {
-    pub values: View<bf16>,
-    /// What finishes their norm, if a GEMV left that to the reader.
-    pub norm: arguments::Input,
-}
-
-impl Inputs {
-    pub fn plain(values: View<bf16>) -> Self {
-        Self { values, norm: arguments::Input::default() }
-    }
-
-    pub fn of(input: Input<Cuda>, matrix: &Matrix) -> Self {
-        let (rows, norm) = match input {
-            Input::Plain(buffer) => (buffer, None),
-            Input::Normed(stream) => {
-                let pending = |epsilon| arguments::Input {
-                    squares: stream.squares.address,
-                    parts: (stream.x.stride() / 16) as i32,
-                    inverse_width: 1.0 / stream.x.width as f32,
-                    epsilon,
-                    ..Default::default()
-                };
-                (&stream.normed, stream.pending_epsilon.map(pending))
-            }
-        };
-        assert_eq!(rows.width, matrix.inputs, "a linear layer's input is as wide as its matrix");
-        Self { values: rows.view(), norm: norm.unwrap_or_default() }
-    }
-}
-
-/// `Output` in `cuda/matrix.cuh`.
-#[derive(Clone, Copy)]
-pub enum Written {
-    Bf16,
-    Gated,
-    F32,
-    Stream,
-}
-
-impl Written {
-    fn to(results: Results, band: Band) -> Self {
-        match results {
-            Results::F32(_) => Self::F32,
-            Results::Bf16(_) if band.interleaved => Self::Gated,
-            Results::Bf16(_) => Self::Bf16,
-        }
-    }
-
-    fn macros(self, band: Band) -> [(&'static str, usize); 2] {
-        [("OUTPUT", self as usize), activation_macro(band.activation)]
-    }
-}
 
 /// Where `sum_splits` finds the up half of a gated matrix.
 #[derive(Clone, Copy)]
@@ -79,30 +21,6 @@ pub enum Gate {
     None,
     Interleaved(Activation),
     UpAt(usize, Activation),
-}
-
-/// What makes a launch one over a stack of experts.
-#[derive(Clone, Copy, Default)]
-pub struct Routed {
-    /// The visits, or the tiles, and how many there can be. Zeros for a plain matrix.
-    pub list: Address,
-    pub most: usize,
-    /// For the launch's cost: the experts that it is likely to read, and the rows that it makes.
-    pub experts: usize,
-    pub rows: usize,
-}
-
-impl Routed {
-    fn macros(self) -> [(&'static str, usize); 1] {
-        [("ROUTED", (self.most > 0).into())]
-    }
-
-    fn cost(self, kernel: &str, Shape { rows, columns, .. }: Shape, tokens: usize, bytes: usize) -> Cost {
-        match self.most {
-            0 => Cost::linear(kernel, rows, columns, tokens, bytes),
-            _ => Cost::linear(&format!("{kernel} experts"), rows, columns, self.rows, self.experts * bytes),
-        }
-    }
 }
 
 impl Cuda {
@@ -121,11 +39,7 @@ impl Cuda {
             _ if tokens == 0 => Ok(()),
             ([segment], Results::Bf16(_)) => self.product(inputs, segment, results),
             ([segment], Results::F32(_)) if !segment.interleaved => self.product(inputs, segment, results),
-            // No segment's padding would fall on the next.
-            ([first @ .., _], _)
-                if matrix.stacking == Stacking::Rows
-                    && first.iter().all(|segment| segment.rows == segment.shape.rows) =>
-            {
+            _ if matrix.has_segments_end_to_end() => {
                 let mut column = 0;
                 matrix.segments.iter().try_for_each(|segment| {
                     column += segment.rows;
@@ -134,6 +48,34 @@ impl Cuda {
             }
             _ => self.product_in_pieces(inputs, matrix, results),
         }
+    }
+
+    /// The splits of K that suit the matrix, if there are several and its reader may be left to add them up.
+    pub(super) fn splits_left_to_reader(&self, matrix: &Matrix, tokens: usize) -> Option<usize> {
+        // Other steps round the sum instead of its terms.
+        let may_be_left = !self.target.deterministic && !self.target.uses_gemv(tokens);
+        let splits = self.target.gemm(matrix.segments[0].shape, tokens, true).splits;
+        (may_be_left && splits > 1 && matrix.has_segments_end_to_end()).then_some(splits)
+    }
+
+    /// Returns the first of `splits` matrices, whose sum is the product.
+    pub(super) fn product_in_splits(
+        &mut self,
+        input: Input<Self>,
+        matrix: &Matrix,
+        splits: usize,
+    ) -> Result<View<bf16>> {
+        let inputs = Inputs::of(input, matrix);
+        let (tokens, stride) = (inputs.values.count, matrix.outputs.next_multiple_of(PADDING));
+        let first = self.scratch.pieces.rows(&self.launcher.queue, splits, tokens, stride)?;
+        let mut column = 0;
+        for segment in &matrix.segments {
+            let inputs = self.reorder(inputs, segment, 0)?;
+            let gemm = self.target.gemm_among(segment.shape, tokens, splits..=splits, true);
+            self.gemm(inputs.values, segment.whole(), gemm, Results::Bf16(first.starting_at(column)))?;
+            column += segment.rows;
+        }
+        Ok(first)
     }
 
     /// The general case: each segment's sums go to scratch, and from there to their place.
@@ -176,10 +118,11 @@ impl Cuda {
 
     fn band_product(&mut self, inputs: Inputs, band: Band, results: Results) -> Result<()> {
         let tokens = inputs.values.count;
-        if self.target.uses_gemv(tokens) {
-            let (values, stride) = results.address_and_stride();
+        let in_groups = self.target.gemv_group(band.shape, tokens).filter(|_| matches!(results, Results::F32(_)));
+        if let Some(group) = self.target.uses_gemv(tokens).then_some(tokens).or(in_groups) {
+            let ((values, stride), plan) = (results.address_and_stride(), self.target.gemv(band.shape, group));
             let destination = Destination { values, stride, ..Default::default() };
-            return self.gemv(inputs, band, Written::to(results, band), destination);
+            return self.launch_gemv(inputs, band, Written::to(results, band), destination, plan, Routed::default());
         }
         let gemm = self.target.gemm(band.shape, tokens, false);
         if gemm.splits == 1 {
@@ -223,10 +166,7 @@ impl Cuda {
         let queue = &self.launcher.queue;
         if !self.target.uses_gemv(tokens) {
             let gemm = self.target.gemm(segment.shape, tokens, true);
-            let values = match gemm.splits {
-                1 => Results::Bf16(self.scratch.splits.rows(queue, 1, tokens, stride)?),
-                splits => Results::F32(self.scratch.splits.rows(queue, splits, tokens, stride)?),
-            };
+            let values = Results::Bf16(self.scratch.splits.rows(queue, gemm.splits, tokens, stride)?);
             self.gemm(inputs.values, segment.whole(), gemm, values)?;
             return self.add_terms(Terms::Parts(values, gemm.splits), update, stream);
         }
@@ -273,143 +213,9 @@ impl Cuda {
         self.launch_gemv(inputs, band, written, y, plan, Routed::default())
     }
 
-    pub(super) fn launch_gemv(
-        &mut self,
-        inputs: Inputs,
-        band: Band,
-        written: Written,
-        y: Destination,
-        plan: Gemv,
-        routed: Routed,
-    ) -> Result<()> {
-        let (Inputs { values, norm }, shape) = (inputs, band.shape);
-        let kernel = shape.format.kernel("gemv").given(written.macros(band)).given(routed.macros()).given([
-            ("COLUMNS", shape.columns),
-            ("TOKENS", plan.tokens),
-            ("TILES", plan.tiles),
-            ("SPLIT", plan.split),
-            ("DEPTH", plan.depth),
-            ("WINDOW_STEPS", plan.window_steps),
-            ("IN_DIGITS", plan.in_digits.into()),
-        ]);
-        let grid = [(shape.rows / 16).div_ceil(plan.tiles), routed.most.max(1), 1];
-        let launch = Launch::new(kernel, grid, 32 * plan.tiles * plan.split).with_shared(plan.shared_bytes);
-        let is_streamed = self.target.hopper && routed.most == 0;
-        let bytes = if is_streamed { shape.rows * shape.columns * shape.format.bits() / 8 } else { 0 };
-        let launch = Launch { streamed: band.argument.codes..band.argument.codes + bytes as u64, ..launch };
-        let x = arguments::Input {
-            values: values.address,
-            stride: values.stride as i32,
-            tokens: values.count as i32,
-            ..norm
-        };
-        let arguments = GemvArguments { w: band.argument, x, y, visits: routed.list };
-        // SAFETY: the callers checked the widths, and buffers are padded at least as much as matrices.
-        unsafe { self.launcher.launch(launch, arguments, || routed.cost("gemv", shape, values.count, shape.bytes())) }
-    }
-
     /// With several splits, `results` is followed by as many more matrices.
     fn gemm(&mut self, inputs: View<bf16>, band: Band, gemm: Gemm, results: Results) -> Result<()> {
         self.launch_gemm(inputs, band, gemm, results, Routed::default())
-    }
-
-    pub(super) fn launch_gemm(
-        &mut self,
-        inputs: View<bf16>,
-        band: Band,
-        gemm: Gemm,
-        results: Results,
-        routed: Routed,
-    ) -> Result<()> {
-        let (shape, tokens) = (band.shape, inputs.count);
-        let (values, stride) = results.address_and_stride();
-        let y = Product { values, tiles: routed.list, stride, tokens: tokens as i32, splits: gemm.splits as i32 };
-        let written = Written::to(results, band).macros(band);
-        let kernel =
-            |name| shape.format.kernel(name).given(written).given(routed.macros()).given([("TOKENS", gemm.tokens)]);
-        let tiles = [tokens.div_ceil(gemm.tokens).max(routed.most), shape.rows.div_ceil(gemm.rows), gemm.splits];
-        let cost = |name| move || routed.cost(name, shape, tokens, shape.bytes());
-        if gemm.kernel == Tiled::Wmma {
-            let shared_bytes = 2 * (gemm.rows + gemm.tokens) * 144;
-            let launch = Launch::new(kernel("gemm_wmma"), tiles, 256).with_shared(shared_bytes);
-            let arguments = WmmaArguments { w: band.argument, x: inputs.address, x_stride: inputs.stride as i32, y };
-            // SAFETY: the callers checked the widths and made room for the splits.
-            return unsafe { self.launcher.launch(launch, arguments, cost("gemm_wmma")) };
-        }
-
-        let ring = self.target.ring(shape, gemm);
-        let codes = gemm.fp8_input.then(|| self.inputs_to_fp8(inputs, shape, tiles[0] * gemm.tokens)).transpose()?;
-        let token_scales = codes.map_or(0, |(_, scales)| scales);
-        let kernel = |name| {
-            kernel(name).given([
-                ("STAGES", ring.stages),
-                ("STAGE_COLUMNS", ring.stage_columns),
-                ("PANELS", gemm.rows / 64),
-                ("FP8_INPUT", gemm.fp8_input.into()),
-            ])
-        };
-        if gemm.kernel == Tiled::Mma {
-            let kernel = kernel("gemm_mma").given([("WARP_TILES", gemm.warp_tiles())]);
-            // Started early, its blocks would crowd onto some SMs and leave others empty.
-            let launch =
-                Launch { waits: false, ..Launch::new(kernel, tiles, 32 * gemm.warps()) }.with_shared(ring.shared_bytes);
-            let (x, x_stride) = codes.map_or((inputs.address, 2 * inputs.stride), |(x, _)| (x.address, x.stride));
-            let arguments = MmaArguments { w: band.argument, x, token_scales, x_stride: x_stride as i32, y };
-            // SAFETY: as above.
-            return unsafe { self.launcher.launch(launch, arguments, cost("gemm_mma")) };
-        }
-
-        let box_tokens = gemm.width_step.div_ceil(8 * ring.cluster) * 8;
-        let x = codes.map_or_else(|| tensor_map(inputs, box_tokens), |(codes, _)| tensor_map(codes, box_tokens))?;
-        let threads = gemm.wgmma_threads();
-        let kernel = kernel("gemm_wgmma").given([
-            ("THREADS", threads),
-            ("CLUSTER", ring.cluster),
-            ("WIDTH_STEP", gemm.width_step),
-            ("SCALES_SUMS", ring.scales_sums.into()),
-        ]);
-        // As few blocks as finish in the same number of waves, if the number of tiles is known.
-        let clusters = tiles.iter().product::<usize>() / ring.cluster;
-        let waves = clusters.div_ceil(self.target.sms / ring.cluster);
-        let resident =
-            if routed.most > 0 { clusters.min(self.target.sms / ring.cluster) } else { clusters.div_ceil(waves) };
-        let grid = [resident * ring.cluster, 1, 1];
-        let launch =
-            Launch { cluster: ring.cluster, ..Launch::new(kernel, grid, threads).with_shared(ring.shared_bytes) };
-        // SAFETY: the callers checked the widths and made room for the splits; the map bounds the reads of inputs.
-        unsafe {
-            self.launcher.launch(launch, WgmmaArguments { x, token_scales, w: band.argument, y }, cost("gemm_wgmma"))
-        }
-    }
-
-    /// Returns the codes and the address of `padded_tokens` scales for each of the matrix's groups.
-    fn inputs_to_fp8(
-        &mut self,
-        inputs: View<bf16>,
-        Shape { format, columns, .. }: Shape,
-        padded_tokens: usize,
-    ) -> Result<(View<u8>, Address)> {
-        let codes = self.scratch.fp8_inputs.rows(&self.launcher.queue, 1, inputs.count, columns)?;
-        let groups = format.group.map_or(1, |group| columns / group);
-        let scales = self.scratch.token_scales.reserve(&self.launcher.queue, 4 * groups * padded_tokens)?.address;
-        let threads = (columns / 16).div_ceil(columns.div_ceil(16 * 512)).next_multiple_of(32);
-        let kernel = Kernel::new("inputs_to_fp8").given([
-            ("COLUMNS", columns),
-            ("THREADS", threads),
-            ("GROUP", format.group.unwrap_or(0)),
-        ]);
-        let launch = Launch::new(kernel, [inputs.count, 1, 1], threads);
-        let cost = || Cost::moving("inputs_to_fp8", 3 * codes.bytes());
-        let arguments = ToFp8Arguments {
-            from: inputs.address,
-            from_stride: inputs.stride as i32,
-            to: codes.address,
-            token_scales: scales,
-            scale_stride: padded_tokens as i32,
-        };
-        // SAFETY: the inputs are padded to at least `columns`, and the outputs were just sized.
-        unsafe { self.launcher.launch(launch, arguments, cost) }?;
-        Ok((codes, scales))
     }
 
     /// Writes `width` columns of `to` from the sum of `splits` matrices, the first of which is `from`.
@@ -443,31 +249,4 @@ impl Cuda {
         // SAFETY: `from` is padded, so whole quads can be read, and only `width` columns are written.
         unsafe { self.launcher.launch(launch, arguments, cost) }
     }
-}
-
-/// Describes `rows` to the copy engine, which takes boxes of 128 bytes by `box_rows` and reads zeros past the end.
-fn tensor_map<T>(rows: View<T>, box_rows: usize) -> Result<TensorMap> {
-    let mut map = sys::CUtensorMap { opaque: [0; 16] };
-    let data_type = match size_of::<T>() {
-        1 => sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
-        _ => sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
-    };
-    // SAFETY: each array has an entry per dimension, the strides one fewer, and all outlive the call.
-    unsafe {
-        call!(cuTensorMapEncodeTiled(
-            &mut map,
-            data_type,
-            2,
-            rows.address as *mut _,
-            [rows.stride as u64, rows.count as u64].as_ptr(),
-            [(rows.stride * size_of::<T>()) as u64].as_ptr(),
-            [(128 / size_of::<T>()) as u32, box_rows as u32].as_ptr(),
-            [1, 1].as_ptr(),
-            sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
-            sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
-            sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-            sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        ))
-    }
-    .map(|()| TensorMap { opaque: map.opaque })
 }

@@ -43,6 +43,12 @@ pub struct Matrix {
 }
 
 impl Matrix {
+    /// Whether each segment can write its results in place, its padding falling on no other's.
+    pub(super) fn has_segments_end_to_end(&self) -> bool {
+        let is_unpadded = |segment: &Segment| segment.rows == segment.shape.rows;
+        self.stacking == Stacking::Rows && self.segments.iter().rev().skip(1).all(is_unpadded)
+    }
+
     /// The first of a stack of experts.
     pub(super) fn first_expert(&self) -> Band {
         self.segments[0].band(0..self.segments[0].shape.rows / self.experts)

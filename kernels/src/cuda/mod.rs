@@ -24,6 +24,7 @@ mod linear;
 mod matrix;
 mod nccl;
 mod nvrtc;
+mod products;
 mod records;
 mod residual;
 mod runs;
@@ -41,7 +42,7 @@ mod upload;
 
 use std::rc::Rc;
 
-use attention::Rope;
+use attention::{Qkv, Rope};
 use buffers::{Norm, PADDING, Results, Rows, Scratch, Stream};
 use card::Card;
 pub use card::{OtherCard, device_count};
@@ -80,7 +81,7 @@ pub struct Cuda {
 struct Scratches {
     /// The splits of a product or of attention.
     splits: Scratch,
-    /// The results of a matrix's segments, or of the ranks.
+    /// The results of a matrix's segments or of the ranks, or splits that attention adds up.
     pieces: Scratch,
     reordered: Scratch,
     /// Between an expert's two products.
@@ -313,7 +314,7 @@ impl Backend for Cuda {
         kv: &mut Kv,
         out: &mut Rows<bf16>,
     ) -> Result<()> {
-        self.run_attention(step, qkv, Attend::new(layer, AttentionForm::default(), None), kv, out)
+        self.run_attention(step, Qkv::whole(qkv), Attend::new(layer, AttentionForm::default(), None), kv, out)
     }
 
     fn attend(
@@ -324,6 +325,19 @@ impl Backend for Cuda {
         kv: &mut Kv,
         out: &mut Rows<bf16>,
     ) -> Result<()> {
+        self.run_attention(step, Qkv::whole(qkv), layer, kv, out)
+    }
+
+    fn project_and_attend(
+        &mut self,
+        step: &Step,
+        (input, matrix): (Input<Self>, &Matrix),
+        qkv: &mut Rows<bf16>,
+        layer: Attend<Self>,
+        kv: &mut Kv,
+        out: &mut Rows<bf16>,
+    ) -> Result<()> {
+        let qkv = self.project(step, input, matrix, qkv)?;
         self.run_attention(step, qkv, layer, kv, out)
     }
 

@@ -133,7 +133,7 @@ impl Cuda {
             Terms::Experts { sorted, choices, slots } => (Results::Bf16(sorted), 1, choices, slots),
         };
         let (address, is_bf16, term_bytes) = match values {
-            Results::Bf16(view) => (view.address, true, view.bytes()),
+            Results::Bf16(view) => (view.address, true, parts * view.bytes()),
             Results::F32(view) => (view.address, false, parts * view.bytes()),
         };
         let (mode, rows) = match mode {
@@ -142,15 +142,14 @@ impl Cuda {
             Mode::Select(rows) => (2, rows),
         };
         let (tokens, stride) = (out.map_or(x.count, |out| out.count), x.stride());
-        let cluster = self.target.norm_blocks(tokens, parts);
-        let threads = (stride / 4 / cluster).next_multiple_of(32).min(512);
+        let threads = (stride / 4).next_multiple_of(32).min(512);
         let kernel = Kernel::new("residual_norm").given([
             ("WIDTH", x.width),
             ("STRIDE", stride),
             ("THREADS", threads),
-            ("CLUSTER", cluster),
             ("MODE", mode),
             ("BF16_UPDATE", is_bf16.into()),
+            ("PARTS", parts),
             ("SLOTS", slots),
             ("NORMS_UPDATE", update.norm.is_some().into()),
             ("NORMS_OUT", update.next.is_some().into()),
@@ -167,10 +166,9 @@ impl Cuda {
             out: out.map_or(0, |out| out.address),
             update_norm: update.norm.map(argument).unwrap_or_default(),
             out_norm: update.next.map(argument).unwrap_or_default(),
-            parts: parts as i32,
             scale: update.scale,
         };
-        let launch = Launch { cluster, ..Launch::new(kernel, [tokens * cluster, 1, 1], threads) };
+        let launch = Launch::new(kernel, [tokens, 1, 1], threads);
         let cost = || Cost::moving("residual_norm", 10 * tokens * stride + term_bytes);
         // SAFETY: stream, terms, weights and output share one padded width; the callers checked their rows.
         unsafe { self.launcher.launch(launch, arguments, cost) }

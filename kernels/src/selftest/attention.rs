@@ -7,11 +7,13 @@ use super::{Block, noise, norm_weights};
 use crate::inspect::Inspect;
 use crate::numerics::hash;
 use crate::{
-    Attend, Attention, AttentionForm, CacheGroup, Heads, KvDtype, KvShape, Limits, PAGE_TOKENS, Projected, Result,
-    Sequence, Token, Work,
+    Attend, Attention, AttentionForm, CacheGroup, Dense, Heads, Input, KvDtype, KvShape, Limits, PAGE_TOKENS, Part,
+    Projected, Quant, Result, Sequence, Stacking, Token, Values, Weights, Work,
 };
 
 const SEQUENCES: usize = 40;
+/// Enough for a product to be split.
+const PRODUCT_COLUMNS: usize = 1536;
 
 pub struct Case {
     heads: Heads,
@@ -25,6 +27,8 @@ pub struct Case {
     /// In the second group, a step names only the pages that it sees.
     form: AttentionForm,
     sinks: bool,
+    /// Whether the heads come from a linear layer, whose queries have a format of their own.
+    from_product: bool,
 }
 
 impl fmt::Display for Case {
@@ -33,6 +37,9 @@ impl fmt::Display for Case {
         let window = self.window.map_or(String::new(), |window| format!(", window {window}"));
         let norm = if self.qk_norm { ", QK-norm" } else { "" };
         write!(formatter, "attention {query}/{kv}x{size} {dtype:?} over {prompt} tokens{window}{norm}")?;
+        if self.from_product {
+            write!(formatter, ", from a product")?;
+        }
         match self.form.projected {
             _ if self.sinks => write!(formatter, ", sinks"),
             _ if self.form.gated => write!(formatter, ", gated"),
@@ -53,8 +60,10 @@ pub fn cases() -> Vec<Case> {
         rotated: size,
         form: AttentionForm::default(),
         sinks: false,
+        from_product: false,
     };
     let windowed = AttentionForm { group: 1, ..AttentionForm::default() };
+    let gated = AttentionForm { gated: true, ..AttentionForm::default() };
     let normed = |form, projected| AttentionForm { projected, norms_values: true, query_gain: 0.8, ..form };
     let growing = AttentionForm { query_growth: Some((0.1, 50)), ..AttentionForm::default() };
     vec![
@@ -69,11 +78,7 @@ pub fn cases() -> Vec<Case> {
         Case { form: windowed, ..case((4, 4, 96), KvDtype::Bf16, Some(300), false, 500) },
         case((2, 2, 96), KvDtype::Fp8, None, false, 400),
         Case { rotated: 96, form: growing, ..case((6, 2, 128), KvDtype::Bf16, None, false, 400) },
-        Case {
-            rotated: 64,
-            form: AttentionForm { gated: true, ..AttentionForm::default() },
-            ..case((6, 1, 256), KvDtype::Bf16, None, true, 400)
-        },
+        Case { rotated: 64, form: gated, ..case((6, 1, 256), KvDtype::Bf16, None, true, 400) },
         Case {
             form: normed(windowed, Projected::KeysAndValues),
             ..case((4, 2, 256), KvDtype::Bf16, Some(200), true, 500)
@@ -84,6 +89,8 @@ pub fn cases() -> Vec<Case> {
         },
         Case { form: normed(growing, Projected::KeysAsValues), ..case((16, 1, 512), KvDtype::Bf16, None, true, 300) },
         Case { form: normed(growing, Projected::QueriesOnly), ..case((4, 2, 512), KvDtype::Fp8, None, true, 300) },
+        Case { from_product: true, ..case((4, 2, 96), KvDtype::Bf16, None, false, 200) },
+        Case { from_product: true, form: gated, ..case((2, 1, 256), KvDtype::Bf16, None, true, 200) },
     ]
 }
 
@@ -100,6 +107,16 @@ impl Case {
         ];
         steps.extend([everyone(), everyone()]);
         steps
+    }
+
+    fn projection<B: Inspect>(&self, backend: &mut B) -> Result<B::Matrix> {
+        let (cached, width) = (2 * self.heads.kv * self.heads.size, PRODUCT_COLUMNS);
+        let parts = [(self.form.width(self.heads) - cached, None), (cached, Some(Quant::Int8))].map(|(rows, quant)| {
+            let values = Values::Random { seed: 4, deviation: (width as f32).sqrt().recip(), first_row: rows };
+            let weights = Weights::Dense(Dense { values, rows, width, columns: 0..width, quant });
+            Part { weights, bias: Some(noise(5, rows, 0.3)) }
+        });
+        backend.load_matrix(&parts, Stacking::Rows)
     }
 
     pub fn run<B: Inspect>(&self, backend: &mut B) -> Result<Vec<Block>> {
@@ -132,7 +149,8 @@ impl Case {
         let forms = [storing, self.form].into_iter().skip((self.form.projected != Projected::QueriesOnly).into());
         let layers = forms.map(|form| Ok((form, backend.new_buffer(tokens, form.width(heads))?)));
         let mut layers = layers.collect::<Result<Vec<_>>>()?;
-        let mut out = backend.new_buffer(tokens, width)?;
+        let (mut x, mut out) = (backend.new_buffer(tokens, PRODUCT_COLUMNS)?, backend.new_buffer(tokens, width)?);
+        let projection = self.from_product.then(|| self.projection(backend)).transpose()?;
 
         // Steps of two through an odd number of pages visit each once, out of order.
         let mut free_pages = (0..pages).map(|index| (2 * index % pages) as u32).rev();
@@ -161,18 +179,18 @@ impl Case {
             }
             backend.load_work(&mut step, &work)?;
             for (salt, (form, qkv)) in (0..).zip(&mut layers) {
-                let row = |seed: &u64| noise(seed ^ salt, form.width(heads), 1.1);
-                backend.write_buffer(qkv, &seeds.iter().flat_map(row).collect::<Vec<_>>())?;
+                let rows = |width| seeds.iter().flat_map(|seed| noise(seed ^ salt, width, 1.1)).collect::<Vec<_>>();
                 backend.write_buffer(&mut out, &vec![f32::NAN; labels.len() * width])?;
                 let qk_norm = self.qk_norm.then_some((&norms[0], &norms[1]));
                 let layer = Attention { layer: 1, rope: &rope, qk_norm, window: self.window };
-                backend.attend(
-                    &step,
-                    qkv,
-                    Attend::new(layer, *form, self.sinks.then_some(&sinks)),
-                    &mut kv,
-                    &mut out,
-                )?;
+                let layer = Attend::new(layer, *form, self.sinks.then_some(&sinks));
+                if let Some(matrix) = &projection {
+                    backend.write_buffer(&mut x, &rows(PRODUCT_COLUMNS))?;
+                    backend.project_and_attend(&step, (Input::Plain(&x), matrix), qkv, layer, &mut kv, &mut out)?;
+                } else {
+                    backend.write_buffer(qkv, &rows(form.width(heads)))?;
+                    backend.attend(&step, qkv, layer, &mut kv, &mut out)?;
+                }
             }
             let values = backend.read_buffer(&out)?;
             blocks.extend(labels.into_iter().zip(values.chunks(width)).map(|(label, row)| Block {

@@ -87,12 +87,13 @@ pub fn cases(real_shapes: bool) -> Vec<Case> {
         // Just over a wave of an H100 or H200.
         case(Kind::Random(int4(128)), Role::Qkv, 17_100, 256, &[33]),
         // Tall tiles at each width's kind of registers, and tiles that overlap.
-        case(Kind::Random(int4(128)), Role::SwiGlu, 14_336, 512, &[24, 48, 88]),
-        case(Kind::Random(int4(256)), Role::SwiGlu, 9728, 512, &[1, 40, 72]),
+        case(Kind::Random(int4(128)), Role::SwiGlu, 14_336, 512, &[24, 48, 104]),
+        case(Kind::Random(int4(256)), Role::SwiGlu, 9728, 512, &[1, 40, 72, 160]),
         case(Kind::Blocks, Role::SwiGlu, 2100, 2000, AWKWARD_TOKENS),
         case(Kind::Mixed, Role::GeGlu, 100, 256, &[2, 33]),
         case(Kind::Random(None), Role::NormedResidual, 1100, 640, FEW_TOKENS),
         case(Kind::Random(None), Role::CappedLogits, 1001, 128, &[2, 33]),
+        case(Kind::Random(None), Role::Logits, 257, 2048, AWKWARD_TOKENS),
         case(Kind::Random(None), Role::LayerGate, 300, 128, &[2, 33]),
     ];
     let types = [

@@ -1,7 +1,6 @@
 //! Attention. Each rank has some of the heads.
 
 use warpline_kernels::Input::Normed;
-use warpline_kernels::Output::Store;
 use warpline_kernels::{self as kernels, Attend, AttentionForm, Backend, Projected, Update};
 
 use super::pass::{Needs, Pass};
@@ -43,14 +42,8 @@ impl<B: Backend> Attention<B> {
         let qk_norm = self.qk_norm.as_ref().map(|(query, key)| (query, key.as_ref().unwrap_or(query)));
         let layer =
             kernels::Attention { layer: self.layer, rope: &pass.ropes[self.rope], qk_norm, window: self.window };
-        pass.b.linear(Normed(pass.stream), &self.qkv, Store(qkv))?;
-        pass.b.attend(
-            pass.step,
-            qkv,
-            Attend::new(layer, self.form, self.sinks.as_ref()),
-            &mut pass.caches[self.form.group],
-            attended,
-        )?;
+        let (layer, kv) = (Attend::new(layer, self.form, self.sinks.as_ref()), &mut pass.caches[self.form.group]);
+        pass.b.project_and_attend(pass.step, (Normed(pass.stream), &self.qkv), qkv, layer, kv, attended)?;
         pass.add_across_ranks(self.buffers[1], &self.out, update)
     }
 

@@ -1,5 +1,7 @@
 //! The kernel, tile and ring of a tiled product.
 
+use std::ops::RangeInclusive;
+
 use super::{Target, bucket};
 use crate::Code;
 use crate::cuda::matrix::Shape;
@@ -60,20 +62,33 @@ impl Tiled {
 }
 
 impl Gemm {
-    /// A warp's tiles of 16 rows in `gemm_mma`.
-    pub fn warp_tiles(self) -> usize {
-        if self.rows * self.tokens > 128 * 128 { 4 } else { 2 }
+    /// A warp's tiles of 16 rows in `gemm_mma`, and its tokens. In the largest tile, no two warps unpack the same rows.
+    pub fn warp_share(self, shape: Shape) -> (usize, usize) {
+        match self.rows * self.tokens > 128 * 128 {
+            true if self.unpacks(shape) => (2, self.tokens),
+            true => (4, 64),
+            false => (2, self.tokens.min(64)),
+        }
+    }
+
+    fn unpacks(self, shape: Shape) -> bool {
+        shape.format.code.is_some() && !self.fp8_input
     }
 
     /// A block's threads in `gemm_wgmma`. The loading warps come as a whole warpgroup where they must lend registers.
     pub fn wgmma_threads(self) -> usize {
-        let lends = self.tokens > 128 || self.rows == 256 && self.tokens > 40;
+        let lends = match self.rows {
+            128 => self.tokens > 128,
+            192 => self.tokens > 96,
+            _ => self.tokens > 40,
+        };
         2 * self.rows + if lends { 128 } else { 64 }
     }
 
     /// A block's warps in `gemm_mma`.
-    pub fn warps(self) -> usize {
-        self.rows / 16 / self.warp_tiles() * self.tokens.div_ceil(64)
+    pub fn warps(self, shape: Shape) -> usize {
+        let (tiles, tokens) = self.warp_share(shape);
+        self.rows / 16 / tiles * self.tokens / tokens
     }
 
     /// The bytes of so many columns of the tile's inputs, weights and scales.
@@ -119,27 +134,28 @@ impl Target {
     /// The tile and split of K that a rough model of the card finds fastest. `summed_anyway` says that the result
     /// goes to a kernel that can add up splits at no cost of a launch.
     pub fn gemm(&self, shape: Shape, tokens: usize, summed_anyway: bool) -> Gemm {
+        let mut splits = 1..=(shape.columns / 256).clamp(1, 16);
+        if self.deterministic {
+            // The splits fix the order of summation, so they are those that suit decoding, whatever the step.
+            let fixed = self.gemm_among(shape, 64, splits, summed_anyway).splits;
+            splits = fixed..=fixed;
+        }
+        self.gemm_among(shape, tokens, splits, summed_anyway)
+    }
+
+    /// The same, with one of these numbers of `splits`.
+    pub fn gemm_among(&self, shape: Shape, tokens: usize, splits: RangeInclusive<usize>, summed_anyway: bool) -> Gemm {
         let tokens = bucket(tokens).max(NARROWEST_TILE);
-        let kernel = self.tiled_kernel(shape);
         let suits_fp8 = shape.format.code == Some(Code::Fp8) && matches!(shape.format.group, None | Some(SCALE_BLOCK));
         let fp8_input = self.fp8_activations
             && suits_fp8
-            && kernel != Tiled::Wmma
+            && self.tiled_kernel(shape) != Tiled::Wmma
             && tokens > 64
             && tokens * shape.rows * shape.columns >= FP8_LEAST_PRODUCTS;
-        let best = |tokens: usize, splits: std::ops::RangeInclusive<usize>| {
-            let tiles = self.tiles(shape, tokens, fp8_input);
-            let candidates = splits.flat_map(|splits| tiles.iter().map(move |&tile| Gemm { splits, ..tile }));
-            let cycles = |gemm: &Gemm| self.gemm_cycles(shape, tokens, *gemm, summed_anyway) as u64;
-            candidates.min_by_key(cycles).expect("there is a candidate")
-        };
-        let any_splits = 1..=(shape.columns / 256).clamp(1, 16);
-        if self.deterministic {
-            // The splits fix the order of summation, so they are those that suit decoding, whatever the step.
-            let splits = best(64, any_splits).splits;
-            return best(tokens, splits..=splits);
-        }
-        best(tokens, any_splits)
+        let tiles = self.tiles(shape, tokens, fp8_input);
+        let candidates = splits.flat_map(|splits| tiles.iter().map(move |&tile| Gemm { splits, ..tile }));
+        let cycles = |gemm: &Gemm| self.gemm_cycles(shape, tokens, *gemm, summed_anyway) as u64;
+        candidates.min_by_key(cycles).expect("there is a candidate")
     }
 
     /// Those that are worth weighing for a bucket of `tokens`.
@@ -153,6 +169,7 @@ impl Target {
         // These hold all the tokens exactly, and their heights need not divide the rows.
         let exact =
             [128, 192, 256].into_iter().filter(|&rows| self.hopper && tokens <= WIDEST_TILE && rows <= shape.rows);
+        let usual = usual.filter(|tile| !self.hopper || tile.tokens < tokens);
         usual.chain(exact.map(|rows| tile(rows, tokens))).filter(|&tile| self.can_run(shape, tile)).collect()
     }
 
@@ -161,7 +178,9 @@ impl Target {
         let is_scaled = tile.fp8_input && shape.format.group.is_some();
         match (tile.kernel, tile.rows) {
             (Tiled::Wgmma, 128) => !is_scaled || tile.tokens <= MOST_SCALED_TOKENS,
-            (Tiled::Wgmma, _) => tile.tokens <= if is_scaled { 64 } else { 96 },
+            (Tiled::Wgmma, _) if is_scaled => tile.tokens <= 64,
+            (Tiled::Wgmma, 192) => tile.tokens <= 160,
+            (Tiled::Wgmma, _) => tile.tokens <= 104,
             (Tiled::Mma, 128) => self.ring(shape, tile).stages >= 2,
             (Tiled::Mma, _) => self.ring(shape, tile).stages >= 3 && !(is_scaled && tile.tokens > 64),
             (Tiled::Wmma, rows) => rows == 128,
@@ -176,13 +195,14 @@ impl Target {
         // Unpacking is bound by latency, so twice the rows, on twice the warps, take less than twice as long.
         const UNPACKING: f64 = 8.3;
         const LAUNCH_CYCLES: f64 = 2500.0;
+        const CROWDING_CYCLES: f64 = 1000.0;
         let (height, width, sms) = (gemm.rows as f64, gemm.tokens as f64, self.sms as f64);
         let (input_bytes, is_mma) = (if gemm.fp8_input { 1.0 } else { 2.0 }, gemm.kernel == Tiled::Mma);
 
         // A tile's cycles per column are mostly those of its slowest stage.
         let arithmetic = height * width * input_bytes / FLOPS * if is_mma { 1.55 } else { 1.0 };
-        let unpacking = match shape.format.code.is_some() && !gemm.fp8_input {
-            true if is_mma => height * gemm.tokens.div_ceil(64) as f64 / 50.0,
+        let unpacking = match gemm.unpacks(shape) {
+            true if is_mma => height * width / gemm.warp_share(shape).1 as f64 / 50.0,
             true => height.powf(0.8) / UNPACKING,
             false => 0.0,
         };
@@ -196,7 +216,7 @@ impl Target {
         let (resident, slowness) = match gemm.kernel {
             Tiled::Wgmma => (1, 1.0),
             // Four warps alone on an SM leave it waiting.
-            Tiled::Mma if gemm.warps() == 4 && (blocks <= self.sms || !self.holds_two(shape, gemm)) => (1, 1.5),
+            Tiled::Mma if gemm.warps(shape) == 4 && (blocks <= self.sms || !self.holds_two(shape, gemm)) => (1, 1.5),
             Tiled::Mma => (1, 1.0),
             // It hides its latencies by running two blocks on an SM, each at half the speed or less.
             Tiled::Wmma => (if 4 * (gemm.rows + gemm.tokens) * 144 > self.shared_bytes { 1 } else { 2 }, 3.0),
@@ -204,12 +224,13 @@ impl Target {
         let computing = blocks.div_ceil(self.sms * resident) as f64 * (tile * slowness);
         let reading = shape.bytes() as f64 / (MEMORY_BYTES * sms);
 
+        let traffic = (8 * gemm.splits * tokens * shape.rows) as f64 / (0.5 * L2_BYTES * sms);
         let summing = match gemm.splits {
             1 => 0.0,
-            splits => {
-                let traffic = (8 * splits * tokens * shape.rows) as f64 / (0.5 * L2_BYTES * sms);
-                traffic + if summed_anyway { 0.0 } else { LAUNCH_CYCLES }
-            }
+            _ if !summed_anyway => traffic + LAUNCH_CYCLES,
+            // A tall tile leaves the next kernel no registers to start in, which shows in a short step.
+            _ if self.hopper && gemm.rows > 128 && tokens <= 64 => traffic + CROWDING_CYCLES,
+            _ => traffic,
         };
         computing.max(reading) + 0.3 * computing.min(reading) + summing
     }
@@ -241,7 +262,7 @@ impl Target {
         let (step, is_scaled) = (shape.format.step_columns(), gemm.fp8_input && shape.format.group.is_some());
         let bytes = |columns| gemm.stage_bytes(shape, columns) + 256;
         let (shortest, half) = (if is_scaled { SCALE_BLOCK } else { step }, self.shared_bytes / 2 - 1024);
-        let pairs_up = (gemm.tokens <= 32 || gemm.warps() == 4) && 3 * bytes(shortest) <= half;
+        let pairs_up = (gemm.tokens <= 32 || gemm.warps(shape) == 4) && 3 * bytes(shortest) <= half;
         let budget = if pairs_up { half } else { self.shared_bytes };
         let longest = shape.format.unit_columns();
         let stage_columns = if 3 * bytes(longest) <= budget { longest } else { shortest };

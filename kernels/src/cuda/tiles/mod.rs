@@ -117,6 +117,16 @@ impl Target {
         !self.deterministic && tokens <= if self.hopper { 8 } else { GEMV_MOST_TOKENS }
     }
 
+    /// The tokens that each block takes, if a matrix is so small that the GEMV can read it once for each group of them.
+    /// A tiled product would need a second launch, for its splits.
+    pub fn gemv_group(&self, shape: Shape, tokens: usize) -> Option<usize> {
+        const MOST_BLOCK_BYTES: usize = 256 << 10;
+        [8, GEMV_MOST_TOKENS].into_iter().filter(|_| !self.deterministic).find(|&group| {
+            shape.rows / 16 * bucket(tokens).div_ceil(group) <= self.sms
+                && 2 * shape.columns * (group + shape.format.bits()) <= MOST_BLOCK_BYTES
+        })
+    }
+
     /// As few waves of one block per SM as the matrix needs. Where many warps with large records leave the inputs too
     /// little shared memory, their windows shrink.
     pub fn gemv(&self, shape: Shape, tokens: usize) -> Gemv {
@@ -191,11 +201,6 @@ impl Target {
         let most = if self.hopper && !self.deterministic { MOST_CLUSTER_BLOCKS } else { 1 };
         // Clusters do not pack onto all of the SMs.
         1 << (self.sms * 3 / 4 / picks.max(1)).min(vocabulary / LEAST_BLOCK_TOKENS).clamp(1, most).ilog2()
-    }
-
-    /// The blocks that share a token's update of the stream, which comes in `parts`. One SM is slow to read many.
-    pub fn norm_blocks(&self, tokens: usize, parts: usize) -> usize {
-        if self.hopper && !self.deterministic && (9..=32).contains(&tokens) && parts > 2 { 4 } else { 1 }
     }
 
     /// For heads that are padded to `cached_size`. The wider a head, the fewer keys fit at a time.
@@ -322,11 +327,12 @@ mod tests {
     #[test]
     fn a_bucket_has_one_set_of_choices() {
         let shape = Shape { format: formats()[0], rows: 6144, columns: 4096 };
+        let small = Shape { rows: 384, ..shape };
         for (target, tokens) in targets().flat_map(|target| (1..300).map(move |tokens| (target.clone(), tokens))) {
             let choices = |tokens| {
                 format!(
                     "{:?}",
-                    (target.uses_gemv(tokens), target.gemm(shape, tokens, true), target.norm_blocks(tokens, 4))
+                    (target.uses_gemv(tokens), target.gemm(shape, tokens, true), target.gemv_group(small, tokens))
                 )
             };
             assert_eq!(choices(tokens), choices(bucket(tokens)));
