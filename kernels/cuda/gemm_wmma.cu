@@ -1,6 +1,6 @@
-// Y = X W' for many tokens and few columns, on the tensor cores of any supported card, through wmma.
+// Y = X W' for a small matrix of few columns, on the tensor cores of any supported card, through wmma.
 //
-// Given:  the matrix's format; OUTPUT and ACTIVATION; TOKENS, the tile's width (64 or 128).
+// Given:  the matrix's format; OUTPUT and ACTIVATION; TOKENS, the tile's width.
 // Work:   a block takes 128 rows by TOKENS tokens over one split of K, 64 columns at a time. While its eight warps
 //         multiply one slab in shared memory, the next slab's codes are on their way to registers, to be unpacked
 //         into the other buffer, and its inputs on their way straight there.
@@ -77,23 +77,35 @@ struct Codes {
   }
 };
 
+// The scales and biases of four consecutive rows.
+struct RowTerms {
+  float4 scales, biases;
+
+  INLINE RowTerms(const Matrix& w, int row, int split)
+      : scales{w.row_scale(row), w.row_scale(row + 1), w.row_scale(row + 2), w.row_scale(row + 3)},
+        biases(split ? float4{}
+                     : float4{w.row_bias(row), w.row_bias(row + 1), w.row_bias(row + 2), w.row_bias(row + 3)}) {}
+
+  INLINE float4 finish(const float* sums) const { return *(const float4*)sums * scales + biases; }
+};
+
+// A thread writes the same four results of every few tokens.
 INLINE void write_tile(const Shared& shared, const Matrix& w, const Product& y, int first_row, int first_token,
                        int split) {
-  const int row = threadIdx.x % TILE_ROWS;
-  const float scale = w.row_scale(first_row + row);
-  const float bias = split == 0 ? w.row_bias(first_row + row) : 0.0f;
-  for (int token = threadIdx.x / TILE_ROWS; token < min(TOKENS, y.tokens - first_token); token += THREADS / TILE_ROWS) {
-    const float value = fmaf(shared.sums[token][row], scale, bias);
-    const u64 start = u64(split * y.tokens + first_token + token) * y.stride;
-    if constexpr (OUTPUT == ToGated) {
-      const float up = __shfl_xor_sync(ALL_LANES, value, 8);
-      if (row % 16 < 8)
-        ((bf16*)y.values)[start + (first_row + row) / 16 * 8 + row % 8] = to_bf16(gated<ACTIVATION>(value, up));
-    } else if constexpr (OUTPUT == ToF32) {
-      ((float*)y.values)[start + first_row + row] = value;
-    } else {
-      ((bf16*)y.values)[start + first_row + row] = to_bf16(value);
+  constexpr bool GATES = OUTPUT == ToGated;
+  constexpr int QUADS = TILE_ROWS / (GATES ? 8 : 4);
+  const int quad = threadIdx.x % QUADS, row = GATES ? quad / 2 * 16 + quad % 2 * 4 : 4 * quad;
+  const RowTerms terms(w, first_row + row, split), up_terms(w, first_row + row + 8 * GATES, split);
+  for (int token = threadIdx.x / QUADS; token < min(TOKENS, y.tokens - first_token); token += THREADS / QUADS) {
+    float4 v = terms.finish(&shared.sums[token][row]);
+    if (GATES) {
+      const float4 up = up_terms.finish(&shared.sums[token][row + 8]);
+      v = {gated<ACTIVATION>(v.x, up.x), gated<ACTIVATION>(v.y, up.y), gated<ACTIVATION>(v.z, up.z),
+           gated<ACTIVATION>(v.w, up.w)};
     }
+    const u64 at = u64(split * y.tokens + first_token + token) * y.stride + first_row / (1 + GATES) + 4 * quad;
+    if constexpr (OUTPUT == ToF32) *(float4*)((float*)y.values + at) = v;
+    else *(uint2*)((bf16*)y.values + at) = to_bf16x4(v);
   }
 }
 
@@ -104,7 +116,7 @@ struct WmmaArguments {
   Product y;
 };
 
-KERNEL(THREADS, 2) gemm_wmma(WmmaArguments arguments) {
+KERNEL(THREADS, 1) gemm_wmma(WmmaArguments arguments) {
   const Matrix& w = arguments.w;
   const Product& y = arguments.y;
   extern __shared__ __align__(128) u8 dynamic_shared[];

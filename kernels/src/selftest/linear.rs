@@ -93,6 +93,7 @@ pub fn cases(real_shapes: bool) -> Vec<Case> {
         case(Kind::Mixed, Role::GeGlu, 100, 256, &[2, 33]),
         case(Kind::Random(None), Role::NormedResidual, 1100, 640, FEW_TOKENS),
         case(Kind::Random(None), Role::CappedLogits, 1001, 128, &[2, 33]),
+        case(Kind::Random(int4(64)), Role::SwiGlu, 200, 256, FEW_TOKENS),
         case(Kind::Random(None), Role::Logits, 257, 2048, AWKWARD_TOKENS),
         case(Kind::Random(None), Role::LayerGate, 300, 128, &[2, 33]),
     ];

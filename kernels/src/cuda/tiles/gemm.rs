@@ -56,7 +56,7 @@ impl Tiled {
         match self {
             Self::Wgmma => &[16, 32, 64, 96, 128, 192, 256],
             Self::Mma => &[16, 32, 64, 128],
-            Self::Wmma => &[64, 128],
+            Self::Wmma => &[64],
         }
     }
 }
@@ -101,11 +101,13 @@ impl Gemm {
 }
 
 impl Target {
-    fn tiled_kernel(&self, shape: Shape) -> Tiled {
-        match shape.columns {
-            _ if self.hopper => Tiled::Wgmma,
-            ..=MOST_WMMA_COLUMNS => Tiled::Wmma,
-            _ => Tiled::Mma,
+    /// WMMA has the lower rate, so it takes only products that are over in one wave. It sums in an order of its own.
+    fn tiled_kernel(&self, shape: Shape, tokens: usize) -> Tiled {
+        let is_brief = shape.columns <= MOST_WMMA_COLUMNS && shape.rows / 128 * tokens.div_ceil(64) <= self.sms;
+        match self.hopper {
+            true => Tiled::Wgmma,
+            false if is_brief && !self.deterministic => Tiled::Wmma,
+            false => Tiled::Mma,
         }
     }
 
@@ -149,7 +151,6 @@ impl Target {
         let suits_fp8 = shape.format.code == Some(Code::Fp8) && matches!(shape.format.group, None | Some(SCALE_BLOCK));
         let fp8_input = self.fp8_activations
             && suits_fp8
-            && self.tiled_kernel(shape) != Tiled::Wmma
             && tokens > 64
             && tokens * shape.rows * shape.columns >= FP8_LEAST_PRODUCTS;
         let tiles = self.tiles(shape, tokens, fp8_input);
@@ -160,7 +161,7 @@ impl Target {
 
     /// Those that are worth weighing for a bucket of `tokens`.
     fn tiles(&self, shape: Shape, tokens: usize, fp8_input: bool) -> Vec<Gemm> {
-        let kernel = self.tiled_kernel(shape);
+        let kernel = self.tiled_kernel(shape, tokens);
         let tile = |rows, tokens| Gemm { kernel, rows, tokens, splits: 1, fp8_input, width_step: tokens };
         let heights = [128, 256].into_iter().filter(|&rows| shape.rows.is_multiple_of(rows));
         let usual = heights.flat_map(|rows| kernel.widths().iter().map(move |&width| tile(rows, width)));
@@ -213,15 +214,9 @@ impl Target {
         let tile =
             ((shape.columns / unit).div_ceil(gemm.splits) * unit) as f64 * column + 500.0 + height * width / 16.0;
         let blocks = shape.rows.div_ceil(gemm.rows) * tokens.div_ceil(gemm.tokens) * gemm.splits;
-        let (resident, slowness) = match gemm.kernel {
-            Tiled::Wgmma => (1, 1.0),
-            // Four warps alone on an SM leave it waiting.
-            Tiled::Mma if gemm.warps(shape) == 4 && (blocks <= self.sms || !self.holds_two(shape, gemm)) => (1, 1.5),
-            Tiled::Mma => (1, 1.0),
-            // It hides its latencies by running two blocks on an SM, each at half the speed or less.
-            Tiled::Wmma => (if 4 * (gemm.rows + gemm.tokens) * 144 > self.shared_bytes { 1 } else { 2 }, 3.0),
-        };
-        let computing = blocks.div_ceil(self.sms * resident) as f64 * (tile * slowness);
+        // Four warps alone on an SM leave it waiting.
+        let idles = is_mma && gemm.warps(shape) == 4 && (blocks <= self.sms || !self.holds_two(shape, gemm));
+        let computing = blocks.div_ceil(self.sms) as f64 * (tile * if idles { 1.5 } else { 1.0 });
         let reading = shape.bytes() as f64 / (MEMORY_BYTES * sms);
 
         let traffic = (8 * gemm.splits * tokens * shape.rows) as f64 / (0.5 * L2_BYTES * sms);
