@@ -13,6 +13,7 @@ Flags after `--` go to warpline. The exit status is 1 if a check fails.
 import argparse
 import asyncio
 import json
+import os
 import random
 import re
 import resource
@@ -250,7 +251,8 @@ async def batch(args: argparse.Namespace) -> None:
         for run in range(3):
             files = ["-i", f"{folder}/in", "-o", f"{folder}/out{run}"]
             command = [args.binary, "run-batch", args.model, *files, "--no-prefix-cache", "--max-num-seqs=256"]
-            log = subprocess.check_output([*command, *args.flags], stderr=subprocess.STDOUT, text=True)
+            env = os.environ | {"WARPLINE_LOG": "info"}
+            log = subprocess.check_output([*command, *args.flags], stderr=subprocess.STDOUT, text=True, env=env)
             [speed] = re.findall(rf"generated {own['batch'] * args.tokens} tokens in .* s, (\S+) a second", log)
             speeds.append(float(speed))
     ours = statistics.median(speeds)
