@@ -12,6 +12,7 @@ mod rehearsal;
 mod rewrite;
 mod schema;
 mod shape;
+mod stack;
 mod unique;
 
 use std::sync::{Arc, OnceLock};
@@ -30,8 +31,6 @@ use schema::Survey;
 
 use crate::{Error, Info, Result};
 
-/// llguidance recurses over schemas and regular expressions. Its stack must not depend on who calls.
-const COMPILER_STACK_BYTES: usize = 256 << 20;
 /// How much of llguidance's message a refusal shows. It may quote the whole grammar.
 const MAX_MESSAGE_CHARS: usize = 400;
 /// Some 150 MB while compiling. No more than 65,000 may be left once the grammar is simplified.
@@ -156,10 +155,7 @@ impl Compiler {
 
 /// Runs a stage of compiling, and makes an error of its reason to refuse.
 fn on_large_stack<T: Send>(is_lark: bool, stage: impl FnOnce() -> std::result::Result<T, String> + Send) -> Result<T> {
-    let outcome = std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new().stack_size(COMPILER_STACK_BYTES).spawn_scoped(scope, stage);
-        thread.map_err(|error| error.to_string())?.join().unwrap_or_else(|_| Err("it cannot be compiled".into()))
-    });
+    let outcome = stack::run(stage)?.unwrap_or_else(|_| Err("it cannot be compiled".into()));
     let (param, what) = if is_lark { ("grammar", "grammar") } else { ("response_format", "schema") };
     outcome.map_err(|reason| Error::invalid(param, format!("the {what} cannot be enforced: {}", brief(&reason))))
 }

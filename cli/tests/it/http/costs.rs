@@ -7,7 +7,7 @@ use std::thread;
 
 use serde_json::{Value, json};
 
-use super::metered::{MAX_GROWTH_MIB, measure, send, serve};
+use super::metered::{MAX_GROWTH_MIB, leave_room, measure, send, serve};
 use super::scripted::{Scripted, cued, endless};
 use super::server::{CHAT, COMPLETIONS, MESSAGES, RESPONSES, eventually, merged};
 
@@ -274,6 +274,19 @@ fn cheap_requests_pass_costly_ones_whose_work_is_dropped_when_they_leave() {
             "{path}: {mib} MiB, {seconds} s, {seconds_each} s each"
         );
     }
+}
+
+#[test]
+fn schemas_take_turns_where_there_is_room_for_one_compiler() {
+    let server = &serve(&[]);
+    let request = |fields| chat(format(at_least_one_of(fields)));
+    leave_room(server, 100);
+    let refusal = server.post(CHAT, &request(2));
+    assert_eq!(refusal.status(), 503);
+    assert!(refusal.text().unwrap().contains("256 MiB"));
+
+    leave_room(server, 480);
+    thread::scope(|scope| (10..18).for_each(|fields| drop(scope.spawn(move || server.ask(CHAT, &request(fields))))));
 }
 
 #[test]

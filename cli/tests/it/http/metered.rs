@@ -34,6 +34,16 @@ pub fn serve(flags: &[&str]) -> Scripted {
     scripted::serve_with(TEMPLATE, |command| unsafe { command.args(flags).pre_exec(cap) })
 }
 
+/// Lowers the cap to `mib` above what the server has reserved.
+pub fn leave_room(server: &Scripted, mib: u64) {
+    let status = fs::read_to_string(format!("/proc/{}/status", server.child.id())).unwrap();
+    let reserved = status.lines().find_map(|line| line.strip_prefix("VmData:")).unwrap();
+    let bytes = (reserved.trim_end_matches("kB").trim().parse::<u64>().unwrap() << 10) + (mib << 20);
+    let limit = libc::rlimit { rlim_cur: bytes, rlim_max: CAP_BYTES };
+    // SAFETY: the call only reads `limit`.
+    assert_eq!(unsafe { libc::prlimit(server.child.id() as i32, libc::RLIMIT_DATA, &limit, std::ptr::null_mut()) }, 0);
+}
+
 /// The most that the server's memory grows by during `work`, in MiB, and the processor time that it takes.
 pub fn measure<T>(server: &Scripted, work: impl FnOnce() -> T) -> (T, usize, f64) {
     let path = |file| format!("/proc/{}/{file}", server.child.id());
