@@ -109,7 +109,7 @@ impl Cuda {
         matrix: &Matrix,
         rows: &mut Rows<bf16>,
     ) -> Result<Qkv> {
-        match self.splits_left_to_reader(matrix, step.shape.tokens).filter(|_| step.shape.fused) {
+        match step.shape.fused.then(|| self.splits_left_to_reader(matrix, step.shape.tokens)).flatten() {
             Some(parts) => {
                 Ok(Qkv { first: self.product_in_splits(input, matrix, parts)?, width: matrix.outputs, parts })
             }

@@ -53,9 +53,10 @@ impl Cuda {
     /// The splits of K that suit the matrix, if there are several and its reader may be left to add them up.
     pub(super) fn splits_left_to_reader(&self, matrix: &Matrix, tokens: usize) -> Option<usize> {
         // Other steps round the sum instead of its terms.
-        let may_be_left = !self.target.deterministic && !self.target.uses_gemv(tokens);
-        let splits = self.target.gemm(matrix.segments[0].shape, tokens, true).splits;
-        (may_be_left && splits > 1 && matrix.has_segments_end_to_end()).then_some(splits)
+        if self.target.deterministic || self.target.uses_gemv(tokens) || !matrix.has_segments_end_to_end() {
+            return None;
+        }
+        Some(self.target.gemm(matrix.segments[0].shape, tokens, true).splits).filter(|&splits| splits > 1)
     }
 
     /// Returns the first of `splits` matrices, whose sum is the product.

@@ -119,7 +119,7 @@ impl Cuda {
         let grid = [(shape.rows / 16).div_ceil(plan.tiles), groups, 1];
         let launch = Launch::new(kernel, grid, 32 * plan.tiles * plan.split).with_shared(plan.shared_bytes);
         let is_streamed = self.target.hopper && routed.most == 0 && groups == 1;
-        let bytes = if is_streamed { shape.rows * shape.columns * shape.format.bits() / 8 } else { 0 };
+        let bytes = if is_streamed { shape.code_bytes() } else { 0 };
         let launch = Launch { streamed: band.argument.codes..band.argument.codes + bytes as u64, ..launch };
         let x = arguments::Input {
             values: values.address,

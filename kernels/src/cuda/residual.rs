@@ -142,7 +142,7 @@ impl Cuda {
             Mode::Select(rows) => (2, rows),
         };
         let (tokens, stride) = (out.map_or(x.count, |out| out.count), x.stride());
-        let threads = (stride / 4).next_multiple_of(32).min(512);
+        let threads = (stride / 4).min(512);
         let kernel = Kernel::new("residual_norm").given([
             ("WIDTH", x.width),
             ("STRIDE", stride),

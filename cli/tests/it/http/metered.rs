@@ -34,11 +34,16 @@ pub fn serve(flags: &[&str]) -> Scripted {
     scripted::serve_with(TEMPLATE, |command| unsafe { command.args(flags).pre_exec(cap) })
 }
 
+/// One of the server's figures in `/proc`.
+fn status_kib(server: &Scripted, name: &str) -> usize {
+    let status = fs::read_to_string(format!("/proc/{}/status", server.child.id())).unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(name)).expect("the server is alive");
+    line.trim_end_matches("kB").trim().parse().unwrap()
+}
+
 /// Lowers the cap to `mib` above what the server has reserved.
 pub fn leave_room(server: &Scripted, mib: u64) {
-    let status = fs::read_to_string(format!("/proc/{}/status", server.child.id())).unwrap();
-    let reserved = status.lines().find_map(|line| line.strip_prefix("VmData:")).unwrap();
-    let bytes = (reserved.trim_end_matches("kB").trim().parse::<u64>().unwrap() << 10) + (mib << 20);
+    let bytes = ((status_kib(server, "VmData:") as u64) << 10) + (mib << 20);
     let limit = libc::rlimit { rlim_cur: bytes, rlim_max: CAP_BYTES };
     // SAFETY: the call only reads `limit`.
     assert_eq!(unsafe { libc::prlimit(server.child.id() as i32, libc::RLIMIT_DATA, &limit, std::ptr::null_mut()) }, 0);
@@ -47,11 +52,7 @@ pub fn leave_room(server: &Scripted, mib: u64) {
 /// The most that the server's memory grows by during `work`, in MiB, and the processor time that it takes.
 pub fn measure<T>(server: &Scripted, work: impl FnOnce() -> T) -> (T, usize, f64) {
     let path = |file| format!("/proc/{}/{file}", server.child.id());
-    let peak_mib = || {
-        let status = fs::read_to_string(path("status")).unwrap();
-        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).expect("the server is alive");
-        line.trim_end_matches("kB").trim().parse::<usize>().unwrap() >> 10
-    };
+    let peak_mib = || status_kib(server, "VmHWM:") >> 10;
     // The time in user and in kernel mode, in hundredths of a second.
     let seconds = || {
         let stat = fs::read_to_string(path("stat")).unwrap();

@@ -101,7 +101,7 @@ impl Gemm {
 }
 
 impl Target {
-    /// WMMA has the lower rate, so it takes only products that are over in one wave. It sums in an order of its own.
+    /// WMMA has the lower rate, so it takes only products that are over in one wave. Its bits need not be `gemm_mma`'s.
     fn tiled_kernel(&self, shape: Shape, tokens: usize) -> Tiled {
         let is_brief = shape.columns <= MOST_WMMA_COLUMNS && shape.rows / 128 * tokens.div_ceil(64) <= self.sms;
         match self.hopper {
@@ -165,12 +165,11 @@ impl Target {
         let tile = |rows, tokens| Gemm { kernel, rows, tokens, splits: 1, fp8_input, width_step: tokens };
         let heights = [128, 256].into_iter().filter(|&rows| shape.rows.is_multiple_of(rows));
         let usual = heights.flat_map(|rows| kernel.widths().iter().map(move |&width| tile(rows, width)));
-        let usual = usual
-            .filter(|tile| tile.tokens >= tokens.min(32) && (tile.rows == 128 || tile.tokens <= 64 || !self.hopper));
+        let suits_wgmma = |tile: &Gemm| tile.tokens < tokens && (tile.rows == 128 || tile.tokens <= 64);
+        let usual = usual.filter(|tile| tile.tokens >= tokens.min(32) && (!self.hopper || suits_wgmma(tile)));
         // These hold all the tokens exactly, and their heights need not divide the rows.
         let exact =
             [128, 192, 256].into_iter().filter(|&rows| self.hopper && tokens <= WIDEST_TILE && rows <= shape.rows);
-        let usual = usual.filter(|tile| !self.hopper || tile.tokens < tokens);
         usual.chain(exact.map(|rows| tile(rows, tokens))).filter(|&tile| self.can_run(shape, tile)).collect()
     }
 
