@@ -149,6 +149,9 @@ template <int KIND> INLINE float gated(float gate, float up) {
   const float slope = KIND == Silu ? 1.0f : KIND == GeluTanh ? fmaf(gate * gate, 0.071354816f, 1.5957691f) : 1.702f;
   return __fdividef(gate, 1.0f + __expf(-(gate * slope))) * up;
 }
+template <int KIND> INLINE float4 gated(float4 gate, float4 up) {
+  return {gated<KIND>(gate.x, up.x), gated<KIND>(gate.y, up.y), gated<KIND>(gate.z, up.z), gated<KIND>(gate.w, up.w)};
+}
 
 INLINE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
 INLINE float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }

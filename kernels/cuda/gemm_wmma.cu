@@ -98,11 +98,7 @@ INLINE void write_tile(const Shared& shared, const Matrix& w, const Product& y, 
   const RowTerms terms(w, first_row + row, split), up_terms(w, first_row + row + 8 * GATES, split);
   for (int token = threadIdx.x / QUADS; token < min(TOKENS, y.tokens - first_token); token += THREADS / QUADS) {
     float4 v = terms.finish(&shared.sums[token][row]);
-    if (GATES) {
-      const float4 up = up_terms.finish(&shared.sums[token][row + 8]);
-      v = {gated<ACTIVATION>(v.x, up.x), gated<ACTIVATION>(v.y, up.y), gated<ACTIVATION>(v.z, up.z),
-           gated<ACTIVATION>(v.w, up.w)};
-    }
+    if (GATES) v = gated<ACTIVATION>(v, up_terms.finish(&shared.sums[token][row + 8]));
     const u64 at = u64(split * y.tokens + first_token + token) * y.stride + first_row / (1 + GATES) + 4 * quad;
     if constexpr (OUTPUT == ToF32) *(float4*)((float*)y.values + at) = v;
     else *(uint2*)((bf16*)y.values + at) = to_bf16x4(v);

@@ -5,7 +5,7 @@
 
 constexpr int TOKEN_TILES = ceil_div(TOKENS, 8);
 // A scale that covers a whole step can multiply the step's f32 sums instead of every weight.
-constexpr bool SCALE_SUMS = GROUP >= STEP_COLUMNS && SCALE_IS_APART;
+constexpr bool SCALES_SUMS = GROUP >= STEP_COLUMNS && SCALE_IS_APART;
 
 // One step of x: for each run of a chunk, the fragments of all lanes side by side.
 struct InputStep {
@@ -38,14 +38,14 @@ struct Sums {
     const Unpacker top = unpacker(scales.top), bottom = unpacker(scales.bottom);
     float unscaled[TOKEN_TILES][4] = {};
     UNROLLED_FOR (int i = 0; i < PAIRS; i++) {
-      const uint4 top_run = unpack_run<!SCALE_SUMS>(top, top_chunk, i);
-      const uint4 bottom_run = unpack_run<!SCALE_SUMS>(bottom, bottom_chunk, i);
+      const uint4 top_run = unpack_run<!SCALES_SUMS>(top, top_chunk, i);
+      const uint4 bottom_run = unpack_run<!SCALES_SUMS>(bottom, bottom_chunk, i);
       UNROLLED_FOR (int n = 0; n < TOKEN_TILES; n++) {
         if (g < TOKENS) inputs[i][n] = x.at(i, 8 * n + g, t);
-        mma_runs(SCALE_SUMS ? unscaled[n] : sums[n], top_run, bottom_run, inputs[i][n]);
+        mma_runs(SCALES_SUMS ? unscaled[n] : sums[n], top_run, bottom_run, inputs[i][n]);
       }
     }
-    if constexpr (SCALE_SUMS) {
+    if constexpr (SCALES_SUMS) {
       UNROLLED_FOR (int i = 0; i < 4 * TOKEN_TILES; i++)
         sums[i / 4][i % 4] += unscaled[i / 4][i % 4] * (i % 4 < 2 ? top : bottom).scale;
     }

@@ -25,10 +25,7 @@ KERNEL(256) sum_splits(SumArguments arguments) {
     sum = sum + *(const float4*)from;
     if (GATE) up = up + *(const float4*)(from + (GATE == 1 ? 8 : up_offset));
   }
-  if (GATE) {
-    sum = {gated<ACTIVATION>(sum.x, up.x), gated<ACTIVATION>(sum.y, up.y), gated<ACTIVATION>(sum.z, up.z),
-           gated<ACTIVATION>(sum.w, up.w)};
-  }
+  if (GATE) sum = gated<ACTIVATION>(sum, up);
 
   const u64 at = u64(token) * to_stride + column;
   if (!TO_F32 && column + 4 <= width && u64(to) % 8 == 0) {

@@ -255,6 +255,17 @@ pub trait Backend: Sized {
     fn experts_read(&self, _step: &Self::Step) -> u64 {
         0
     }
+    /// Starts `picks` as the rows of `all` that the step's picks ask for, to be read through `norm`. Returns false,
+    /// and does nothing, where that would save no time.
+    fn keep_picks(
+        &mut self,
+        _step: &Self::Step,
+        _all: &Self::Stream,
+        _norm: Option<&Self::Norm>,
+        _picks: &mut Self::Stream,
+    ) -> Result<bool> {
+        Ok(false)
+    }
     /// `gate = gelu(gate) * input`.
     fn gate_by_layer_input(&mut self, _gate: &mut Self::Buffer, _input: LayerInput<Self>) -> Result<()> {
         lacks("per-layer inputs")

@@ -24,15 +24,14 @@ pub struct Decoder<B: Backend> {
 impl<B: Backend> Decoder<B> {
     /// Runs the step's tokens through the model, and leaves the logits of its picks in `s`.
     pub(crate) fn run(&self, b: &mut B, step: &B::Step, kept: Kept<B>, s: &mut Scratch<B>) -> kernels::Result<()> {
-        self.layers.run(b, step, kept, s, true, |pass| {
+        self.layers.run(b, step, kept, s, (self.head(), self.logit_cap, true), |pass| {
             self.embed(pass)?;
             if let Some(layer_inputs) = &self.layer_inputs {
                 self.start(pass, None)?;
                 layer_inputs.forward(pass, self.layers.first_token())?;
             }
             self.start(pass, self.layers.first_norm.as_ref())
-        })?;
-        self.layers.logits(b, step, (self.head(), self.logit_cap), s)
+        })
     }
 
     /// Looks the step's tokens up.

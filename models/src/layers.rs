@@ -1,6 +1,6 @@
 //! The blocks between an embedding and a head, and the buffers that they run on.
 
-use warpline_kernels::Input::Plain;
+use warpline_kernels::Input::{Normed, Plain};
 use warpline_kernels::Output::Sums;
 use warpline_kernels::{self as kernels, Backend, Limits};
 
@@ -26,6 +26,8 @@ pub(crate) struct Layers<B: Backend> {
 pub struct Scratch<B: Backend> {
     pub(crate) partial: B::Sums,
     pub(crate) stream: B::Stream,
+    /// The stream of the picks alone, unless a drafter may read every token's.
+    narrowed: Option<B::Stream>,
     side: Option<B::Stream>,
     buffers: Vec<B::Buffer>,
     pub(crate) sums: Vec<B::Sums>,
@@ -65,39 +67,44 @@ impl<B: Backend> Layers<B> {
         })
     }
 
-    /// Runs the blocks, on the stream that `start` makes. If nothing `reads_stream` afterwards, they end with the last
-    /// that keeps anything.
+    /// Runs the blocks on the stream that `start` makes, and leaves the logits of the step's picks in `s`. Those after
+    /// the last that keeps anything run for the picks alone where they can, and not at all if nothing `reads_stream`.
     pub fn run(
         &self,
         b: &mut B,
         step: &B::Step,
         (caches, states): Kept<B>,
-        Scratch { partial, stream, side, buffers, sums, .. }: &mut Scratch<B>,
-        reads_stream: bool,
+        s: &mut Scratch<B>,
+        (head, cap, reads_stream): (&B::Matrix, Option<f32>, bool),
         start: impl FnOnce(&mut Pass<B>) -> kernels::Result<()>,
     ) -> kernels::Result<()> {
+        let Scratch { partial, stream, narrowed, side, buffers, sums, picks, logit_share, logits } = s;
         let (ropes, side, ranks) = (&self.ropes, side.as_mut(), self.shard.ranks);
-        let pass =
-            &mut Pass { b, step, caches, states, ropes, stream, side, in_sum: false, partial, buffers, sums, ranks };
-        start(pass)?;
-        let kept = self.blocks.iter().rposition(|block| reads_stream || block.may_keep()).map_or(0, |last| last + 1);
-        self.blocks[..kept].iter().try_for_each(|block| block.forward(pass))
-    }
+        let mut pass =
+            Pass { b, step, caches, states, ropes, stream, side, in_sum: false, partial, buffers, sums, ranks };
+        start(&mut pass)?;
+        let (keeping, last) =
+            self.blocks.split_at(self.blocks.iter().rposition(Block::may_keep).map_or(0, |at| at + 1));
+        keeping.iter().try_for_each(|block| block.forward(&mut pass))?;
 
-    /// Leaves the logits of the step's picks in `s`.
-    pub fn logits(
-        &self,
-        b: &mut B,
-        step: &B::Step,
-        (head, cap): (&B::Matrix, Option<f32>),
-        s: &mut Scratch<B>,
-    ) -> kernels::Result<()> {
-        b.select_picks(step, &s.stream, self.final_norm(), &mut s.picks)?;
-        b.linear(Plain(&s.picks), head, Sums(s.logit_share.as_mut().unwrap_or(&mut s.logits)))?;
-        if let Some(share) = &s.logit_share {
-            b.all_gather(share, &mut s.logits)?;
+        let (norm, mut is_narrowed) = (keeping.last().map_or(&self.first_norm, |block| &block.next), false);
+        if let Some(narrowed) = narrowed
+            && pass.b.keep_picks(step, pass.stream, norm.as_ref(), narrowed)?
+        {
+            (pass.stream, is_narrowed) = (narrowed, true);
         }
-        cap.map_or(Ok(()), |cap| b.cap_logits(&mut s.logits, cap))
+        if pass.b.may_have_picks(step) || reads_stream && !is_narrowed {
+            last.iter().try_for_each(|block| block.forward(&mut pass))?;
+        }
+
+        let Pass { b, stream, .. } = pass;
+        if !is_narrowed {
+            b.select_picks(step, stream, self.final_norm(), picks)?;
+        }
+        let input = if is_narrowed { Normed(stream) } else { Plain(picks) };
+        b.linear(input, head, Sums(logit_share.as_mut().unwrap_or(logits)))?;
+        logit_share.iter().try_for_each(|share| b.all_gather(share, logits))?;
+        cap.map_or(Ok(()), |cap| b.cap_logits(logits, cap))
     }
 
     pub fn final_norm(&self) -> &B::Norm {
@@ -109,10 +116,11 @@ impl<B: Backend> Layers<B> {
         self.shard.rank * self.logit_share()
     }
 
-    pub fn scratch(&self, b: &mut B, &Limits { tokens, picks, .. }: &Limits) -> Result<Scratch<B>> {
+    pub fn scratch(&self, b: &mut B, &Limits { tokens, picks, drafts, .. }: &Limits) -> Result<Scratch<B>> {
         Ok(Scratch {
             partial: b.new_sums(tokens, self.hidden)?,
             stream: b.new_stream(tokens, self.hidden)?,
+            narrowed: (!drafts).then(|| b.new_stream(picks, self.hidden)).transpose()?,
             side: self.needs.side.then(|| b.new_stream(tokens, self.hidden)).transpose()?,
             buffers: self.needs.new_buffers(b, tokens)?,
             sums: self.needs.new_sums(b, tokens)?,

@@ -122,7 +122,10 @@ twins! {
         token_rows: Address, logits: Address, scales: Address, visits: Address, choices: Address, tiles: Address,
         experts_read: Address, logit_stride: i32, tokens: i32, most_visits: i32,
     }
-    struct GatherArguments { choices: Address, by_token: Address, by_expert: Address, stride: i32, norm: Input }
+    struct GatherArguments {
+        choices: Address, by_token: Address, by_expert: Address, token_scales: Address, sorted_scales: Address,
+        row_bytes: i32, norm: Input,
+    }
 }
 
 // Attention.
@@ -153,8 +156,8 @@ twins! {
 twins! {
     struct Norm { weights: Address, epsilon: f32 }
     struct ResidualArguments {
-        stream: Address, update: Address, rows: Address, choices: Address, out: Address, update_norm: Norm,
-        out_norm: Norm, scale: f32,
+        stream: Address, update: Address, rows: Address, choices: Address, out: Address, codes: Address,
+        token_scales: Address, update_norm: Norm, out_norm: Norm, scale: f32,
     }
     struct LayerInputArguments {
         gate: Address, looked_up: Address, projected: Address, weights: Address, gate_stride: i32, stride: i32,

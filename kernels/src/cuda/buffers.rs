@@ -9,6 +9,7 @@ use std::rc::Rc;
 use half::bf16;
 
 use super::driver::{Address, Allocation, Queue};
+use super::tiles::FP8_LEAST_TOKENS;
 use crate::Result;
 
 pub const PADDING: usize = 128;
@@ -109,6 +110,14 @@ impl Results {
     }
 }
 
+/// A product's inputs in e4m3.
+#[derive(Clone, Copy)]
+pub struct Fp8Inputs {
+    pub codes: View<u8>,
+    /// `[group][token]`, padded to whole tiles.
+    pub scales: Address,
+}
+
 pub struct Norm {
     /// f32, padded.
     pub(super) weights: Allocation,
@@ -124,6 +133,16 @@ pub struct Stream {
     pub(super) squares: Allocation,
     /// The norm's epsilon, if the reader of `normed` has to finish it from `squares`.
     pub(super) pending_epsilon: Option<f32>,
+    /// Room for `normed` in e4m3 and a scale for each token, if some matrix can take that.
+    pub(super) fp8: Option<(Rows<u8>, Allocation)>,
+}
+
+impl Stream {
+    /// `normed` in e4m3, which every update writes if the step is large enough.
+    pub(super) fn fp8_inputs(&self) -> Option<Fp8Inputs> {
+        let (codes, scales) = self.fp8.as_ref().filter(|_| self.normed.count >= FP8_LEAST_TOKENS)?;
+        Some(Fp8Inputs { codes: codes.first(self.normed.count), scales: scales.address })
+    }
 }
 
 /// Memory that the backend uses within one operation. `prepare` grows it to the most that any step needs.

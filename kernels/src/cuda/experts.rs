@@ -3,15 +3,18 @@
 //! A few tokens take `route` and two GEMVs, which find their inputs through the visits. Many are sorted by expert and
 //! copied side by side, so that the two tiled products read them as they would any other.
 
+use half::bf16;
+
 use super::Cuda;
 use super::arguments::{Choice, Destination, ExpertTile, GatherArguments, RouteArguments, Visit};
-use super::buffers::{Results, Stream};
+use super::buffers::{Fp8Inputs, Results, Stream, View};
 use super::compiler::Kernel;
 use super::launcher::Launch;
+use super::matrix::Band;
 use super::products::{Inputs, Routed, Written};
 use super::residual::Terms;
 use super::step::Step;
-use super::tiles::{NARROWEST_TILE, bucket};
+use super::tiles::{NARROWEST_TILE, WIDEST_TILE, bucket};
 use crate::profile::Cost;
 use crate::{Error, Experts, Input, Mixed, Result, Routing};
 
@@ -35,7 +38,8 @@ impl Cuda {
         stream: &mut Stream,
         to: Mixed<Self>,
     ) -> Result<()> {
-        let (Experts { routing, logits, scales, gate_up, down }, tokens) = (&layer, step.shape.tokens);
+        let (Experts { routing, logits, scales, gate_up, down }, tokens) = (&layer, stream.x.count);
+        assert!(tokens <= step.shape.tokens, "the stream is this step's, or that of its picks");
         if routing.slots() > MOST_SLOTS || routing.experts > MOST_EXPERTS {
             return Err(Error::Unsupported(format!(
                 "the GPU kernels take up to {MOST_SLOTS} of {MOST_EXPERTS} experts for a token\n  --device cpu takes any"
@@ -44,8 +48,8 @@ impl Cuda {
         let all = routing.experts + usize::from(routing.shared);
         assert_eq!([logits.width, gate_up.experts, down.experts], [all; 3], "each expert has a logit and its matrices");
         assert_eq!(
-            [logits.count, stream.x.count, down.inputs, down.outputs],
-            [tokens, tokens, gate_up.outputs, stream.x.width],
+            [logits.count, down.inputs, down.outputs],
+            [tokens, gate_up.outputs, stream.x.width],
             "experts fit the stream"
         );
         assert!(scales.is_none_or(|scales| scales.width == routing.experts), "each expert has a scale");
@@ -56,11 +60,10 @@ impl Cuda {
         let most_visits = visit_tokens.map_or(0, |width| rows.min(all + rows / width));
         let (visit_bytes, tile_bytes) =
             (most_visits * size_of::<Visit>(), (all + rows / NARROWEST_TILE) * size_of::<ExpertTile>());
-        let routes = self
-            .scratch
-            .routes
-            .reserve(&self.launcher.queue, visit_bytes + tile_bytes + rows * size_of::<Choice>())?
-            .address;
+        // The picks' routes lie apart, since a profile repeats one kind of launch on what the others have left.
+        let bytes = (visit_bytes + tile_bytes + rows * size_of::<Choice>()).next_multiple_of(16);
+        let halves = self.scratch.routes.reserve(&self.launcher.queue, 2 * bytes)?;
+        let routes = halves.address + if tokens < step.shape.tokens { halves.bytes as u64 / 2 } else { 0 };
         let arguments = RouteArguments {
             token_rows: step.address(step.groups[0].rows_at),
             logits: logits.memory.address,
@@ -91,6 +94,7 @@ impl Cuda {
         }?;
 
         let inputs = Inputs::of(Input::Normed(stream), gate_up);
+        let inputs = Inputs { fp8: inputs.fp8.filter(|_| !is_reordered), ..inputs };
         let terms = match visit_tokens {
             Some(width) => self.visit_experts(&layer, inputs, arguments, width)?,
             None => self.tile_experts(&layer, inputs, arguments)?,
@@ -143,28 +147,47 @@ impl Cuda {
         let sorted = self.scratch.pieces.rows(queue, 1, rows, inputs.values.stride)?;
         let inner = self.scratch.inner.rows(queue, 1, rows, gate_up.shape.rows / 2)?;
         let chosen_rows = bucket(tokens) * routing.chosen.max(1);
-        let [first, second] =
-            [gate_up, down].map(|band| self.target.routed_tile(band.shape, chosen_rows, routing.experts.max(1)));
+        let tile =
+            |band: Band, has_fp8| self.target.routed_tile(band.shape, chosen_rows, routing.experts.max(1), has_fp8);
+        let (first, second) = (tile(gate_up, inputs.fp8.is_some()), tile(down, false));
         let most = rows.min(layer.down.experts + rows / first.tokens);
         let routed = Routed { list: routes.tiles, most, experts: routing.expected(tokens), rows };
 
         let sort = Launch::new(kernel("sort_routes", routing).given([("TOKENS", first.tokens)]), [1, 1, 1], 1024);
         // SAFETY: the routes have room for a tile of each expert and one for every narrowest tile's rows.
         unsafe { self.launcher.launch(sort, routes, || Cost::moving("sort_routes", rows * size_of::<Choice>())) }?;
-        let gather = Launch::new(Kernel::new("gather_rows").given([("SLOTS", routing.slots())]), [tokens, 1, 1], 256);
-        let arguments = GatherArguments {
-            choices: routes.choices,
-            by_token: inputs.values.address,
-            by_expert: sorted.address,
-            stride: sorted.stride as i32,
-            norm: inputs.norm,
-        };
-        // SAFETY: the inputs and the sorted rows share one padded width, and every choice has a sorted row.
-        unsafe { self.launcher.launch(gather, arguments, || Cost::moving("gather_rows", sorted.bytes())) }?;
-        for (from, matrix, tile, to) in [(sorted, layer.gate_up, first, inner), (inner, layer.down, second, sorted)] {
-            let from = self.reorder(Inputs::plain(from), &matrix.segments[0], routes.choices)?.values;
+        let gathered =
+            self.gather_rows(Inputs { fp8: inputs.fp8.filter(|_| first.fp8_input), ..inputs }, routes, sorted)?;
+        let products = [(gathered, layer.gate_up, first, inner), (Inputs::plain(inner), layer.down, second, sorted)];
+        for (from, matrix, tile, to) in products {
+            let from = self.reorder(from, &matrix.segments[0], routes.choices)?;
             self.launch_gemm(from, matrix.first_expert(), tile, Results::Bf16(to), routed)?;
         }
         Ok(Terms::Experts { sorted, choices: routes.choices, slots: routing.slots() })
+    }
+
+    /// Copies each token's inputs to its experts' rows. If they are at hand in e4m3, only those are copied.
+    fn gather_rows(&mut self, inputs: Inputs, routes: RouteArguments, sorted: View<bf16>) -> Result<Inputs> {
+        let mut arguments = GatherArguments {
+            choices: routes.choices,
+            by_token: inputs.values.address,
+            by_expert: sorted.address,
+            row_bytes: 2 * sorted.stride as i32,
+            norm: inputs.norm,
+            ..Default::default()
+        };
+        let (mut gathered, queue, tokens) = (Inputs::plain(sorted), &self.launcher.queue, inputs.values.count);
+        if let Some(from) = inputs.fp8 {
+            let codes = self.scratch.fp8_inputs.rows(queue, 1, sorted.count, sorted.stride)?;
+            let scales = self.scratch.token_scales.reserve(queue, 4 * (sorted.count + WIDEST_TILE))?.address;
+            (arguments.by_token, arguments.token_scales) = (from.codes.address, from.scales);
+            (arguments.by_expert, arguments.sorted_scales) = (codes.address, scales);
+            (arguments.row_bytes, gathered.fp8) = (codes.stride as i32, Some(Fp8Inputs { codes, scales }));
+        }
+        let launch =
+            Launch::new(Kernel::new("gather_rows").given([("SLOTS", sorted.count / tokens)]), [tokens, 1, 1], 256);
+        let cost = || Cost::moving("gather_rows", sorted.count * arguments.row_bytes as usize);
+        // SAFETY: the inputs and the sorted rows share one padded width, and every choice has a sorted row.
+        unsafe { self.launcher.launch(launch, arguments, cost) }.map(|()| gathered)
     }
 }

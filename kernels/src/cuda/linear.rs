@@ -73,7 +73,7 @@ impl Cuda {
         for segment in &matrix.segments {
             let inputs = self.reorder(inputs, segment, 0)?;
             let gemm = self.target.gemm_among(segment.shape, tokens, splits..=splits, true);
-            self.gemm(inputs.values, segment.whole(), gemm, Results::Bf16(first.starting_at(column)))?;
+            self.gemm(inputs, segment.whole(), gemm, Results::Bf16(first.starting_at(column)))?;
             column += segment.rows;
         }
         Ok(first)
@@ -127,10 +127,10 @@ impl Cuda {
         }
         let gemm = self.target.gemm(band.shape, tokens, false);
         if gemm.splits == 1 {
-            return self.gemm(inputs.values, band, gemm, results);
+            return self.gemm(inputs, band, gemm, results);
         }
         let splits = self.scratch.splits.rows(&self.launcher.queue, gemm.splits, tokens, band.shape.rows)?;
-        self.gemm(inputs.values, band, gemm, Results::F32(splits))?;
+        self.gemm(inputs, band, gemm, Results::F32(splits))?;
         match results {
             Results::Bf16(_) if band.interleaved => {
                 self.sum_splits(splits, gemm.splits, Gate::Interleaved(band.activation), results, band.shape.rows / 2)
@@ -168,7 +168,7 @@ impl Cuda {
         if !self.target.uses_gemv(tokens) {
             let gemm = self.target.gemm(segment.shape, tokens, true);
             let values = Results::Bf16(self.scratch.splits.rows(queue, gemm.splits, tokens, stride)?);
-            self.gemm(inputs.values, segment.whole(), gemm, values)?;
+            self.gemm(inputs, segment.whole(), gemm, values)?;
             return self.add_terms(Terms::Parts(values, gemm.splits), update, stream);
         }
         let Some(norm) = update.plain().filter(|_| !update.starts) else {
@@ -206,7 +206,7 @@ impl Cuda {
         };
         // SAFETY: `order` has `stride` entries for each expert, each negative or a column of the inputs.
         unsafe { self.launcher.launch(launch, arguments, cost) }?;
-        Ok(Inputs { values: to, ..inputs })
+        Ok(Inputs { values: to, fp8: None, ..inputs })
     }
 
     fn gemv(&mut self, inputs: Inputs, band: Band, written: Written, y: Destination) -> Result<()> {
@@ -215,7 +215,7 @@ impl Cuda {
     }
 
     /// With several splits, `results` is followed by as many more matrices.
-    fn gemm(&mut self, inputs: View<bf16>, band: Band, gemm: Gemm, results: Results) -> Result<()> {
+    fn gemm(&mut self, inputs: Inputs, band: Band, gemm: Gemm, results: Results) -> Result<()> {
         self.launch_gemm(inputs, band, gemm, results, Routed::default())
     }
 

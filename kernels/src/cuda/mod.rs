@@ -57,7 +57,7 @@ pub use nccl::{NcclAbort, NcclId};
 use residual::Terms;
 use staging::Staging;
 use step::Step;
-use tiles::{GEMV_MOST_TOKENS, Target};
+use tiles::{GEMV_MOST_TOKENS, Target, WIDEST_TILE};
 
 use crate::{
     Addend, AnyPart, Attend, Attention, AttentionForm, Backend, Batch, CacheGroup, Delta, Device, Experts, Heads,
@@ -71,6 +71,8 @@ pub struct Cuda {
     uses_graphs: bool,
     /// Counts the calls of `new_kv`, each of which outdates what was recorded.
     epoch: u64,
+    /// Whether a matrix was loaded that takes inputs in e4m3 with a scale for each token.
+    has_fp8_reader: bool,
     target: Target,
     scratch: Scratches,
     staging: Option<Staging>,
@@ -139,6 +141,7 @@ impl Cuda {
             group: None,
             uses_graphs: !options.no_graphs,
             epoch: 0,
+            has_fp8_reader: false,
             target,
             scratch: Scratches::default(),
             staging: None,
@@ -167,11 +170,13 @@ impl Backend for Cuda {
     }
 
     fn load_matrix(&mut self, parts: &[Part], stacking: Stacking) -> Result<Matrix> {
-        self.build_matrix(&parts.iter().map(Part::to_any).collect::<Vec<_>>(), MatrixForm::of(stacking))
+        self.load_matrix_as(&parts.iter().map(Part::to_any).collect::<Vec<_>>(), MatrixForm::of(stacking))
     }
 
     fn load_matrix_as(&mut self, parts: &[AnyPart], form: MatrixForm) -> Result<Matrix> {
-        self.build_matrix(parts, form)
+        let matrix = self.build_matrix(parts, form)?;
+        self.has_fp8_reader |= matrix.segments.iter().any(|segment| self.target.takes_fp8_rows(segment.shape));
+        Ok(matrix)
     }
 
     fn load_sums(&mut self, values: &[f32]) -> Result<Rows<f32>> {
@@ -204,7 +209,9 @@ impl Backend for Cuda {
     fn new_stream(&mut self, rows: usize, width: usize) -> Result<Stream> {
         let (x, normed) = (self.new_sums(rows, width)?, self.new_buffer(rows, width)?);
         let squares = self.launcher.queue.allocate(4 * GEMV_MOST_TOKENS * x.stride() / 16)?;
-        Ok(Stream { x, normed, squares, pending_epsilon: None })
+        let queue = &self.launcher.queue;
+        let room = || Ok((Rows::new(queue, rows, width)?, queue.allocate(4 * (rows + WIDEST_TILE))?));
+        Ok(Stream { x, normed, squares, pending_epsilon: None, fp8: self.has_fp8_reader.then(room).transpose()? })
     }
 
     fn new_step(&mut self, limits: &Limits) -> Result<Step> {
@@ -371,6 +378,14 @@ impl Backend for Cuda {
 
     fn select_picks(&mut self, step: &Step, stream: &Stream, norm: &Norm, out: &mut Rows<bf16>) -> Result<()> {
         self.run_select(step, stream, norm, out)
+    }
+
+    fn keep_picks(&mut self, step: &Step, all: &Stream, norm: Option<&Norm>, picks: &mut Stream) -> Result<bool> {
+        // Other steps have few rows to drop, and may be padded.
+        if step.shape.tiled {
+            self.run_keep(step, all, norm, picks)?;
+        }
+        Ok(step.shape.tiled)
     }
 
     fn all_reduce(&mut self, x: &mut Rows<f32>) -> Result<()> {

@@ -7,7 +7,7 @@ use super::Cuda;
 use super::arguments::{
     self, Destination, GemvArguments, MmaArguments, Product, TensorMap, ToFp8Arguments, WgmmaArguments, WmmaArguments,
 };
-use super::buffers::{Results, View};
+use super::buffers::{Fp8Inputs, Results, View};
 use super::compiler::Kernel;
 use super::driver::{Address, call};
 use super::launcher::Launch;
@@ -22,16 +22,18 @@ pub struct Inputs {
     pub values: View<bf16>,
     /// What finishes their norm, if a GEMV left that to the reader.
     pub norm: arguments::Input,
+    /// The same values with a scale for each token, if they are at hand so.
+    pub fp8: Option<Fp8Inputs>,
 }
 
 impl Inputs {
     pub fn plain(values: View<bf16>) -> Self {
-        Self { values, norm: arguments::Input::default() }
+        Self { values, norm: arguments::Input::default(), fp8: None }
     }
 
     pub fn of(input: Input<Cuda>, matrix: &Matrix) -> Self {
-        let (rows, norm) = match input {
-            Input::Plain(buffer) => (buffer, None),
+        let (rows, norm, fp8) = match input {
+            Input::Plain(buffer) => (buffer, None, None),
             Input::Normed(stream) => {
                 let pending = |epsilon| arguments::Input {
                     squares: stream.squares.address,
@@ -40,11 +42,11 @@ impl Inputs {
                     epsilon,
                     ..Default::default()
                 };
-                (&stream.normed, stream.pending_epsilon.map(pending))
+                (&stream.normed, stream.pending_epsilon.map(pending), stream.fp8_inputs())
             }
         };
         assert_eq!(rows.width, matrix.inputs, "a linear layer's input is as wide as its matrix");
-        Self { values: rows.view(), norm: norm.unwrap_or_default() }
+        Self { values: rows.view(), norm: norm.unwrap_or_default(), fp8 }
     }
 }
 
@@ -105,7 +107,7 @@ impl Cuda {
         plan: Gemv,
         routed: Routed,
     ) -> Result<()> {
-        let (Inputs { values, norm }, shape) = (inputs, band.shape);
+        let (Inputs { values, norm, .. }, shape) = (inputs, band.shape);
         let kernel = shape.format.kernel("gemv").given(written.macros(band)).given(routed.macros()).given([
             ("COLUMNS", shape.columns),
             ("TOKENS", plan.tokens),
@@ -134,7 +136,7 @@ impl Cuda {
 
     pub(super) fn launch_gemm(
         &mut self,
-        inputs: View<bf16>,
+        Inputs { values: inputs, fp8, .. }: Inputs,
         band: Band,
         gemm: Gemm,
         results: Results,
@@ -157,8 +159,12 @@ impl Cuda {
         }
 
         let ring = self.target.ring(shape, gemm);
-        let codes = gemm.fp8_input.then(|| self.inputs_to_fp8(inputs, shape, tiles[0] * gemm.tokens)).transpose()?;
-        let token_scales = codes.map_or(0, |(_, scales)| scales);
+        let fp8 = match fp8 {
+            _ if !gemm.fp8_input => None,
+            Some(_) if shape.format.group.is_none() => fp8,
+            _ => Some(self.inputs_to_fp8(inputs, shape, tiles[0] * gemm.tokens)?),
+        };
+        let (codes, token_scales) = (fp8.map(|fp8| fp8.codes), fp8.map_or(0, |fp8| fp8.scales));
         let kernel = |name| {
             kernel(name).given([
                 ("STAGES", ring.stages),
@@ -173,14 +179,14 @@ impl Cuda {
             // Started early, its blocks would crowd onto some SMs and leave others empty.
             let launch = Launch { waits: false, ..Launch::new(kernel, tiles, 32 * gemm.warps(shape)) }
                 .with_shared(ring.shared_bytes);
-            let (x, x_stride) = codes.map_or((inputs.address, 2 * inputs.stride), |(x, _)| (x.address, x.stride));
+            let (x, x_stride) = codes.map_or((inputs.address, 2 * inputs.stride), |x| (x.address, x.stride));
             let arguments = MmaArguments { w: band.argument, x, token_scales, x_stride: x_stride as i32, y };
             // SAFETY: as above.
             return unsafe { self.launcher.launch(launch, arguments, cost("gemm_mma")) };
         }
 
         let box_tokens = gemm.width_step.div_ceil(8 * ring.cluster) * 8;
-        let x = codes.map_or_else(|| tensor_map(inputs, box_tokens), |(codes, _)| tensor_map(codes, box_tokens))?;
+        let x = codes.map_or_else(|| tensor_map(inputs, box_tokens), |codes| tensor_map(codes, box_tokens))?;
         let threads = gemm.wgmma_threads();
         let kernel = kernel("gemm_wgmma").given([
             ("THREADS", threads),
@@ -202,13 +208,13 @@ impl Cuda {
         }
     }
 
-    /// Returns the codes and the address of `padded_tokens` scales for each of the matrix's groups.
+    /// Each of the matrix's groups gets `padded_tokens` scales.
     fn inputs_to_fp8(
         &mut self,
         inputs: View<bf16>,
         Shape { format, columns, .. }: Shape,
         padded_tokens: usize,
-    ) -> Result<(View<u8>, Address)> {
+    ) -> Result<Fp8Inputs> {
         let codes = self.scratch.fp8_inputs.rows(&self.launcher.queue, 1, inputs.count, columns)?;
         let groups = format.group.map_or(1, |group| columns / group);
         let scales = self.scratch.token_scales.reserve(&self.launcher.queue, 4 * groups * padded_tokens)?.address;
@@ -229,7 +235,7 @@ impl Cuda {
         };
         // SAFETY: the inputs are padded to at least `columns`, and the outputs were just sized.
         unsafe { self.launcher.launch(launch, arguments, cost) }?;
-        Ok((codes, scales))
+        Ok(Fp8Inputs { codes, scales })
     }
 }
 

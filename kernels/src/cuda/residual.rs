@@ -4,7 +4,7 @@ use half::bf16;
 
 use super::Cuda;
 use super::arguments::{self, EmbedArguments, LayerInputArguments, ResidualArguments};
-use super::buffers::{Norm, Results, Rows, Stream, View};
+use super::buffers::{Fp8Inputs, Norm, Results, Rows, Stream, View};
 use super::compiler::Kernel;
 use super::driver::Address;
 use super::kv::Kv;
@@ -18,8 +18,9 @@ use crate::{Error, LayerInput, Result, Update};
 enum Mode {
     Add,
     Start,
-    /// With the list of rows.
+    /// These two have the list of rows.
     Select(Address),
+    Keep(Address),
 }
 
 /// What `residual_norm` adds up for each token.
@@ -67,14 +68,18 @@ impl Cuda {
 
     /// Updates the stream by the terms' sum.
     pub(super) fn add_terms(&mut self, terms: Terms, update: Update<Self>, stream: &mut Stream) -> Result<()> {
+        self.write_stream(if update.starts { Mode::Start } else { Mode::Add }, terms, &update, stream)
+    }
+
+    fn write_stream(&mut self, mode: Mode, terms: Terms, update: &Update<Self>, stream: &mut Stream) -> Result<()> {
         stream.pending_epsilon = None;
-        let (mode, out) = (if update.starts { Mode::Start } else { Mode::Add }, stream.normed.rewrite(stream.x.count));
-        self.residual_norm(&stream.x, mode, terms, &update, Some(out))
+        let out = stream.normed.rewrite(stream.x.count);
+        self.residual_norm(&stream.x, mode, terms, update, Some(out), stream.fp8_inputs())
     }
 
     /// Writes the terms' bare sum.
     pub(super) fn sum_terms(&mut self, terms: Terms, sums: &Rows<f32>) -> Result<()> {
-        self.residual_norm(sums, Mode::Start, terms, &Update::starting(1.0, None), None)
+        self.residual_norm(sums, Mode::Start, terms, &Update::starting(1.0, None), None, None)
     }
 
     /// Starts the stream from what an earlier pass has `left`. If a graph wrote that, its count of rows says nothing.
@@ -96,7 +101,20 @@ impl Cuda {
         let out = out.rewrite(step.shape.picks);
         let (mode, nothing) =
             (Mode::Select(step.address(step.pick_rows_at)), Terms::Parts(Results::F32(stream.x.view()), 0));
-        self.residual_norm(&stream.x, mode, nothing, &Update::adding(None, 1.0, Some(norm)), Some(out))
+        self.residual_norm(&stream.x, mode, nothing, &Update::adding(None, 1.0, Some(norm)), Some(out), None)
+    }
+
+    pub(super) fn run_keep(
+        &mut self,
+        step: &Step,
+        all: &Stream,
+        norm: Option<&Norm>,
+        picks: &mut Stream,
+    ) -> Result<()> {
+        assert_eq!((all.x.count, all.x.width), (step.shape.tokens, picks.x.width), "the stream is this step's");
+        picks.x.rewrite(step.shape.picks);
+        let (mode, rows) = (Mode::Keep(step.address(step.pick_rows_at)), Terms::Parts(Results::F32(all.x.view()), 1));
+        self.write_stream(mode, rows, &Update::starting(1.0, norm), picks)
     }
 
     pub(super) fn run_layer_input(&mut self, gate: &Rows<bf16>, input: LayerInput<Self>) -> Result<()> {
@@ -127,19 +145,18 @@ impl Cuda {
         terms: Terms,
         update: &Update<Self>,
         out: Option<View<bf16>>,
+        fp8: Option<Fp8Inputs>,
     ) -> Result<()> {
         let (values, parts, choices, slots) = match terms {
             Terms::Parts(values, parts) => (values, parts, 0, 0),
             Terms::Experts { sorted, choices, slots } => (Results::Bf16(sorted), 1, choices, slots),
         };
-        let (address, is_bf16, term_bytes) = match values {
-            Results::Bf16(view) => (view.address, true, parts * view.bytes()),
-            Results::F32(view) => (view.address, false, parts * view.bytes()),
-        };
+        let ((address, _), is_bf16) = (values.address_and_stride(), matches!(values, Results::Bf16(_)));
         let (mode, rows) = match mode {
             Mode::Add => (0, 0),
             Mode::Start => (1, 0),
             Mode::Select(rows) => (2, rows),
+            Mode::Keep(rows) => (3, rows),
         };
         let (tokens, stride) = (out.map_or(x.count, |out| out.count), x.stride());
         let threads = (stride / 4).min(512);
@@ -153,6 +170,7 @@ impl Cuda {
             ("SLOTS", slots),
             ("NORMS_UPDATE", update.norm.is_some().into()),
             ("NORMS_OUT", update.next.is_some().into()),
+            ("TO_FP8", fp8.is_some().into()),
         ]);
         let argument = |norm: &Norm| {
             assert_eq!(x.width, norm.width, "a norm is as wide as the stream");
@@ -164,12 +182,15 @@ impl Cuda {
             rows,
             choices,
             out: out.map_or(0, |out| out.address),
+            codes: fp8.map_or(0, |fp8| fp8.codes.address),
+            token_scales: fp8.map_or(0, |fp8| fp8.scales),
             update_norm: update.norm.map(argument).unwrap_or_default(),
             out_norm: update.next.map(argument).unwrap_or_default(),
             scale: update.scale,
         };
         let launch = Launch::new(kernel, [tokens, 1, 1], threads);
-        let cost = || Cost::moving("residual_norm", 10 * tokens * stride + term_bytes);
+        let value_bytes = 10 + usize::from(fp8.is_some()) + parts.max(slots) * if is_bf16 { 2 } else { 4 };
+        let cost = || Cost::moving("residual_norm", value_bytes * tokens * stride);
         // SAFETY: stream, terms, weights and output share one padded width; the callers checked their rows.
         unsafe { self.launcher.launch(launch, arguments, cost) }
     }

@@ -403,14 +403,13 @@ impl<A: Arithmetic> Backend for Host<A> {
     }
 
     fn select_picks(&mut self, step: &Step, stream: &Stream, norm: &Norm, out: &mut Rows) -> Result<()> {
-        out.values.clear();
-        let mut rows = stream.x.iter();
-        for (sequence, picked) in step.work.batch.sequences.iter().zip(&step.pick_positions) {
-            let own = (sequence.start..sequence.end()).zip(&mut rows);
-            own.filter(|(position, _)| picked.contains(position)).for_each(|(_, row)| out.values.extend(row));
-        }
+        *out = step.rows_of_picks(&stream.x);
         Self::normalize(out, norm);
         Ok(())
+    }
+
+    fn keep_picks(&mut self, step: &Step, all: &Stream, norm: Option<&Norm>, picks: &mut Stream) -> Result<bool> {
+        self.update_stream(Addend::Sums(&step.rows_of_picks(&all.x)), Update::starting(1.0, norm), picks).map(|()| true)
     }
 
     fn all_reduce(&mut self, x: &mut Rows) -> Result<()> {
@@ -440,7 +439,7 @@ impl<A: Arithmetic> Backend for Host<A> {
                 results.push(A::pick(Draw { logits: logits.row(results.len()), pick, history, position, mask }));
             }
         }
-        step.keep_picks(first_pick, &results);
+        step.store_picks(first_pick, &results);
         step.results.push_back((results, *step.experts_read.get_mut()));
         Ok(())
     }

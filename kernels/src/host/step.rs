@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use super::Rows;
 use super::cache::Place;
 use crate::{CacheGroup, Picked, Sequence, Work};
 
@@ -38,7 +39,7 @@ impl Step {
         }
     }
 
-    pub(super) fn keep_picks(&self, first: usize, results: &[Picked]) {
+    pub(super) fn store_picks(&self, first: usize, results: &[Picked]) {
         let mut picked = self.picked();
         let length = picked.len().max(first + results.len());
         picked.resize(length, 0);
@@ -47,6 +48,16 @@ impl Step {
 
     pub(super) fn picked(&self) -> MutexGuard<'_, Vec<u32>> {
         self.picked.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Those of the tokens' rows that have a pick.
+    pub(super) fn rows_of_picks(&self, all: &Rows) -> Rows {
+        let (mut picks, mut rows) = (Rows::new(all.width), all.iter());
+        for (sequence, picked) in self.work.batch.sequences.iter().zip(&self.pick_positions) {
+            let own = (sequence.start..sequence.end()).zip(&mut rows);
+            own.filter(|(position, _)| picked.contains(position)).for_each(|(_, row)| picks.values.extend(row));
+        }
+        picks
     }
 
     /// Each token's sequence and position.

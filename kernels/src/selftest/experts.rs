@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Block, noise, norm_weights};
+use super::{Block, exact_in_fp8, noise, norm_weights};
 use crate::inspect::Inspect;
 use crate::numerics::hash;
 use crate::quantize::Settled;
@@ -63,6 +63,7 @@ pub fn cases(real_shapes: bool) -> Vec<Case> {
         case(Routing::new(24, 2, true, true), (128, 128), int4(128), silu, &[1, 50]),
         // The shared expert fills the widest tile, and the others narrow theirs.
         case(Routing::new(5, 2, true, true), (256, 128), int4(128), silu, &[420]),
+        case(Routing::new(5, 2, true, true), (1000, 512), Some(Quant::Fp8), silu, &[530]),
         Case { scattered: true, ..case(Routing::new(5, 2, true, false), (256, 128), int4(64), silu, &[1, 40]) },
     ];
     if real_shapes {
@@ -135,7 +136,11 @@ impl Case {
         let (mut step, norm) = (backend.new_step(&limits)?, backend.load_norm(&norm_weights(1, hidden), 1e-6)?);
         let scales = (!routing.normalized).then(|| backend.load_sums(&norm_weights(3, routing.experts))).transpose()?;
         let (mut sums, mut stream) = (backend.new_sums(most, hidden)?, backend.new_stream(most, hidden)?);
-        let (starts, all_logits) = (noise(4, DISTINCT * hidden, 0.1), self.logits());
+        // The norm makes rows of these that e4m3 holds exactly. No matrix has their seed, or its rows would be theirs.
+        let unweighted =
+            exact_in_fp8(2000, DISTINCT, hidden, false).into_iter().zip(norm_weights(1, hidden).into_iter().cycle());
+        let (starts, all_logits): (Vec<f32>, _) =
+            (unweighted.map(|(x, weight)| x / weight / 16.0).collect(), self.logits());
         let mut logits = backend.new_sums(most, all_logits.len() / DISTINCT)?;
 
         // Adding a product of zeros leaves the stream as it is, and its norm as a model's last layer would.

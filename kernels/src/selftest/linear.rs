@@ -4,10 +4,10 @@ use std::fmt;
 
 use half::{bf16, f16};
 
-use super::{Block, noise, norm_weights};
+use super::{Block, exact_in_fp8, noise, norm_weights};
 use crate::BlockType::{self, *};
 use crate::inspect::Inspect;
-use crate::numerics::{FP8_MAX, hash, narrow_to_fp8, random_weight, widen_fp8};
+use crate::numerics::{hash, random_weight};
 use crate::{
     Activation, Addend, AnyPart, Blocks, Code, Dense, Dtype, Input, LayerInput, MatrixForm, Output, Part, Quant,
     Quantized, Result, Stacking, Update, Values, Weights,
@@ -148,20 +148,6 @@ fn spread(distinct: &[f32], tokens: usize) -> Vec<f32> {
     (0..tokens).flat_map(|token| &distinct[row_of(token) * width..][..width]).copied().collect()
 }
 
-/// Rows that e4m3 holds exactly under a scale for each 128 columns, or for all, so that the FP8 tensor cores get no
-/// allowance.
-fn inputs(width: usize, in_groups: bool) -> Vec<f32> {
-    let mut values = noise(1, DISTINCT * width, 128.0);
-    for (row, values) in values.chunks_mut(width).enumerate() {
-        values.iter_mut().skip(row).step_by(128).for_each(|value| *value = FP8_MAX);
-        for (column, value) in values.iter_mut().enumerate() {
-            let group = if in_groups { column / 128 } else { 0 };
-            *value = widen_fp8(narrow_to_fp8(*value)) / (64 << ((row + group) % 3)) as f32;
-        }
-    }
-    values
-}
-
 fn published(code: Code, rows: usize, group_of_column: Vec<u32>, seed: u64, deviation: f32) -> Quantized {
     let groups = group_of_column.iter().max().map_or(0, |&last| last as usize + 1);
     let draw = |salt: u64, index: usize| hash(seed + salt, index as u64);
@@ -261,8 +247,14 @@ impl Case {
         let (mut sums, mut read) = (backend.new_sums(most, width)?, backend.new_sums(most, 128)?);
         let mut all_inputs = [backend.new_sums(most, 2 * width)?, backend.new_sums(most, 2 * width)?];
         let mut stream = backend.new_stream(most, width)?;
-        let (distinct_x, distinct_start) =
-            (inputs(self.inputs, matches!(self.kind, Kind::Blocks)), noise(6, DISTINCT * width, 2.0));
+        // A stream rounds such a matrix's inputs itself.
+        let mut source = matches!(self.kind, Kind::Random(Some(Quant::Fp8)))
+            .then(|| Ok((backend.new_sums(most, self.inputs)?, backend.new_stream(most, self.inputs)?)))
+            .transpose()?;
+        let (distinct_x, distinct_start) = (
+            exact_in_fp8(1, DISTINCT, self.inputs, matches!(self.kind, Kind::Blocks)),
+            noise(6, DISTINCT * width, 2.0),
+        );
 
         let mut compute = |x_values: &[f32], start: &[f32]| -> Result<Vec<(usize, Vec<f32>)>> {
             backend.write_buffer(&mut x, x_values)?;
@@ -270,7 +262,13 @@ impl Case {
             Ok(match self.role {
                 Role::Qkv | Role::SwiGlu | Role::GeGlu | Role::LayerGate => {
                     backend.write_buffer(&mut stored, &poison)?;
-                    backend.linear(Input::Plain(&x), &matrix, Output::Store(&mut stored))?;
+                    let mut input = Input::Plain(&x);
+                    if let Some((sums, stream)) = &mut source {
+                        backend.write_sums(sums, x_values)?;
+                        backend.update_stream(Addend::Sums(sums), Update::starting(1.0, None), stream)?;
+                        input = Input::Normed(stream);
+                    }
+                    backend.linear(input, &matrix, Output::Store(&mut stored))?;
                     if self.role == Role::LayerGate {
                         for (all, shift) in all_inputs.iter_mut().zip([1, 2]) {
                             let rows = start

@@ -8,7 +8,7 @@ mod sampling;
 
 use crate::cuda::{Cuda, OtherCard};
 use crate::inspect::Inspect;
-use crate::numerics::random_weight;
+use crate::numerics::{FP8_MAX, narrow_to_fp8, random_weight, widen_fp8};
 use crate::parallel::map_in_parallel;
 use crate::{Cpu, Options, Reference, Result};
 
@@ -135,6 +135,20 @@ fn noise(seed: u64, count: usize, deviation: f32) -> Vec<f32> {
 /// Seeded weights of a norm, around one.
 fn norm_weights(seed: u64, count: usize) -> Vec<f32> {
     noise(seed, count, 0.25).into_iter().map(|value| 1.0 + value).collect()
+}
+
+/// Rows that e4m3 holds exactly under a scale for each 128 columns, or for all, so that the FP8 tensor cores get no
+/// allowance.
+fn exact_in_fp8(seed: u64, rows: usize, width: usize, in_groups: bool) -> Vec<f32> {
+    let mut values = noise(seed, rows * width, 128.0);
+    for (row, values) in values.chunks_mut(width).enumerate() {
+        values.iter_mut().skip(row).step_by(128).for_each(|value| *value = FP8_MAX);
+        for (column, value) in values.iter_mut().enumerate() {
+            let group = if in_groups { column / 128 } else { 0 };
+            *value = widen_fp8(narrow_to_fp8(*value)) / (64 << ((row + group) % 3)) as f32;
+        }
+    }
+    values
 }
 
 /// Checks the CPU backend.

@@ -12,6 +12,8 @@ pub const NARROWEST_TILE: usize = 16;
 pub const WIDEST_TILE: usize = 256;
 /// Below this many multiplications, quantizing the inputs takes longer than the FP8 tensor cores save.
 const FP8_LEAST_PRODUCTS: usize = 1 << 30;
+/// With fewer, a product waits for its weights either way.
+pub const FP8_LEAST_TOKENS: usize = 65;
 /// Beyond this width, scaling a stage's sums costs as much as scaling its weights.
 const MOST_EXACT_TOKENS: usize = 48;
 const MOST_SCALED_TOKENS: usize = 192;
@@ -112,7 +114,8 @@ impl Target {
     }
 
     /// The height and width of tiles for experts that get `rows` rows among them: wide enough that most experts need one.
-    pub fn routed_tile(&self, shape: Shape, rows: usize, experts: usize) -> Gemm {
+    /// `has_fp8` says that the inputs are at hand in e4m3.
+    pub fn routed_tile(&self, shape: Shape, rows: usize, experts: usize, has_fp8: bool) -> Gemm {
         let (mean, kernel) = (rows.div_ceil(experts), if self.hopper { Tiled::Wgmma } else { Tiled::Mma });
         let at_least = |least| kernel.widths().iter().copied().find(|&width| width >= least);
         let fitted = at_least(mean + 2 * mean.isqrt()).unwrap_or(128);
@@ -122,7 +125,14 @@ impl Target {
             false => (fitted, fitted),
         };
         let is_tall = self.hopper && tokens <= 64 && shape.rows.is_multiple_of(256);
-        Gemm { kernel, rows: if is_tall { 256 } else { 128 }, tokens, splits: 1, fp8_input: false, width_step }
+        let is_large = tokens >= FP8_LEAST_TOKENS && rows * shape.rows * shape.columns >= FP8_LEAST_PRODUCTS;
+        let fp8_input = has_fp8 && is_large && self.takes_fp8_rows(shape);
+        Gemm { kernel, rows: if is_tall { 256 } else { 128 }, tokens, splits: 1, fp8_input, width_step }
+    }
+
+    /// Whether a large product takes its inputs in e4m3, with one scale for each token.
+    pub fn takes_fp8_rows(&self, Shape { format, .. }: Shape) -> bool {
+        self.fp8_activations && format.code == Some(Code::Fp8) && format.group.is_none()
     }
 
     /// The rows that give every SM one tile, if the matrix has just a few more. Those take a launch of their own, split
@@ -151,7 +161,7 @@ impl Target {
         let suits_fp8 = shape.format.code == Some(Code::Fp8) && matches!(shape.format.group, None | Some(SCALE_BLOCK));
         let fp8_input = self.fp8_activations
             && suits_fp8
-            && tokens > 64
+            && tokens >= FP8_LEAST_TOKENS
             && tokens * shape.rows * shape.columns >= FP8_LEAST_PRODUCTS;
         let tiles = self.tiles(shape, tokens, fp8_input);
         let candidates = splits.flat_map(|splits| tiles.iter().map(move |&tile| Gemm { splits, ..tile }));

@@ -2,7 +2,7 @@
 
 mod gemm;
 
-pub use self::gemm::{Gemm, NARROWEST_TILE, Tiled, WIDEST_TILE};
+pub use self::gemm::{FP8_LEAST_TOKENS, Gemm, NARROWEST_TILE, Tiled, WIDEST_TILE};
 use super::card::Card;
 use super::format::Format;
 use super::matrix::Shape;
@@ -307,7 +307,8 @@ mod tests {
     fn every_tile_fits_its_card() {
         for_each_shape(&SIZES, |target, shape| {
             for tokens in [1, 20, 33, 70, 96, 100, 136, 256, 300, 2304] {
-                let (dense, routed) = (target.gemm(shape, tokens, false), target.routed_tile(shape, 8 * tokens, 32));
+                let (dense, routed) =
+                    (target.gemm(shape, tokens, false), target.routed_tile(shape, 8 * tokens, 32, true));
                 assert!(dense.splits * shape.format.unit_columns() <= shape.columns);
                 assert!(!target.deterministic || dense.splits == target.gemm(shape, 1, false).splits);
                 for gemm in [dense, routed] {
