@@ -8,8 +8,7 @@ window. Dense Qwen has three DeltaNet layers and one full, and reads 4,096 token
 within the limit, and so must its last 256 tokens ("late"), where an error in a state has grown most.
 
 The two shapes with experts have two layers each, all their experts, and routers that are kept away from ties. gpt-oss's
-experts are MXFP4 under any --quant. The reference never rounds the inputs of routed experts, so give these shapes
---no-fp8-activations with an FP8 scheme.
+experts are MXFP4 under any --quant. Qwen's take FP8 activations only in steps as large as --max-num-seqs 2048 makes.
 
 With --quant, transformers gets the weights that the scheme makes, and the same limit applies. An FP8 KV cache loses
 more than the limit on attention this sharp, and so do FP8 activations. Where warpline rounds them, so does the
@@ -17,7 +16,7 @@ reference (as on one rank), and four more mean errors follow:
 
     unrounded  warpline against transformers with no such rounding
     rows       what the rounding costs transformers itself, with a scale for each token
-    groups     the same with a scale for each 128 of a token's values
+    groups     the same with a scale for each 128 of a token's values, if they make whole groups
     floor      the reference against itself, when values pass through bf16 on their way to FP8
 
 A few values that round the other way change how the next matrix's inputs round, so no engine with bf16 activations
@@ -36,6 +35,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -49,6 +49,8 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 STEP_TOKENS = 256
 # Larger steps round their activations. At real widths, all their products reach the 2^30 multiplications that it takes.
 MOST_UNROUNDED_TOKENS = 64
+# With more for an average expert, and row scales, the inputs of the experts' gate and up are rounded too.
+MOST_UNROUNDED_EXPERT_TOKENS = 50
 NO_ROUNDING_FLAGS = {"--no-fp8-activations", "--deterministic", "--portable-kernels"}
 
 
@@ -57,15 +59,22 @@ class Rounding:
     """Which tokens have the inputs of their quantized matrices rounded to e4m3, and how."""
 
     tokens: torch.Tensor
+    expert_tokens: torch.Tensor
     grouped: bool
     through_bf16: bool = False
 
-    def __call__(self, _: torch.nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+    def __call__(self, name: str, _: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+        chosen = self.expert_tokens if "expert" in name else self.tokens
         values = inputs[0].bfloat16().float() if self.through_bf16 else inputs[0]
         values = values.unflatten(-1, (-1, FP8_BLOCK if self.grouped else values.shape[-1]))
         scales = values.abs().amax(-1, keepdim=True) / FP8_TOP
         rounded = (values / scales).to(torch.float8_e4m3fn).float() * scales
-        return torch.where(self.tokens[..., None], rounded.flatten(-2), inputs[0])
+        return torch.where(chosen.reshape(*inputs[0].shape[:-1], 1), rounded.flatten(-2), inputs[0]), *inputs[1:]
+
+
+def may_round(name: str) -> bool:
+    """The shared expert runs with the routed ones, and no expert's down projection rounds its inputs."""
+    return name.endswith(".experts") or (is_quantized(name) and not name.endswith("shared_expert.down_proj"))
 
 
 @dataclass
@@ -82,24 +91,28 @@ class Expected:
 def score(model: torch.nn.Module, tokens: torch.Tensor, rounding: Rounding | None = None) -> Expected:
     with contextlib.ExitStack() as hooks:
         for name, module in model.named_modules():
-            if rounding and is_quantized(name):
-                hooks.enter_context(module.register_forward_pre_hook(rounding))
+            if rounding and may_round(name):
+                hooks.enter_context(module.register_forward_pre_hook(partial(rounding, name)))
         logprobs = model(tokens[:, :-1], use_cache=False).logits.log_softmax(-1)
     return Expected(logprobs.gather(-1, tokens[:, 1:, None])[..., 0].cpu(), logprobs.argmax(-1).cpu())
 
 
 def score_rounded(
-    model: torch.nn.Module, tokens: torch.Tensor, plain: Expected, step_tokens: int, grouped: bool
+    model: torch.nn.Module, tokens: torch.Tensor, plain: Expected, step_tokens: int, grouped: bool, expert_share: float
 ) -> Expected:
-    """Rounds activations as warpline does when it takes the tokens in steps of this size."""
+    """Rounds activations as warpline does when it takes the tokens in steps of this size.
+
+    An expert that can take FP8 activations gets `expert_share` of a step's tokens.
+    """
     count = plain.logprobs.numel()
     step_sizes = (count - torch.arange(count) // step_tokens * step_tokens).clamp(max=step_tokens)
-    chosen = (step_sizes > MOST_UNROUNDED_TOKENS).reshape(plain.logprobs.shape)
-    if not chosen.any():
+    chosen = step_sizes > MOST_UNROUNDED_TOKENS, step_sizes * expert_share > MOST_UNROUNDED_EXPERT_TOKENS
+    if not chosen[0].any():
         return plain
-    rows, groups = (score(model, tokens, Rounding(chosen, by_group)) for by_group in (False, True))
-    own, nudged = groups if grouped else rows, score(model, tokens, Rounding(chosen, grouped, through_bf16=True))
-    pairs = {"rows": (rows, plain), "groups": (groups, plain), "floor": (nudged, own)}
+    schemes = {"rows": False} | ({} if model.config.hidden_size % FP8_BLOCK else {"groups": True})
+    pairs = {name: (score(model, tokens, Rounding(*chosen, by_group)), plain) for name, by_group in schemes.items()}
+    own = pairs["groups" if grouped else "rows"][0]
+    pairs["floor"] = score(model, tokens, Rounding(*chosen, grouped, through_bf16=True)), own
     errors = {name: float((one.logprobs - other.logprobs).abs().mean()) for name, (one, other) in pairs.items()}
     return Expected(own.logprobs, own.argmax, plain.logprobs, errors)
 
@@ -179,7 +192,9 @@ def rounds_activations(args: argparse.Namespace, flags: list[str]) -> bool:
 def main() -> int:
     args, flags = parse_arguments()
     shape = SHAPES[args.shape].narrowed() if args.narrow else SHAPES[args.shape]
-    rounds = rounds_activations(args, flags)
+    rounds, grouped = rounds_activations(args, flags), args.quant == "fp8-block"
+    has_fp8_experts = "num_experts" in shape.config and not grouped
+    expert_share = shape.config["num_experts_per_tok"] / shape.config["num_experts"] if has_fp8_experts else 0
     # cuDNN would convolve in TF32.
     torch.backends.cudnn.enabled = False
 
@@ -212,7 +227,7 @@ def main() -> int:
                 steps = {"prefill": max(STEP_TOKENS, sequences), "decode": min(batch, sequences)}
                 for path in ["prefill", "decode"] if decode else ["prefill"]:
                     step = min(steps[path], args.max_num_batched_tokens or steps[path])
-                    expected = score_rounded(model, tokens, plain, step, args.quant == "fp8-block") if rounds else plain
+                    expected = score_rounded(model, tokens, plain, step, grouped, expert_share) if rounds else plain
                     rows.append((f"{path:7} {batch:5} {length:6}", expected, runs[index, path]))
 
         has_margin = routers.report()

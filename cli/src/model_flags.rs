@@ -86,7 +86,7 @@ pub struct ModelFlags {
     /// For testing, on Hopper: use the kernels and tiles that this card would get
     #[arg(long, value_name = "CARD", value_enum)]
     as_card: Option<CardFlag>,
-    /// With FP8 weights on Hopper, keep the activations of large steps in bf16: closer results, slower prefill
+    /// With FP8 weights, keep the activations of large steps in bf16: closer results, slower prefill
     #[arg(long)]
     no_fp8_activations: bool,
     /// A Jinja chat template to use instead of the checkpoint's

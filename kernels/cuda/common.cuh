@@ -127,6 +127,9 @@ INLINE u32 to_fp8(float value) {
 #endif
 }
 
+// The scale that brings values of up to this size into e4m3's range. It is never zero.
+INLINE float fp8_scale(float largest) { return fmaxf(largest, 1e-20f) / 448; }
+
 // The word from which widen_fp8_pair gives (a, b) and then (c, d).
 INLINE u32 to_fp8_pairs(float a, float b, float c, float d) {
   return to_fp8(a) | to_fp8(c) << 8 | to_fp8(b) << 16 | to_fp8(d) << 24;
@@ -218,7 +221,6 @@ INLINE uint4 load_once(const void* from) {
   return v;
 }
 
-INLINE void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address) : "memory"); }
 INLINE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address) : "memory"); }
 
 // One thread asks for a whole range that will be read once, where the card has such an instruction.

@@ -2,6 +2,13 @@
 #pragma once
 #include "cluster.cuh"
 
+// Where another block of the cluster has its twin of something in shared memory.
+INLINE u32 twin_address(int block, const void* own) {
+  u32 twin;
+  asm volatile("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(twin) : "r"(shared_address(own)), "r"(block));
+  return twin;
+}
+
 // A barrier in shared memory. A phase ends when the expected threads have arrived and the announced bytes are in.
 struct Barrier {
   u64 state;
@@ -18,9 +25,13 @@ struct Barrier {
   }
   // Arrives at this barrier's twin in another block of the cluster.
   INLINE void arrive_in_block(int block) {
-    asm volatile("{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;"
-                 "  mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(shared_address(this)),
-                 "r"(block)
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(twin_address(block, this)) : "memory");
+  }
+  // Stores a value in another block's twin of `to`, and counts its bytes in at that block's twin of this barrier.
+  INLINE void send(int block, float4* to, float4 v) {
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(
+                     twin_address(block, to)),
+                 "r"(twin_address(block, this)), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w)
                  : "memory");
   }
   INLINE bool has_ended(int parity) {
@@ -59,6 +70,10 @@ INLINE bool is_elected() {
 }
 
 INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+// The two halves of sync_cluster, without the trip to memory that orders accesses.
+INLINE void signal_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+INLINE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 // Arrives at the barrier of sync_threads without waiting.
 INLINE void signal_threads(int id, int threads) {

@@ -35,7 +35,7 @@ KERNEL(THREADS) inputs_to_fp8(ToFp8Arguments arguments) {
 
   UNROLLED_FOR (int r = 0; r < ROUNDS; r++) {
     const int chunk = threadIdx.x + r * THREADS;
-    const float scale = fmaxf(GROUP > 0 ? warp_max<1, GROUP / 16>(largest[r]) : of_row, 1e-20f) / 448;
+    const float scale = fp8_scale(GROUP > 0 ? warp_max<1, GROUP / 16>(largest[r]) : of_row);
     const float inverse = 1 / scale;
     if (chunk < CHUNKS && chunk % GROUP_CHUNKS == 0)
       token_scales[chunk / GROUP_CHUNKS * scale_stride + blockIdx.x] = scale;

@@ -145,11 +145,16 @@ struct HeadSlice {
   }
 
   INLINE void store_in_cache(const Layer& layer, const TokenRow& token) const {
-    if (!within(HEAD_SIZE)) return;
     u8* page = layer.keys(token.page, (head - QUERY_HEADS) % KV_HEADS) + (is_value() ? PAGE_BYTES : 0);
+    store_chunks([&](int chunk) { return page + chunk_offset<ROW_ATOMS>(token.position % PAGE_TOKENS, chunk); });
+  }
+
+  // Writes the head as the cache holds it, each chunk where `place_of` says.
+  template <class Place> INLINE void store_chunks(Place place_of) const {
+    if (!within(HEAD_SIZE)) return;
     UNROLLED_FOR (int half = 0; half < 2; half++) {
       const int byte = column(half) / 8 * RUN_BYTES;
-      u8* to = page + chunk_offset<ROW_ATOMS>(token.position % PAGE_TOKENS, byte / 16) + byte % 16;
+      u8* to = (u8*)place_of(byte / 16) + byte % 16;
       const float* v = values[half];
       if (FP8_KV) *(uint2*)to = {to_fp8_pairs(v[0], v[1], v[2], v[3]), to_fp8_pairs(v[4], v[5], v[6], v[7])};
       else *(uint4*)to = to_bf16x8(v);

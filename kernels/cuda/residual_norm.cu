@@ -55,12 +55,12 @@ INLINE void normalize(Quads& values, const Quads& weights, float epsilon) {
 
 // The quads of 16 columns are shuffled as a chunk of FP8 weights is: each trades a pair with the one two further.
 INLINE void write_fp8(const Quads& values, u32* codes, float* scale_out) {
-  float largest = 1e-20f;
+  float largest = 0;
   UNROLLED_FOR (int r = 0; r < ROUNDS; r++) {
     const float4 v = values[r];
     if (mine(r)) largest = fmaxf(largest, fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w))));
   }
-  const float scale = block_max(largest) / 448, inverse = 1 / scale;
+  const float scale = fp8_scale(block_max(largest)), inverse = 1 / scale;
   if (threadIdx.x == 0) *scale_out = scale;
   UNROLLED_FOR (int r = 0; r < ROUNDS; r++) {
     const float4 v = values[r] * inverse;

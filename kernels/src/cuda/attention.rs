@@ -11,6 +11,7 @@ use super::kv::{Kv, cached_size};
 use super::launcher::Launch;
 use super::matrix::Matrix;
 use super::step::Step;
+use super::tiles::head_blocks;
 use crate::profile::Cost;
 use crate::{Attend, AttentionForm, Error, Input, KvDtype, KvShape, Output, Projected, Result};
 
@@ -166,7 +167,7 @@ impl Cuda {
         unsafe { self.launcher.launch(launch, arguments, || cost(name, false)) }?;
 
         let split = self.target.kv_split(heads, shape.tasks);
-        let grid = [split.capacity * heads.kv * (heads.query / heads.kv).div_ceil(8), 1, 1];
+        let grid = [split.capacity * split.cluster * head_blocks(heads), 1, 1];
         let (queue, partial_bytes) = (&self.launcher.queue, 4 * (cached_size(kv.shape) + 4));
         let arguments = SplitArguments {
             layer,
@@ -175,8 +176,8 @@ impl Cuda {
             counters: self.scratch.counters.reserve(queue, 4 * grid[0])?.address,
         };
         let kernel = Kernel::new("attention_split_kv").given(if shape.fused { preparing } else { reading });
-        let launch =
-            Launch::new(kernel.given([("WARPS", split.warps), ("FUSED", shape.fused.into())]), grid, 32 * split.warps);
+        let kernel = kernel.given([("WARPS", split.warps), ("CLUSTER", split.cluster), ("FUSED", shape.fused.into())]);
+        let launch = Launch { cluster: split.cluster, ..Launch::new(kernel, grid, 32 * split.warps) };
         // SAFETY: as above; the step lists as many splits as the same `kv_split` allows; the counters are zeros, as
         // every launch leaves them.
         unsafe { self.launcher.launch(launch, arguments, || cost("attention_split_kv", true)) }

@@ -67,8 +67,7 @@ impl GroupTables {
 
     /// The most bytes that its tables take.
     pub fn most_bytes(&self, target: &Target, limits: &Limits) -> usize {
-        let splits: usize =
-            [1, limits.tokens].map(|tasks| target.kv_split(self.group.heads, tasks).capacity).iter().sum();
+        let splits = target.kv_split(self.group.heads, limits.tokens).capacity;
         let pages = limits.sequences * limits.context_tokens.div_ceil(PAGE_TOKENS);
         limits.tokens * (size_of::<TokenRow>() + size_of::<TileEntry>()) + splits * size_of::<Split>() + 4 * pages
     }

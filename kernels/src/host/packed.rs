@@ -6,7 +6,7 @@
 
 use half::f16;
 
-use super::simd::{Isa, LANES, STRANDS};
+use super::simd::{Isa, LANES, STRANDS, each_strand};
 use crate::blocks::{RUN, e2m1};
 use crate::numerics::narrow_to_fp8;
 use crate::parallel::for_each_in_parallel;
@@ -14,6 +14,8 @@ use crate::quantize::Settled;
 use crate::{BlockType, Blocks, Code, Dense, Dtype, Quantized, Values, Weights};
 
 const LINE_BYTES: usize = 64;
+/// Of a word for each row of a panel.
+const WORDS_BYTES: usize = 4 * LANES;
 /// How far ahead of its use a panel is asked for.
 const PREFETCH_BYTES: usize = 4096;
 
@@ -104,7 +106,7 @@ struct Scaling {
     /// Stands for every zero.
     centre: f32,
     minimums: Option<Plane>,
-    /// Of scales and of minimums.
+    /// Of scales and of minimums, in F16.
     units: [Option<Plane>; 2],
     factor: f32,
 }
@@ -170,13 +172,13 @@ impl Packed {
         if let Codes::Numbers(_) = self.codes {
             return to[lane..].iter_mut().step_by(LANES).zip(codes).for_each(|(to, &code)| *to = code);
         }
-        let high_bits = to.len() / (4 * LANES) - 4;
-        let joined = |codes: &[u8], shift: u32, bits: usize| {
-            codes.iter().rev().fold(0, |word, code| word << bits | u32::from(code >> shift) & ((1 << bits) - 1))
-        };
-        let low = codes.chunks(8).map(|codes| joined(codes, 0, 4));
-        let high = codes.chunks(RUN / high_bits.max(1)).map(|codes| joined(codes, 4, high_bits));
-        for (line, word) in to.chunks_mut(4 * LANES).zip(low.chain(high)) {
+        let (high_bits, mut words) = (to.len() / WORDS_BYTES - 4, [0_u32; 6]);
+        for (column, &code) in codes.iter().enumerate() {
+            let (word, bit) = high_place(column, high_bits);
+            words[column / 8] |= u32::from(code & 15) << (column % 8 * 4);
+            words[word] |= u32::from(code >> 4) << bit;
+        }
+        for (line, word) in to.chunks_mut(WORDS_BYTES).zip(words) {
             line[4 * lane..][..4].copy_from_slice(&word.to_le_bytes());
         }
     }
@@ -279,12 +281,15 @@ impl Packed {
 
     /// Gives `sink` every column of a panel, in order.
     #[inline(always)]
-    pub fn unpack<I: Isa>(&self, isa: I, panel: usize, sink: &mut impl Sink<I>) {
+    pub fn unpack<I: Isa, S: Sink<I>>(&self, isa: I, panel: usize, sink: S) -> S {
         // Each arm is compiled for its own codes.
         macro_rules! for_codes {
             ($($variant:ident $(($($inner:tt)*))?),*) => {
                 match self.codes {
-                    $(Codes::$variant $(($($inner)*))? => self.unpack_as(Codes::$variant $(($($inner)*))?, isa, panel, sink),)*
+                    $(Codes::$variant $(($($inner)*))? => isa.piece(
+                        #[inline(always)]
+                        move || self.unpack_as(Codes::$variant $(($($inner)*))?, isa, panel, sink),
+                    ),)*
                     _ => unreachable!("no codes are stored so"),
                 }
             };
@@ -304,52 +309,69 @@ impl Packed {
     }
 
     #[inline(always)]
-    fn unpack_as<I: Isa>(&self, codes: Codes, isa: I, panel: usize, sink: &mut impl Sink<I>) {
+    fn unpack_as<I: Isa, S: Sink<I>>(&self, codes: Codes, isa: I, panel: usize, mut sink: S) -> S {
         let panel = &self.bytes[panel * self.panel_bytes()..][..self.panel_bytes()];
         let is_scaled = !matches!(codes, Codes::Numbers(Number::F32 | Number::F16 | Number::Bf16));
         let shift = self.scaling.scales.map_or(0, |scales| scales.shift);
         let (mut ahead, step) = (panel.as_ptr().wrapping_add(PREFETCH_BYTES), panel.len() / (self.stride / RUN));
         let mut factors = [isa.splat(0.0); 2];
-        for (run, bytes) in panel[self.first_code..].chunks_exact(Self::run_bytes(codes)).enumerate() {
+        for (index, run) in panel[self.first_code..].chunks_exact(Self::run_bytes(codes)).enumerate() {
             for line in 0..step.div_ceil(LINE_BYTES) {
                 isa.prefetch(ahead.wrapping_add(line * LINE_BYTES));
             }
             ahead = ahead.wrapping_add(step);
-            macro_rules! quarter {
-                ($($first:literal),*) => {$(
-                    if is_scaled && $first % 16 == 0 && (run * RUN + $first).trailing_zeros() >= shift {
-                        factors = self.scaling.at(isa, panel, run * RUN + $first);
-                    }
-                    let mut weights = [isa.splat(0.0); STRANDS];
-                    for (column, weight) in ($first..).zip(&mut weights) {
-                        *weight = code(codes, isa, bytes, column);
+            for half in 0..2 {
+                let first = index * RUN + half * RUN / 2;
+                if is_scaled && first.trailing_zeros() >= shift {
+                    factors = self.scaling.at(isa, panel, first);
+                }
+                macro_rules! quarter {
+                    ($($odd:literal),*) => {$(
+                        let mut weights = columns(codes, isa, run, 2 * half + $odd);
                         if is_scaled {
-                            *weight = isa.mul_add(*weight, factors[0], factors[1]);
+                            weights = each_strand!(strand => isa.mul_add(weights[strand], factors[0], factors[1]));
                         }
-                    }
-                    sink.take(isa, run * RUN + $first, weights);
-                )*};
+                        sink.take(isa, first + $odd * STRANDS, weights);
+                    )*};
+                }
+                quarter!(0, 1);
             }
-            quarter!(0_usize, 8_usize, 16_usize, 24_usize);
         }
+        sink
     }
 }
 
-/// One column of a run.
+/// The codes of a quarter of a run.
 #[inline(always)]
-fn code<I: Isa>(codes: Codes, isa: I, run: &[u8], column: usize) -> I::Floats {
+fn columns<I: Isa>(codes: Codes, isa: I, run: &[u8], quarter: usize) -> [I::Floats; STRANDS] {
     if let Codes::Numbers(number) = codes {
-        return number.load(isa, &run[column * LANES * number.size()..]);
+        let size = LANES * number.size();
+        let bytes = &run[quarter * STRANDS * size..][..STRANDS * size];
+        return each_strand!(strand => number.load(isa, &bytes[strand * size..]));
     }
-    let low = isa.field(isa.words(&run[column / 8 * 4 * LANES..]), column as u32 % 8 * 4, 15);
+    let low = isa.words(&run[quarter * WORDS_BYTES..]);
     match codes {
         Codes::Nibbles(bits @ 1..) => {
-            let words = isa.words(&run[(4 + column * bits / 32) * 4 * LANES..]);
-            isa.integers(isa.or(low, isa.field(words, (column * bits + 28) as u32 % 32, ((1 << bits) - 1) << 4)))
+            // The even columns are joined with their high bits at once, each in a byte, and so are the odd ones.
+            let mut joined = [low; 2];
+            for (odd, joined) in joined.iter_mut().enumerate() {
+                let (word, bit) = high_place(quarter * STRANDS + odd, bits);
+                let high = isa.words(&run[word * WORDS_BYTES..]);
+                let high = isa.field(high, (bit + 28) % 32, ((1 << bits) - 1) * 0x1010_1010);
+                *joined = isa.or(high, isa.field(low, 4 * odd as u32, 0x0f0f_0f0f));
+            }
+            each_strand!(strand => isa.integers(isa.field(joined[strand % 2], strand as u32 / 2 * 8, 255)))
         }
-        Codes::Fp4 => isa.fp4s(low),
-        _ => isa.integers(low),
+        Codes::Fp4 => each_strand!(strand => isa.fp4s(isa.field(low, 4 * strand as u32, 15))),
+        _ => each_strand!(strand => isa.integers(isa.field(low, 4 * strand as u32, 15))),
     }
+}
+
+/// The word of a run, and the bit of it, where a column's high `bits` begin: in the same byte as its low four.
+#[inline(always)]
+fn high_place(column: usize, bits: usize) -> (usize, u32) {
+    let place = (column / 8 * 2 + column % 2) * bits;
+    (4 + place / 8, (column % 8 / 2 * 8 + place % 8) as u32)
 }
 
 impl Scaling {
@@ -368,8 +390,11 @@ impl Scaling {
     #[inline(always)]
     fn product<I: Isa>(&self, isa: I, panel: &[u8], column: usize, steps: Option<Plane>, which: usize) -> I::Floats {
         let mut product = isa.splat(self.factor);
-        for plane in [steps, self.units[which]].into_iter().flatten() {
-            product = isa.mul(product, plane.get(isa, panel, column));
+        if let Some(steps) = steps {
+            product = isa.mul(product, steps.get(isa, panel, column));
+        }
+        if let Some(units) = self.units[which] {
+            product = isa.mul(product, isa.f16s(&panel[units.at(column)..]));
         }
         product
     }

@@ -52,7 +52,7 @@ impl Kernel for Product<'_> {
             }
             unpacked.resize(unpacked.len().max(stride), [Line([0.0; LANES]); BLOCK_PANELS]);
             for (place, panel) in panels {
-                matrix.unpack(isa, panel, &mut Keep { block: &mut unpacked[..stride], place });
+                matrix.unpack(isa, panel, Keep { block: &mut unpacked[..stride], place });
             }
             for (inputs, out) in inputs.chunks(TILE_TOKENS * stride).zip(out.chunks_mut(TILE_TOKENS)) {
                 match out.len() {
@@ -83,8 +83,7 @@ impl<I: Isa> Sink<I> for Dot<'_, I> {
 
 #[inline(always)]
 fn times_one_token(isa: impl Isa, matrix: &Packed, panel: usize, inputs: &[f32]) -> [f32; LANES] {
-    let mut dot = Dot { inputs, sums: [isa.splat(0.0); STRANDS] };
-    matrix.unpack(isa, panel, &mut dot);
+    let dot = matrix.unpack(isa, panel, Dot { inputs, sums: [isa.splat(0.0); STRANDS] });
     isa.unload(total(isa, dot.sums))
 }
 
@@ -163,8 +162,8 @@ pub struct Row<'a> {
 
 impl Kernel for Row<'_> {
     #[inline(always)]
-    fn run(mut self, isa: impl Isa) {
-        self.matrix.unpack(isa, self.row / LANES, &mut self);
+    fn run(self, isa: impl Isa) {
+        self.matrix.unpack(isa, self.row / LANES, self);
     }
 }
 

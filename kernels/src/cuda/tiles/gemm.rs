@@ -14,8 +14,8 @@ pub const WIDEST_TILE: usize = 256;
 const FP8_LEAST_PRODUCTS: usize = 1 << 30;
 /// With fewer, a product waits for its weights either way.
 pub const FP8_LEAST_TOKENS: usize = 65;
-/// Beyond this width, scaling a stage's sums costs as much as scaling its weights.
-const MOST_EXACT_TOKENS: usize = 48;
+/// Up to this width, scaling a stage's sums costs less than scaling its weights.
+const MOST_EXACT_TOKENS: usize = 64;
 const MOST_SCALED_TOKENS: usize = 192;
 /// With no more columns than this, a ring has nothing to hide.
 const MOST_WMMA_COLUMNS: usize = 256;
@@ -41,6 +41,8 @@ pub struct Gemm {
     pub fp8_input: bool,
     /// By how many tokens at a time a tile narrows to those that it has.
     pub width_step: usize,
+    /// Whether all the product's tokens would fit one tile. Long stages then gain more than a cluster does.
+    pub is_short: bool,
 }
 
 /// The macros of `gemm_wgmma.cu` and `gemm_mma.cu` that a [`Gemm`] leaves open.
@@ -127,7 +129,15 @@ impl Target {
         let is_tall = self.hopper && tokens <= 64 && shape.rows.is_multiple_of(256);
         let is_large = tokens >= FP8_LEAST_TOKENS && rows * shape.rows * shape.columns >= FP8_LEAST_PRODUCTS;
         let fp8_input = has_fp8 && is_large && self.takes_fp8_rows(shape);
-        Gemm { kernel, rows: if is_tall { 256 } else { 128 }, tokens, splits: 1, fp8_input, width_step }
+        Gemm {
+            kernel,
+            rows: if is_tall { 256 } else { 128 },
+            tokens,
+            splits: 1,
+            fp8_input,
+            width_step,
+            is_short: false,
+        }
     }
 
     /// Whether a large product takes its inputs in e4m3, with one scale for each token.
@@ -171,15 +181,14 @@ impl Target {
 
     /// Those that are worth weighing for a bucket of `tokens`.
     fn tiles(&self, shape: Shape, tokens: usize, fp8_input: bool) -> Vec<Gemm> {
-        let kernel = self.tiled_kernel(shape, tokens);
-        let tile = |rows, tokens| Gemm { kernel, rows, tokens, splits: 1, fp8_input, width_step: tokens };
+        let (kernel, is_short) = (self.tiled_kernel(shape, tokens), tokens <= WIDEST_TILE);
+        let tile = |rows, tokens| Gemm { kernel, rows, tokens, splits: 1, fp8_input, width_step: tokens, is_short };
         let heights = [128, 256].into_iter().filter(|&rows| shape.rows.is_multiple_of(rows));
         let usual = heights.flat_map(|rows| kernel.widths().iter().map(move |&width| tile(rows, width)));
         let suits_wgmma = |tile: &Gemm| tile.tokens < tokens && (tile.rows == 128 || tile.tokens <= 64);
         let usual = usual.filter(|tile| tile.tokens >= tokens.min(32) && (!self.hopper || suits_wgmma(tile)));
         // These hold all the tokens exactly, and their heights need not divide the rows.
-        let exact =
-            [128, 192, 256].into_iter().filter(|&rows| self.hopper && tokens <= WIDEST_TILE && rows <= shape.rows);
+        let exact = [128, 192, 256].into_iter().filter(|&rows| self.hopper && is_short && rows <= shape.rows);
         usual.chain(exact.map(|rows| tile(rows, tokens))).filter(|&tile| self.can_run(shape, tile)).collect()
     }
 
@@ -243,17 +252,18 @@ impl Target {
         if gemm.kernel == Tiled::Mma {
             return self.mma_ring(shape, gemm);
         }
-        let narrow = gemm.tokens <= 64 || gemm.rows > 128;
+        let (stage_bytes, fixed_bytes) = (|columns| gemm.stage_bytes(shape, columns) + 32, 68 * gemm.rows);
+        let longest = if shape.format.code.is_some() { 128 } else { 64 };
+        let holds_three = fixed_bytes + 3 * stage_bytes(longest) <= self.streaming_bytes;
+        let streams = gemm.tokens <= 64 || gemm.rows > 128 || gemm.is_short && holds_three;
         let stage_columns = match shape.format.code {
-            None => 64,
-            Some(Code::Int8 | Code::Fp8) if !narrow && !gemm.fp8_input => 64,
-            Some(_) => 128,
+            Some(Code::Int8 | Code::Fp8) if !streams && !gemm.fp8_input => 64,
+            _ => longest,
         };
-        let (stage_bytes, fixed_bytes) = (gemm.stage_bytes(shape, stage_columns) + 32, 68 * gemm.rows);
-        let budget = if narrow { self.streaming_bytes } else { self.shared_bytes };
-        let stages = ((budget - fixed_bytes) / stage_bytes).min(MOST_STAGES);
-        let paired = !narrow && shape.rows.is_multiple_of(2 * gemm.rows);
-        let shared_bytes = (fixed_bytes + stages * stage_bytes).max(self.claimed_bytes);
+        let budget = if streams { self.streaming_bytes } else { self.shared_bytes };
+        let stages = ((budget - fixed_bytes) / stage_bytes(stage_columns)).min(MOST_STAGES);
+        let paired = !streams && shape.rows.is_multiple_of(2 * gemm.rows);
+        let shared_bytes = (fixed_bytes + stages * stage_bytes(stage_columns)).max(self.claimed_bytes);
         let scales_sums = !self.deterministic
             && !gemm.fp8_input
             && gemm.tokens <= MOST_EXACT_TOKENS

@@ -83,9 +83,16 @@ pub fn query_tile_rows(heads: Heads) -> usize {
     128 / heads.size.div_ceil(256)
 }
 
+/// The blocks of decode attention that cover a token's heads.
+pub fn head_blocks(heads: Heads) -> usize {
+    heads.kv * (heads.query / heads.kv).div_ceil(8)
+}
+
 /// How decode attention is spread over the card.
 pub struct KvSplit {
     pub warps: usize,
+    /// The blocks that share a split's pages.
+    pub cluster: usize,
     /// The most splits that the step's tasks can have in all.
     pub capacity: usize,
     /// The splits to aim for over all tasks; `None` if a task's splits may not depend on the others.
@@ -155,7 +162,8 @@ impl Target {
         // Inputs arrive after all that was prefetched, so the more work a kilobyte takes, the less to prefetch.
         let wanted_depth = match format.bits() {
             4 if !in_digits => 3,
-            4 | 8 => 4,
+            4 => (steps / split / 2).clamp(4, 8),
+            8 => 4,
             _ => 10,
         };
         let ring_bytes = tiles * split * format.slot_bytes();
@@ -221,19 +229,22 @@ impl Target {
     pub fn kv_split(&self, heads: Heads, tasks: usize) -> KvSplit {
         let team = heads.size.div_ceil(128);
         if self.deterministic {
-            return KvSplit { warps: 4, capacity: tasks * MOST_FIXED_SPLITS, wanted: None, team };
+            return KvSplit { warps: 4, cluster: 1, capacity: tasks * MOST_FIXED_SPLITS, wanted: None, team };
         }
-        let warps = if tasks * heads.kv <= self.sms { 8 } else { 4 };
-        // An SM holds sixteen warps of this kernel.
-        let wanted = (self.sms * 16 / warps).div_ceil(heads.kv);
-        KvSplit { warps, capacity: if tasks == 0 { 0 } else { tasks + wanted }, wanted: Some(wanted), team }
+        let most = if self.hopper { MOST_CLUSTER_BLOCKS } else { 1 };
+        let cluster = 1 << (self.sms / (bucket(tasks.max(1)) * head_blocks(heads))).clamp(1, most).ilog2();
+        let warps = if cluster == 1 && tasks * heads.kv <= self.sms { 8 } else { 4 };
+        // An SM holds sixteen warps of this kernel, but clusters do not pack onto all of the SMs.
+        let wanted = (self.sms * if cluster == 1 { 16 } else { 12 } / warps).div_ceil(heads.kv) / cluster;
+        KvSplit { warps, cluster, capacity: if tasks == 0 { 0 } else { tasks + wanted }, wanted: Some(wanted), team }
     }
 }
 
 impl KvSplit {
     /// The splits for a token that sees `pages` pages, in a step whose tasks see `all_pages`.
     pub fn splits(&self, pages: usize, all_pages: usize) -> usize {
-        let (pages, all_pages) = (pages * self.team, all_pages * self.team);
+        // Two blocks of a cluster have the warps of a large block.
+        let [pages, all_pages] = [pages, all_pages].map(|pages| pages * self.team / self.cluster.div_ceil(2));
         // A merge takes about as long as a block needs for sixteen pages of narrow heads, and longer with every split.
         match self.wanted {
             _ if pages <= 16 => 1,
@@ -346,7 +357,14 @@ mod tests {
         let heads = [Heads { query: 32, kv: 8, size: 128 }, Heads { query: 16, kv: 1, size: 512 }];
         for (target, heads) in targets().flat_map(|target| heads.map(|heads| (target.clone(), heads))) {
             assert!(target.prefill(heads, heads.size).shared_bytes <= target.shared_bytes);
-            for lengths in [vec![1], vec![8192], vec![17; 256], vec![130; 64], [vec![4096], vec![10; 63]].concat()] {
+            for lengths in [
+                vec![1],
+                vec![8192],
+                vec![67, 67, 900],
+                vec![17; 256],
+                vec![130; 64],
+                [vec![4096], vec![10; 63]].concat(),
+            ] {
                 let split = target.kv_split(heads, lengths.len());
                 let splits: Vec<usize> =
                     lengths.iter().map(|&pages| split.splits(pages, lengths.iter().sum())).collect();

@@ -15,12 +15,22 @@ pub const LANES: usize = 16;
 /// A dot product is this many sums, each of every so-manyth term, and then their [`total`].
 pub const STRANDS: usize = 8;
 
+/// An array of an expression's value for each strand. The compiler may leave a loop rolled, with its vectors in memory.
+macro_rules! each_strand {
+    ($strand:ident => $value:expr) => { each_strand!($strand in 0 1 2 3 4 5 6 7 => $value) };
+    ($strand:ident in $($index:literal)* => $value:expr) => { [$({ let $strand: usize = $index; $value }),*] };
+}
+pub(super) use each_strand;
+
 /// Operations on [`LANES`] values. Those that load take the first of `bytes` that they need.
 pub trait Isa: Copy {
     type Floats: Copy;
     type Words: Copy;
     /// Whether the registers hold four vectors of sums for each of six tokens.
     const IS_WIDE: bool = false;
+
+    /// Has a large piece of a kernel optimized by itself, which saves the compiler minutes. It must be `#[inline(always)]`.
+    fn piece<R>(self, work: impl FnOnce() -> R) -> R;
 
     fn floats(self, values: [f32; LANES]) -> Self::Floats;
     fn unload(self, lanes: Self::Floats) -> [f32; LANES];
@@ -112,6 +122,11 @@ use inlined;
 impl Isa for Portable {
     type Floats = [f32; LANES];
     type Words = [u32; LANES];
+
+    #[inline(never)]
+    fn piece<R>(self, work: impl FnOnce() -> R) -> R {
+        work()
+    }
 
     inlined! {
         fn floats(values: [f32; LANES]) -> Self::Floats = values;

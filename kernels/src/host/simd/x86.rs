@@ -27,6 +27,18 @@ pub fn run_avx512(kernel: impl Kernel) {
     kernel.run(Avx512);
 }
 
+#[inline(never)]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn with_avx2<R>(work: impl FnOnce() -> R) -> R {
+    work()
+}
+
+#[inline(never)]
+#[target_feature(enable = "avx2,fma,f16c,avx512f")]
+fn with_avx512<R>(work: impl FnOnce() -> R) -> R {
+    work()
+}
+
 /// Moves e4m3's bits to their places in an f16, which leaves the values 256 times too small. An f32 has such places too,
 /// but there the smallest values would be subnormal, which is slow.
 #[inline(always)]
@@ -43,6 +55,11 @@ impl Isa for Avx512 {
     type Floats = __m512;
     type Words = __m512i;
     const IS_WIDE: bool = true;
+
+    #[inline(always)]
+    fn piece<R>(self, work: impl FnOnce() -> R) -> R {
+        unsafe { with_avx512(work) }
+    }
 
     inlined! {
         fn floats(values: [f32; LANES]) -> __m512 = cast(values);
@@ -99,6 +116,11 @@ impl Isa for Avx2 {
     type Floats = [__m256; 2];
     type Words = [__m256i; 2];
 
+    #[inline(always)]
+    fn piece<R>(self, work: impl FnOnce() -> R) -> R {
+        unsafe { with_avx2(work) }
+    }
+
     inlined! {
         fn floats(values: [f32; LANES]) -> Self::Floats = cast(values);
         fn unload(lanes: Self::Floats) -> [f32; LANES] = cast(lanes);
@@ -119,8 +141,10 @@ impl Isa for Avx2 {
         fn or(a: Self::Words, b: Self::Words) -> Self::Words = halves!(h => _mm256_or_si256(a[h], b[h]));
         fn integers(words: Self::Words) -> Self::Floats = halves!(h => _mm256_cvtepi32_ps(words[h]));
         fn fp4s(words: Self::Words) -> Self::Floats = halves!(h => {
-            let magnitudes = _mm256_permutevar8x32_ps(Self.floats(E2M1)[0], words[h]);
-            _mm256_or_ps(magnitudes, cast(_mm256_slli_epi32(_mm256_srli_epi32(words[h], 3), 31)))
+            // A code that is moved up to the sign brings its other bits along, so the table has them flipped.
+            let codes = _mm256_slli_epi32(_mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7), 28);
+            let flipped = _mm256_xor_si256(cast(Self.floats(E2M1)[0]), codes);
+            cast(_mm256_xor_si256(_mm256_permutevar8x32_epi32(flipped, words[h]), _mm256_slli_epi32(words[h], 28)))
         });
         fn add(a: Self::Floats, b: Self::Floats) -> Self::Floats = halves!(h => _mm256_add_ps(a[h], b[h]));
         fn mul(a: Self::Floats, b: Self::Floats) -> Self::Floats = halves!(h => _mm256_mul_ps(a[h], b[h]));
