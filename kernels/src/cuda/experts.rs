@@ -60,10 +60,12 @@ impl Cuda {
         let most_visits = visit_tokens.map_or(0, |width| rows.min(all + rows / width));
         let (visit_bytes, tile_bytes) =
             (most_visits * size_of::<Visit>(), (all + rows / NARROWEST_TILE) * size_of::<ExpertTile>());
-        // The picks' routes lie apart, since a profile repeats one kind of launch on what the others have left.
-        let bytes = (visit_bytes + tile_bytes + rows * size_of::<Choice>()).next_multiple_of(16);
-        let halves = self.scratch.routes.reserve(&self.launcher.queue, 2 * bytes)?;
-        let routes = halves.address + if tokens < step.shape.tokens { halves.bytes as u64 / 2 } else { 0 };
+        let scratch = match &mut self.profiled_routes {
+            Some(of_layers) => of_layers.entry(gate_up.first_expert().argument.codes).or_default(),
+            None => &mut self.scratch.routes,
+        };
+        let bytes = visit_bytes + tile_bytes + rows * size_of::<Choice>();
+        let routes = scratch.reserve(&self.launcher.queue, bytes)?.address;
         let arguments = RouteArguments {
             token_rows: step.address(step.groups[0].rows_at),
             logits: logits.memory.address,

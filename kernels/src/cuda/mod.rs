@@ -40,6 +40,7 @@ mod tiles;
 mod timer;
 mod upload;
 
+use std::collections::HashMap;
 use std::rc::Rc;
 
 use attention::{Qkv, Rope};
@@ -47,7 +48,7 @@ use buffers::{Norm, PADDING, Results, Rows, Scratch, Stream};
 use card::Card;
 pub use card::{OtherCard, device_count};
 use compiler::Compiler;
-use driver::Queue;
+use driver::{Address, Queue};
 use half::bf16;
 use kv::Kv;
 use launcher::Launcher;
@@ -75,6 +76,9 @@ pub struct Cuda {
     has_fp8_reader: bool,
     target: Target,
     scratch: Scratches,
+    /// A profile repeats one kind of launch without the others, so during one each layer of experts, known by its
+    /// weights, keeps its routes.
+    profiled_routes: Option<HashMap<Address, Scratch>>,
     staging: Option<Staging>,
     launcher: Launcher,
 }
@@ -144,6 +148,7 @@ impl Cuda {
             has_fp8_reader: false,
             target,
             scratch: Scratches::default(),
+            profiled_routes: None,
             staging: None,
             launcher: Launcher::new(card, queue, compiler, dependent_launch),
         }

@@ -1,5 +1,7 @@
 //! Timing passes and single kernels under graph replay, and the ceiling that they are held against.
 
+use std::collections::HashMap;
+
 use super::Cuda;
 use super::arguments::ReadArguments;
 use super::compiler::Kernel;
@@ -34,7 +36,14 @@ impl Cuda {
 
     /// Times each kind of launch as a graph of all its launches in the pass, without the others. Events between
     /// kernels would cost as much as the small ones take.
-    pub(crate) fn time_by_kernel(&mut self, mut pass: impl FnMut(&mut Self) -> Result<()>) -> Result<Vec<KernelTime>> {
+    pub(crate) fn time_by_kernel(&mut self, pass: impl FnMut(&mut Self) -> Result<()>) -> Result<Vec<KernelTime>> {
+        self.profiled_routes = Some(HashMap::new());
+        let times = self.time_each_kind(pass);
+        self.profiled_routes = None;
+        times
+    }
+
+    fn time_each_kind(&mut self, mut pass: impl FnMut(&mut Self) -> Result<()>) -> Result<Vec<KernelTime>> {
         self.compile_for(&mut pass)?;
         // What a kernel reads of the others, such as routes, must be there when it runs alone.
         pass(self)?;
