@@ -63,7 +63,7 @@ fn every_kernel_compiles_for_every_card() {
         kernels.retain(|kernel| {
             let text = kernel.to_string();
             let essence = |word: &&str| {
-                ["FORMAT=", "FACTORS=", "FP8_", "FUSED=", "HEAD_SIZE=512", "GATED=1", "ROUTED=1"]
+                ["FORMAT=", "FACTORS=", "FP8_", "FUSED=", "CLUSTER=8", "HEAD_SIZE=512", "GATED=1", "ROUTED=1"]
                     .iter()
                     .any(|name| word.starts_with(name))
             };
