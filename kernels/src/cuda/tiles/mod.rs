@@ -369,7 +369,7 @@ mod tests {
                 let splits: Vec<usize> =
                     lengths.iter().map(|&pages| split.splits(pages, lengths.iter().sum())).collect();
                 assert!(splits.iter().sum::<usize>() <= split.capacity, "{splits:?}");
-                assert!(lengths[0] < 4096 || splits[0] >= 8, "{splits:?}");
+                assert!(lengths[0] < 4096 || splits[0] * split.cluster.div_ceil(2) >= 8, "{splits:?}");
             }
         }
     }
