@@ -18,13 +18,11 @@ const GATE_TASK_VALUES: usize = 4096;
 
 pub struct Threaded {
     pool: Pool,
-    /// A product's results, as its tasks leave them.
-    by_block: Vec<f32>,
 }
 
 impl Threaded {
     pub fn new(threads: usize) -> Self {
-        Self { pool: Pool::new(threads), by_block: Vec::new() }
+        Self { pool: Pool::new(threads) }
     }
 }
 
@@ -63,28 +61,18 @@ impl Arithmetic for Threaded {
         }
         let pass_tokens =
             (INPUT_BYTES_PER_PASS / (4 * matrix.stride)).max(LEAST_PASS_TOKENS).next_multiple_of(TILE_TOKENS);
-        let mut out = Rows { width: rows, values: Vec::with_capacity(rows * input.count()) };
-        for inputs in inputs.chunks(pass_tokens * matrix.stride) {
-            let tokens = inputs.len() / matrix.stride;
-            let length = rows.next_multiple_of(BLOCK_ROWS) * tokens;
-            self.by_block.resize(self.by_block.len().max(length), 0.0);
+        let mut out = Rows { width: rows, values: vec![0.0; rows * input.count()] };
+        for (inputs, out) in inputs.chunks(pass_tokens * matrix.stride).zip(out.values.chunks_mut(pass_tokens * rows)) {
+            let (mut first, mut rests) = (0, out.chunks_mut(rows).collect::<Vec<_>>());
             // Each task is a share of what is left. Memory streams best in long runs, and short ones even out the end.
-            let shares = self.pool.threads() * if tokens > TILE_TOKENS { 2 } else { 1 };
-            let (mut first, mut rest) = (0, &mut self.by_block[..length]);
+            let shares = self.pool.threads() * if rests.len() > TILE_TOKENS { 2 } else { 1 };
             let tasks = std::iter::from_fn(|| {
-                let count = (rest.len() / (tokens * BLOCK_ROWS) / shares).max(1) * BLOCK_ROWS;
-                let out = rest.split_off_mut(..count * tokens)?;
+                let count = (((rows - first).div_ceil(BLOCK_ROWS) / shares).max(1) * BLOCK_ROWS).min(rows - first);
+                let out = rests.iter_mut().filter_map(|rest| rest.split_off_mut(..count)).collect();
                 first += count;
-                Some(Product { matrix, rows: first - count..rows.min(first), inputs, out })
+                (count > 0).then(|| Product { matrix, rows: first - count..first, inputs, out })
             });
             self.pool.for_each(tasks, dispatch);
-            for token in 0..tokens {
-                for first in (0..rows).step_by(BLOCK_ROWS) {
-                    out.values.extend_from_slice(
-                        &self.by_block[first * tokens + token * BLOCK_ROWS..][..BLOCK_ROWS.min(rows - first)],
-                    );
-                }
-            }
         }
         out
     }
@@ -103,13 +91,13 @@ impl Arithmetic for Threaded {
         }
     }
 
-    fn rotate(rope: &Rope, mut heads: [&mut [f32]; 2], size: usize, position: usize) {
-        let half = rope.frequencies.len();
-        for (i, frequency) in rope.frequencies.iter().enumerate() {
-            let (sin, cos) = (position as f32 * frequency).sin_cos();
-            for head in heads.iter_mut().flat_map(|all| all.chunks_mut(size)) {
-                let (a, b) = (head[i] * rope.magnitude, head[i + half] * rope.magnitude);
-                (head[i], head[i + half]) = (a * cos - b * sin, b * cos + a * sin);
+    fn rotate(rope: &Rope, heads: [&mut [f32]; 2], size: usize, position: usize) {
+        let turns: Vec<_> = rope.frequencies.iter().map(|frequency| (position as f32 * frequency).sin_cos()).collect();
+        for head in heads.into_iter().flat_map(|all| all.chunks_mut(size)) {
+            let (firsts, seconds) = head.split_at_mut(turns.len());
+            for ((first, second), (sin, cos)) in firsts.iter_mut().zip(seconds).zip(&turns) {
+                let (a, b) = (*first * rope.magnitude, *second * rope.magnitude);
+                (*first, *second) = (a * cos - b * sin, b * cos + a * sin);
             }
         }
     }

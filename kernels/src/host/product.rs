@@ -4,7 +4,7 @@
 use std::cell::RefCell;
 
 use super::packed::{Packed, Sink};
-use super::simd::{Isa, Kernel, LANES, STRANDS, total};
+use super::simd::{Isa, Kernel, LANES, STRANDS, each_strand, total};
 
 /// The rows that are unpacked together.
 pub const BLOCK_ROWS: usize = BLOCK_PANELS * LANES;
@@ -18,7 +18,7 @@ const FEW_TOKENS: usize = 3;
 struct Line([f32; LANES]);
 
 thread_local! {
-    /// A block as `[strand][column of the strand][panel]`.
+    /// A block as `[strand][column of the strand][panel]`, and then room for a tile's sums.
     static UNPACKED: RefCell<Vec<[Line; BLOCK_PANELS]>> = const { RefCell::new(Vec::new()) };
 }
 
@@ -29,36 +29,44 @@ pub struct Product<'a> {
     pub rows: std::ops::Range<usize>,
     /// `[tokens, stride]`.
     pub inputs: &'a [f32],
-    /// `[block, tokens, BLOCK_ROWS]`.
-    pub out: &'a mut [f32],
+    /// Those rows' results, for each token.
+    pub out: Vec<&'a mut [f32]>,
 }
 
 impl Kernel for Product<'_> {
     #[inline(always)]
     fn run(self, isa: impl Isa) {
-        let Self { matrix, rows, inputs, out } = self;
+        let Self { matrix, rows, inputs, mut out } = self;
         let (stride, mut unpacked) = (matrix.stride, UNPACKED.take());
-        let tokens = inputs.len() / stride;
-        for (first_row, out) in rows.clone().step_by(BLOCK_ROWS).zip(out.chunks_mut(tokens * BLOCK_ROWS)) {
-            let out = out.as_chunks_mut::<LANES>().0.as_chunks_mut::<BLOCK_PANELS>().0;
+        let are_few = out.len() <= FEW_TOKENS;
+        let columns = if are_few { 0 } else { stride };
+        unpacked.resize(unpacked.len().max(columns + TILE_TOKENS * STRANDS), [Line([0.0; LANES]); BLOCK_PANELS]);
+        let (block, strands) = unpacked.split_at_mut(columns);
+        let mut tile = [[[0.0; LANES]; BLOCK_PANELS]; TILE_TOKENS];
+        for first_row in rows.clone().step_by(BLOCK_ROWS) {
             let panels = (first_row / LANES..rows.end.div_ceil(LANES)).take(BLOCK_PANELS).enumerate();
-            if tokens <= FEW_TOKENS {
-                for (place, panel) in panels {
-                    for (inputs, out) in inputs.chunks(stride).zip(&mut *out) {
-                        out[place] = times_one_token(isa, matrix, panel, inputs);
-                    }
+            if !are_few {
+                for (place, panel) in panels.clone() {
+                    matrix.unpack(isa, panel, Keep { block, place });
                 }
-                continue;
-            }
-            unpacked.resize(unpacked.len().max(stride), [Line([0.0; LANES]); BLOCK_PANELS]);
-            for (place, panel) in panels {
-                matrix.unpack(isa, panel, Keep { block: &mut unpacked[..stride], place });
             }
             for (inputs, out) in inputs.chunks(TILE_TOKENS * stride).zip(out.chunks_mut(TILE_TOKENS)) {
+                let tile = &mut tile[..out.len()];
                 match out.len() {
-                    ..=2 => times_tile::<_, 2>(isa, &unpacked[..stride], inputs, out),
-                    3..=4 => times_tile::<_, 4>(isa, &unpacked[..stride], inputs, out),
-                    _ => times_tile::<_, TILE_TOKENS>(isa, &unpacked[..stride], inputs, out),
+                    _ if are_few => {
+                        for (place, panel) in panels.clone() {
+                            for (inputs, results) in inputs.chunks(stride).zip(&mut *tile) {
+                                results[place] = times_one_token(isa, matrix, panel, inputs);
+                            }
+                        }
+                    }
+                    ..=2 => times_tile::<_, 2>(isa, block, inputs, strands, tile),
+                    3..=4 => times_tile::<_, 4>(isa, block, inputs, strands, tile),
+                    _ => times_tile::<_, TILE_TOKENS>(isa, block, inputs, strands, tile),
+                }
+                let (at, count) = (first_row - rows.start, BLOCK_ROWS.min(rows.end - first_row));
+                for (out, results) in out.iter_mut().zip(tile) {
+                    out[at..][..count].copy_from_slice(&results.as_flattened()[..count]);
                 }
             }
         }
@@ -106,12 +114,18 @@ type Results = [[f32; LANES]; BLOCK_PANELS];
 
 /// For up to `T` tokens.
 #[inline(always)]
-fn times_tile<I: Isa, const T: usize>(isa: I, block: &[[Line; BLOCK_PANELS]], inputs: &[f32], out: &mut [Results]) {
+fn times_tile<I: Isa, const T: usize>(
+    isa: I,
+    block: &[[Line; BLOCK_PANELS]],
+    inputs: &[f32],
+    strands: &mut [[Line; BLOCK_PANELS]],
+    out: &mut [Results],
+) {
     if I::IS_WIDE {
-        return times_panels::<I, BLOCK_PANELS, T>(isa, block, 0, inputs, out);
+        return times_panels::<I, BLOCK_PANELS, T>(isa, block, 0, inputs, strands, out);
     }
     for place in 0..BLOCK_PANELS {
-        times_panels::<I, 1, T>(isa, block, place, inputs, out);
+        times_panels::<I, 1, T>(isa, block, place, inputs, strands, out);
     }
 }
 
@@ -122,6 +136,7 @@ fn times_panels<I: Isa, const P: usize, const T: usize>(
     block: &[[Line; BLOCK_PANELS]],
     first: usize,
     inputs: &[f32],
+    strands: &mut [[Line; BLOCK_PANELS]],
     out: &mut [Results],
 ) {
     let length = block.len() / STRANDS;
@@ -129,7 +144,7 @@ fn times_panels<I: Isa, const P: usize, const T: usize>(
     for t in 0..T {
         tokens[t] = &inputs[t.min(out.len() - 1) * block.len()..].as_chunks().0[..length];
     }
-    let mut strands = [[[isa.splat(0.0); STRANDS]; P]; T];
+    let strands = &mut strands.as_chunks_mut::<STRANDS>().0[..T];
     for strand in 0..STRANDS {
         let (lines, mut sums) = (&block[strand * length..][..length], [[isa.splat(0.0); P]; T]);
         for step in 0..length {
@@ -142,13 +157,13 @@ fn times_panels<I: Isa, const P: usize, const T: usize>(
         }
         for t in 0..T {
             for p in 0..P {
-                strands[t][p][strand] = sums[t][p];
+                strands[t][strand][p] = Line(isa.unload(sums[t][p]));
             }
         }
     }
-    for (out, strands) in out.iter_mut().zip(&strands) {
+    for (out, strands) in out.iter_mut().zip(strands) {
         for p in 0..P {
-            out[first + p] = isa.unload(total(isa, strands[p]));
+            out[first + p] = isa.unload(total(isa, each_strand!(strand => isa.floats(strands[strand][p].0))));
         }
     }
 }
