@@ -36,42 +36,54 @@ pub struct Product<'a> {
 impl Kernel for Product<'_> {
     #[inline(always)]
     fn run(self, isa: impl Isa) {
+        if self.out.len() <= FEW_TOKENS { self.by_panels(isa) } else { self.by_blocks(isa) }
+    }
+}
+
+impl Product<'_> {
+    #[inline(always)]
+    fn by_panels(self, isa: impl Isa) {
+        let Self { matrix, rows, inputs, mut out } = self;
+        for first_row in rows.clone().step_by(LANES) {
+            for (inputs, out) in inputs.chunks(matrix.stride).zip(&mut out) {
+                let dot = matrix.unpack(isa, first_row / LANES, Dot { inputs, sums: [isa.splat(0.0); STRANDS] });
+                fill(&mut out[first_row - rows.start..], &isa.unload(total(isa, dot.sums)));
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn by_blocks(self, isa: impl Isa) {
         let Self { matrix, rows, inputs, mut out } = self;
         let (stride, mut unpacked) = (matrix.stride, UNPACKED.take());
-        let are_few = out.len() <= FEW_TOKENS;
-        let columns = if are_few { 0 } else { stride };
-        unpacked.resize(unpacked.len().max(columns + TILE_TOKENS * STRANDS), [Line([0.0; LANES]); BLOCK_PANELS]);
-        let (block, strands) = unpacked.split_at_mut(columns);
+        unpacked.resize(unpacked.len().max(stride + TILE_TOKENS * STRANDS), [Line([0.0; LANES]); BLOCK_PANELS]);
+        let (block, strands) = unpacked.split_at_mut(stride);
         let mut tile = [[[0.0; LANES]; BLOCK_PANELS]; TILE_TOKENS];
         for first_row in rows.clone().step_by(BLOCK_ROWS) {
-            let panels = (first_row / LANES..rows.end.div_ceil(LANES)).take(BLOCK_PANELS).enumerate();
-            if !are_few {
-                for (place, panel) in panels.clone() {
-                    matrix.unpack(isa, panel, Keep { block, place });
-                }
+            for (place, panel) in (first_row / LANES..rows.end.div_ceil(LANES)).take(BLOCK_PANELS).enumerate() {
+                matrix.unpack(isa, panel, Keep { block, place });
             }
             for (inputs, out) in inputs.chunks(TILE_TOKENS * stride).zip(out.chunks_mut(TILE_TOKENS)) {
                 let tile = &mut tile[..out.len()];
                 match out.len() {
-                    _ if are_few => {
-                        for (place, panel) in panels.clone() {
-                            for (inputs, results) in inputs.chunks(stride).zip(&mut *tile) {
-                                results[place] = times_one_token(isa, matrix, panel, inputs);
-                            }
-                        }
-                    }
                     ..=2 => times_tile::<_, 2>(isa, block, inputs, strands, tile),
                     3..=4 => times_tile::<_, 4>(isa, block, inputs, strands, tile),
                     _ => times_tile::<_, TILE_TOKENS>(isa, block, inputs, strands, tile),
                 }
-                let (at, count) = (first_row - rows.start, BLOCK_ROWS.min(rows.end - first_row));
                 for (out, results) in out.iter_mut().zip(tile) {
-                    out[at..][..count].copy_from_slice(&results.as_flattened()[..count]);
+                    fill(&mut out[first_row - rows.start..], results.as_flattened());
                 }
             }
         }
         UNPACKED.set(unpacked);
     }
+}
+
+/// Results beyond the end of `out` are those of padding.
+#[inline(always)]
+fn fill(out: &mut [f32], results: &[f32]) {
+    let count = out.len().min(results.len());
+    out[..count].copy_from_slice(&results[..count]);
 }
 
 struct Dot<'a, I: Isa> {
@@ -87,12 +99,6 @@ impl<I: Isa> Sink<I> for Dot<'_, I> {
             self.sums[strand] = isa.mul_add(weights[strand], isa.splat(inputs[strand]), self.sums[strand]);
         }
     }
-}
-
-#[inline(always)]
-fn times_one_token(isa: impl Isa, matrix: &Packed, panel: usize, inputs: &[f32]) -> [f32; LANES] {
-    let dot = matrix.unpack(isa, panel, Dot { inputs, sums: [isa.splat(0.0); STRANDS] });
-    isa.unload(total(isa, dot.sums))
 }
 
 struct Keep<'a> {

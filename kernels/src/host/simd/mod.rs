@@ -29,7 +29,8 @@ pub trait Isa: Copy {
     /// Whether the registers hold four vectors of sums for each of six tokens.
     const IS_WIDE: bool = false;
 
-    /// Has a large piece of a kernel optimized by itself, which saves the compiler minutes. It must be `#[inline(always)]`.
+    /// Runs `work`, which must be `#[inline(always)]`, in a function of its own that has these instructions. Cutting a large
+    /// kernel into such pieces saves the compiler minutes.
     fn piece<R>(self, work: impl FnOnce() -> R) -> R;
 
     fn floats(self, values: [f32; LANES]) -> Self::Floats;
@@ -88,14 +89,19 @@ pub trait Kernel {
 /// Runs `kernel` with the best instruction set that the processor has.
 pub fn dispatch(kernel: impl Kernel) {
     #[cfg(target_arch = "x86_64")]
-    if x86::has_avx512() {
-        // SAFETY: the features were just detected.
-        return unsafe { x86::run_avx512(kernel) };
-    } else if x86::has_avx2() {
-        // SAFETY: likewise.
-        return unsafe { x86::run_avx2(kernel) };
+    if let Some(isa) = x86::avx512() {
+        return run_with(isa, kernel);
+    } else if let Some(isa) = x86::avx2() {
+        return run_with(isa, kernel);
     }
-    kernel.run(Portable);
+    run_with(Portable, kernel);
+}
+
+fn run_with(isa: impl Isa, kernel: impl Kernel) {
+    isa.piece(
+        #[inline(always)]
+        move || kernel.run(isa),
+    );
 }
 
 /// Arrays, which the compiler turns into the target's baseline vectors (SSE2, NEON).
@@ -184,9 +190,8 @@ mod tests {
         Everything(&mut expected).run(Portable);
         dispatch(Everything(&mut best));
         assert_eq!(best, expected);
-        if x86::has_avx2() {
-            // SAFETY: the features were just detected.
-            unsafe { x86::run_avx2(Everything(&mut narrow)) };
+        if let Some(isa) = x86::avx2() {
+            run_with(isa, Everything(&mut narrow));
             assert_eq!(narrow, expected);
         }
     }

@@ -1,30 +1,21 @@
 //! [`Isa`] in AVX-512 and in AVX2.
-#![expect(clippy::undocumented_unsafe_blocks, reason = "each type is made only by a function that has its features")]
+#![expect(clippy::undocumented_unsafe_blocks, reason = "each type is made only where its features are detected")]
 
 use std::arch::x86_64::*;
 
 use bytemuck::{cast, pod_read_unaligned as read};
 
-use super::{Isa, Kernel, LANES, inlined};
+use super::{Isa, LANES, inlined};
 
 const E2M1: [f32; 16] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0];
 
-pub fn has_avx2() -> bool {
-    is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c")
+pub fn avx2() -> Option<impl Isa> {
+    (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c"))
+        .then_some(Avx2)
 }
 
-pub fn has_avx512() -> bool {
-    has_avx2() && is_x86_feature_detected!("avx512f")
-}
-
-#[target_feature(enable = "avx2,fma,f16c")]
-pub fn run_avx2(kernel: impl Kernel) {
-    kernel.run(Avx2);
-}
-
-#[target_feature(enable = "avx2,fma,f16c,avx512f")]
-pub fn run_avx512(kernel: impl Kernel) {
-    kernel.run(Avx512);
+pub fn avx512() -> Option<impl Isa> {
+    (avx2().is_some() && is_x86_feature_detected!("avx512f")).then_some(Avx512)
 }
 
 #[inline(never)]
