@@ -206,9 +206,14 @@ impl Target {
     /// The blocks that share each of `picks` rows of logits. Their number fixes the order of the sums.
     pub fn sampler_blocks(&self, picks: usize, vocabulary: usize) -> usize {
         const LEAST_BLOCK_TOKENS: usize = 8192;
-        let most = if self.hopper && !self.deterministic { MOST_CLUSTER_BLOCKS } else { 1 };
         // Clusters do not pack onto all of the SMs.
-        1 << (self.sms * 3 / 4 / picks.max(1)).min(vocabulary / LEAST_BLOCK_TOKENS).clamp(1, most).ilog2()
+        self.cluster_within((self.sms * 3 / 4 / picks.max(1)).min(vocabulary / LEAST_BLOCK_TOKENS))
+    }
+
+    /// The size of a cluster that shares one sum, where there is work and room for so many `blocks`.
+    fn cluster_within(&self, blocks: usize) -> usize {
+        let most = if self.hopper && !self.deterministic { MOST_CLUSTER_BLOCKS } else { 1 };
+        1 << blocks.clamp(1, most).ilog2()
     }
 
     /// For heads that are padded to `cached_size`. The wider a head, the fewer keys fit at a time.
@@ -231,8 +236,7 @@ impl Target {
         if self.deterministic {
             return KvSplit { warps: 4, cluster: 1, capacity: tasks * MOST_FIXED_SPLITS, wanted: None, team };
         }
-        let most = if self.hopper { MOST_CLUSTER_BLOCKS } else { 1 };
-        let cluster = 1 << (self.sms / (bucket(tasks.max(1)) * head_blocks(heads))).clamp(1, most).ilog2();
+        let cluster = self.cluster_within(self.sms / (bucket(tasks.max(1)) * head_blocks(heads)));
         let warps = if cluster == 1 && tasks * heads.kv <= self.sms { 8 } else { 4 };
         // An SM holds sixteen warps of this kernel, but clusters do not pack onto all of the SMs.
         let wanted = (self.sms * if cluster == 1 { 16 } else { 12 } / warps).div_ceil(heads.kv) / cluster;
