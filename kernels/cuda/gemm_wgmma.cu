@@ -164,29 +164,34 @@ INLINE Operand input_slice(const Stage& stage, int slice) {
   return Operand::at<128>(stage.inputs, 1024) + (slice / 4 * BOX_BYTES + slice % 4 * 32);
 }
 
-// Starts a stage's products on weights that need no unpacking.
-template <class Sums> INLINE void start_direct(Sums& sums, const Stage& stage, int panel) {
+// Starts a stage's products on weights that need no unpacking, for the tile's tokens from FIRST on.
+template <int FIRST = 0, class Sums> INLINE void start_direct(Sums& sums, const Stage& stage, int panel) {
   wgmma_begin();
   UNROLLED_FOR (int slice = 0; slice < SLICES; slice++) {
     const Operand weights =
         Operand::at<64>(stage.panels[panel], ATOM_BYTES) + (slice / 2 * PANEL_STEP_BYTES + slice % 2 * 32);
-    if constexpr (FP8_INPUT) wgmma_fp8(sums, weights, input_slice(stage, slice), !SCALES_STAGES || slice > 0);
-    else wgmma(sums, weights, input_slice(stage, slice));
+    const Operand inputs = input_slice(stage, slice) + FIRST * 128;
+    if constexpr (FP8_INPUT) wgmma_fp8(sums, weights, inputs, !SCALES_STAGES || slice > 0);
+    else wgmma(sums, weights, inputs);
   }
   wgmma_commit();
 }
 
 // Adds a stage's products under their scales, and frees it. The other warpgroup has the tensor cores meanwhile.
-template <class Sums> INLINE void multiply_scaled(Sums& sums, Shared& shared, int slot, int panel) {
-  Sums products;
-  start_direct(products, shared.stages[slot], panel);
+// The registers hold the products of 192 tokens beside their sums, so a wider tile takes two about equal turns.
+template <int FIRST = 0, class Sums> INLINE void multiply_scaled(Sums& sums, Shared& shared, int slot, int panel) {
+  constexpr int END = FIRST > 0 || TOKENS <= 192 ? TOKENS : TOKENS <= 224 ? 96 : 128;
+  float products[(END - FIRST) / 2];
+  start_direct<FIRST>(products, shared.stages[slot], panel);
   const float2 of_rows = *(const float2*)&shared.scales[slot][panel][0][threadIdx.x % 128 / 4];
   wgmma_wait<0>();
   pin(products);
-  UNROLLED_FOR (int i = 0; i < TOKENS / 2; i++) {
+  UNROLLED_FOR (int i = FIRST / 2; i < END / 2; i++) {
     const float2 of_tokens = shared.token_scales[slot][i / 4 * 4 + lane_index() % 4];
-    sums[i] = fmaf(products[i] * (i % 2 ? of_tokens.y : of_tokens.x), i / 2 % 2 ? of_rows.y : of_rows.x, sums[i]);
+    const float scaled = products[i - FIRST / 2] * (i % 2 ? of_tokens.y : of_tokens.x);
+    sums[i] = fmaf(scaled, i / 2 % 2 ? of_rows.y : of_rows.x, sums[i]);
   }
+  if constexpr (END < TOKENS) return pin(sums), multiply_scaled<END>(sums, shared, slot, panel);
   __syncwarp();
   release(shared, slot);
 }

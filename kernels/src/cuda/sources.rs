@@ -100,7 +100,7 @@ pub fn headers() -> Vec<(&'static str, String)> {
 
 /// A wgmma names each of its up to 128 accumulators, and the preprocessor cannot count. For each width this gives
 /// the accumulators' placeholders, those of the seven operands after them, and the accumulators' constraints.
-/// Every width costs compile time, so one that is no multiple of 32 exists only where it is TOKENS.
+/// Every width costs compile time, so one that is no multiple of 32 exists only where it differs from TOKENS by such a multiple.
 fn wgmma_shapes() -> String {
     let list = |range: std::ops::Range<usize>, item: fn(usize) -> String| range.map(item).collect::<Vec<_>>().join(",");
     let mut text = String::new();
@@ -110,7 +110,7 @@ fn wgmma_shapes() -> String {
         let operands = list(sums..sums + 7, |i| format!("\"%{i}\""));
         let constraints = list(0..sums, |i| format!("\"+f\"(d[{i}])"));
         let shape = format!("DEFINE_WGMMA({width}, \"{{{placeholders}}}\", {operands}, {constraints})");
-        let _ = writeln!(text, "#if {width} % 32 == 0 || {width} == TOKENS\n{shape}\n#endif");
+        let _ = writeln!(text, "#if {width} % 32 == 0 || {width} % 32 == TOKENS % 32\n{shape}\n#endif");
     }
     text
 }

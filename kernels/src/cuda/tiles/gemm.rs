@@ -16,7 +16,6 @@ const FP8_LEAST_PRODUCTS: usize = 1 << 30;
 pub const FP8_LEAST_TOKENS: usize = 65;
 /// Up to this width, scaling a stage's sums costs less than scaling its weights.
 const MOST_EXACT_TOKENS: usize = 64;
-const MOST_SCALED_TOKENS: usize = 192;
 /// With no more columns than this, a ring has nothing to hide.
 const MOST_WMMA_COLUMNS: usize = 256;
 const MOST_STAGES: usize = 6;
@@ -77,6 +76,11 @@ impl Gemm {
 
     fn unpacks(self, shape: Shape) -> bool {
         shape.format.code.is_some() && !self.fp8_input
+    }
+
+    /// Whether each group's FP8 products take a scale, and so need registers beside the sums.
+    fn is_scaled(self, shape: Shape) -> bool {
+        self.fp8_input && shape.format.group.is_some()
     }
 
     /// A block's threads in `gemm_wgmma`. The loading warps come as a whole warpgroup where they must lend registers.
@@ -193,10 +197,9 @@ impl Target {
     }
 
     fn can_run(&self, shape: Shape, tile: Gemm) -> bool {
-        // Each group's products then need registers beside the sums.
-        let is_scaled = tile.fp8_input && shape.format.group.is_some();
+        let is_scaled = tile.is_scaled(shape);
         match (tile.kernel, tile.rows) {
-            (Tiled::Wgmma, 128) => !is_scaled || tile.tokens <= MOST_SCALED_TOKENS,
+            (Tiled::Wgmma, 128) => true,
             (Tiled::Wgmma, _) if is_scaled => tile.tokens <= 64,
             (Tiled::Wgmma, 192) => tile.tokens <= 160,
             (Tiled::Wgmma, _) => tile.tokens <= 104,
@@ -225,6 +228,7 @@ impl Target {
             true => height.powf(0.8) / UNPACKING,
             false => 0.0,
         };
+        // The choices time no worse if wide tiles count as pairs even where `ring` gives them no cluster.
         let shared_by = if gemm.tokens > 64 && gemm.rows == 128 && !is_mma { 2.0 } else { 1.0 };
         let loading = (height * shape.format.bits() as f64 / 8.0 + width * input_bytes / shared_by) / L2_BYTES;
         let column = (arithmetic.powi(2) + unpacking.powi(2)).sqrt().max(loading) + 0.1 * (loading + arithmetic);
@@ -273,7 +277,7 @@ impl Target {
 
     /// Narrow tiles leave room for a second block where they can. A stage is as long as leaves room for three.
     fn mma_ring(&self, shape: Shape, gemm: Gemm) -> Ring {
-        let (step, is_scaled) = (shape.format.step_columns(), gemm.fp8_input && shape.format.group.is_some());
+        let (step, is_scaled) = (shape.format.step_columns(), gemm.is_scaled(shape));
         let bytes = |columns| gemm.stage_bytes(shape, columns) + 256;
         let (shortest, half) = (if is_scaled { SCALE_BLOCK } else { step }, self.shared_bytes / 2 - 1024);
         let pairs_up = (gemm.tokens <= 32 || gemm.warps(shape) == 4) && 3 * bytes(shortest) <= half;
