@@ -3,7 +3,7 @@
 use warpline_kernels::{self as kernels, Addend, Backend, Heads, Limits, Update};
 
 use crate::blocks::{LayerInputs, Needs, Pass};
-use crate::layers::{Kept, Layers};
+use crate::layers::{Kept, Layers, Read};
 use crate::layout::Layout;
 use crate::loader::Loader;
 use crate::{Model, Progress, Result, Scratch, Setup};
@@ -24,14 +24,15 @@ pub struct Decoder<B: Backend> {
 impl<B: Backend> Decoder<B> {
     /// Runs the step's tokens through the model, and leaves the logits of its picks in `s`.
     pub(crate) fn run(&self, b: &mut B, step: &B::Step, kept: Kept<B>, s: &mut Scratch<B>) -> kernels::Result<()> {
-        self.layers.run(b, step, kept, s, (self.head(), self.logit_cap, true), |pass| {
+        let left = self.layers.run(b, step, kept, s, Read::Stream, |pass| {
             self.embed(pass)?;
             if let Some(layer_inputs) = &self.layer_inputs {
                 self.start(pass, None)?;
                 layer_inputs.forward(pass, self.layers.first_token())?;
             }
             self.start(pass, self.layers.first_norm.as_ref())
-        })
+        })?;
+        self.layers.logits(b, step, left, self.head(), self.logit_cap, s)
     }
 
     /// Looks the step's tokens up.

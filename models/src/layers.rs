@@ -48,6 +48,21 @@ impl<B: Backend> Scratch<B> {
 /// A cache for each group of layers, and the states of each recurrent one.
 pub(crate) type Kept<'a, B> = (&'a mut [<B as Backend>::Kv], &'a mut [<B as Backend>::Sums]);
 
+/// What may be read of the last block's results.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Read {
+    Picks,
+    /// Every token's, unless the stream is narrowed.
+    Stream,
+}
+
+/// Which stream of the [`Scratch`] the blocks ended on.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Left {
+    Stream,
+    Narrowed,
+}
+
 impl<B: Backend> Layers<B> {
     /// `needs` are those of whatever runs before them.
     pub fn load(loader: &mut Loader<B>, spec: &Spec, mut needs: Needs) -> Result<Self> {
@@ -67,18 +82,18 @@ impl<B: Backend> Layers<B> {
         })
     }
 
-    /// Runs the blocks on the stream that `start` makes, and leaves the logits of the step's picks in `s`. Those after
-    /// the last that keeps anything run for the picks alone where they can, and not at all if nothing `reads_stream`.
+    /// Runs the blocks on the stream that `start` makes. Those after the last that keeps anything run for the picks alone
+    /// where they can, and not at all if nothing is `read`.
     pub fn run(
         &self,
         b: &mut B,
         step: &B::Step,
         (caches, states): Kept<B>,
         s: &mut Scratch<B>,
-        (head, cap, reads_stream): (&B::Matrix, Option<f32>, bool),
+        read: Read,
         start: impl FnOnce(&mut Pass<B>) -> kernels::Result<()>,
-    ) -> kernels::Result<()> {
-        let Scratch { partial, stream, narrowed, side, buffers, sums, picks, logit_share, logits } = s;
+    ) -> kernels::Result<Left> {
+        let Scratch { partial, stream, narrowed, side, buffers, sums, .. } = s;
         let (ropes, side, ranks) = (&self.ropes, side.as_mut(), self.shard.ranks);
         let mut pass =
             Pass { b, step, caches, states, ropes, stream, side, in_sum: false, partial, buffers, sums, ranks };
@@ -87,21 +102,36 @@ impl<B: Backend> Layers<B> {
             self.blocks.split_at(self.blocks.iter().rposition(Block::may_keep).map_or(0, |at| at + 1));
         keeping.iter().try_for_each(|block| block.forward(&mut pass))?;
 
-        let (norm, mut is_narrowed) = (keeping.last().map_or(&self.first_norm, |block| &block.next), false);
+        let (norm, mut left) = (keeping.last().map_or(&self.first_norm, |block| &block.next), Left::Stream);
         if let Some(narrowed) = narrowed
             && pass.b.keep_picks(step, pass.stream, norm.as_ref(), narrowed)?
         {
-            (pass.stream, is_narrowed) = (narrowed, true);
+            (pass.stream, left) = (narrowed, Left::Narrowed);
         }
-        if pass.b.may_have_picks(step) || reads_stream && !is_narrowed {
+        if pass.b.may_have_picks(step) || read == Read::Stream && left == Left::Stream {
             last.iter().try_for_each(|block| block.forward(&mut pass))?;
         }
+        Ok(left)
+    }
 
-        let Pass { b, stream, .. } = pass;
-        if !is_narrowed {
-            b.select_picks(step, stream, self.final_norm(), picks)?;
-        }
-        let input = if is_narrowed { Normed(stream) } else { Plain(picks) };
+    /// Leaves the logits of the step's picks in `s`, from what [`Self::run`] has `left` there.
+    pub fn logits(
+        &self,
+        b: &mut B,
+        step: &B::Step,
+        left: Left,
+        head: &B::Matrix,
+        cap: Option<f32>,
+        s: &mut Scratch<B>,
+    ) -> kernels::Result<()> {
+        let Scratch { stream, narrowed, picks, logit_share, logits, .. } = s;
+        let input = match narrowed {
+            Some(narrowed) if left == Left::Narrowed => Normed(narrowed),
+            _ => {
+                b.select_picks(step, stream, self.final_norm(), picks)?;
+                Plain(picks)
+            }
+        };
         b.linear(input, head, Sums(logit_share.as_mut().unwrap_or(logits)))?;
         logit_share.iter().try_for_each(|share| b.all_gather(share, logits))?;
         cap.map_or(Ok(()), |cap| b.cap_logits(logits, cap))

@@ -5,7 +5,7 @@ use warpline_kernels::Output::Sums;
 use warpline_kernels::{self as kernels, Addend, Backend, Update};
 
 use crate::blocks::Needs;
-use crate::layers::Layers;
+use crate::layers::{Layers, Read};
 use crate::loader::Loader;
 use crate::shard::Rectangle;
 use crate::{Decoder, Model, Result, Scheme, Scratch, spec};
@@ -43,15 +43,15 @@ impl<B: Backend> Mtp<B> {
         b.linear(Normed(&s.stream), &self.join[1], Sums(&mut s.sums[self.joined]))?;
 
         // While drafting rests, the layer only stores its keys and values.
-        let head = self.head.as_ref().unwrap_or(main.head());
-        self.layers.run(b, step, (caches, &mut []), s, (head, None, false), |pass| {
+        let left = self.layers.run(b, step, (caches, &mut []), s, Read::Picks, |pass| {
             main.embed(pass)?;
             main.start(pass, Some(&self.norms[0]))?;
             pass.b.linear(Normed(pass.stream), &self.join[0], Sums(pass.partial))?;
             pass.b.update_stream(Addend::Sums(pass.partial), Update::starting(1.0, None), pass.stream)?;
             let update = Update::adding(None, 1.0, self.layers.first_norm.as_ref());
             pass.b.update_stream(Addend::Sums(&pass.sums[self.joined]), update, pass.stream)
-        })
+        })?;
+        self.layers.logits(b, step, left, self.head.as_ref().unwrap_or(main.head()), None, s)
     }
 
     pub fn load(loader: &mut Loader<B>, model: &Model, head: Option<Scheme>) -> Result<Self> {
