@@ -75,7 +75,8 @@ impl Cuda {
         });
         step.recordings = Recordings::default();
         let kernels = self.plan(|cuda| {
-            others.chain(buckets(step)).try_for_each(|shape| {
+            // Largest first, so that scratch seldom grows.
+            others.rev().chain(buckets(step).into_iter().rev()).try_for_each(|shape| {
                 step.pretend(shape);
                 pass(cuda, step).map(|()| cuda.scratch.each().into_iter().for_each(Scratch::trim))
             })
@@ -91,9 +92,9 @@ impl Cuda {
         let _range = nvtx::range!("record");
         step.recordings = Recordings::default();
         let mut graphs = HashMap::new();
-        let shapes = if self.uses_graphs { buckets(step) } else { Vec::new() };
+        let shapes = if self.uses_graphs { buckets(step) } else { BTreeSet::new() };
         // Smallest first: on an H200, a graph of short kernels replays up to 50 µs faster if it is the first made.
-        for shape in shapes.into_iter().rev() {
+        for shape in shapes {
             step.load_as(&self.launcher.queue, &self.target, &Work::default(), shape)?;
             if self.group.is_some() {
                 // NCCL connects to its peers on first use of each algorithm, which it cannot do in a capture.
@@ -124,25 +125,27 @@ impl Cuda {
     }
 }
 
-/// Token counts up to `most`, one for each `bucket`, largest first.
-fn token_counts(most: usize, bucket: fn(usize) -> usize) -> impl Iterator<Item = usize> {
-    let counts = (1..most).filter(move |&count| bucket(count) == count);
-    counts.chain([most]).rev()
+/// Token counts up to `most`, one for each `bucket`.
+fn token_counts(most: usize, bucket: fn(usize) -> usize) -> impl DoubleEndedIterator<Item = usize> {
+    (1..most).filter(move |&count| bucket(count) == count).chain([most])
 }
 
-/// The shapes that get a graph.
-fn buckets(Step { limits, follows, .. }: &Step) -> Vec<StepShape> {
+/// The shapes that get a graph, in the order of their tokens.
+fn buckets(Step { limits, follows, .. }: &Step) -> BTreeSet<StepShape> {
+    let mut shapes = BTreeSet::new();
     if *follows {
-        let mut shapes = BTreeSet::new();
         for tokens in token_counts(limits.sequences.max(4 * limits.picks).min(limits.tokens), coarse_bucket) {
             let suits = |&picks: &usize| (picks..=MOST_TASK_TOKENS * picks).contains(&tokens);
             for picks in token_counts(limits.picks, coarse_bucket).filter(suits).chain([0]) {
                 shapes.extend([false, true].map(|fused| StepShape::following(tokens, picks, fused, limits)));
             }
         }
-        return shapes.into_iter().rev().collect();
+    } else {
+        let drafting = token_counts(limits.picks, bucket).filter(|_| limits.drafts);
+        shapes.extend(token_counts(limits.sequences, bucket).map(|tokens| StepShape::padded(tokens, true, limits)));
+        shapes.extend(drafting.map(|tokens| StepShape::padded(tokens, false, limits)));
     }
-    let decoding = token_counts(limits.sequences, bucket).map(|tokens| StepShape::padded(tokens, true, limits));
-    let drafting = token_counts(limits.picks, bucket).map(|tokens| StepShape::padded(tokens, false, limits));
-    decoding.chain(drafting.filter(|_| limits.drafts)).collect()
+    // A lone token is all that its sequence has.
+    shapes.retain(|shape| shape.tokens > 1 || shape.fused);
+    shapes
 }
