@@ -38,6 +38,7 @@ constexpr int LEAST_WIDTH = WIDTH_STEP < TOKENS ? 64 : TOKENS;  // unpacking tak
 constexpr bool PACES = UNPACKS && (TOKENS <= 96 || PANELS > 2);
 constexpr int EARLY_BYTES_PER_CYCLE = 12;  // an SM's share of the bus is about 17
 static_assert(WIDTH_STEP % 8 == 0 && STAGE_COLUMNS % BOX_COLUMNS == 0 && STAGE_COLUMNS % STEP_COLUMNS == 0);
+static_assert(!SCALES_STAGES || WIDTH_STEP == TOKENS);
 
 struct Stage {
   u8 inputs[BOXES][BOX_BYTES];

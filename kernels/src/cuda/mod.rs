@@ -386,11 +386,14 @@ impl Backend for Cuda {
     }
 
     fn keep_picks(&mut self, step: &Step, all: &Stream, norm: Option<&Norm>, picks: &mut Stream) -> Result<bool> {
-        // Other steps have few rows to drop, and may be padded.
-        if step.shape.tiled {
+        // Other steps have few rows to drop, and may be padded. Those with more tokens than there can be picks are
+        // prepared as tiled ones, so the blocks that follow have no kernels for them.
+        let is_long = step.shape.tokens > step.limits.picks && !step.follows && !self.target.deterministic;
+        let narrows = step.shape.tiled || is_long;
+        if narrows {
             self.run_keep(step, all, norm, picks)?;
         }
-        Ok(step.shape.tiled)
+        Ok(narrows)
     }
 
     fn all_reduce(&mut self, x: &mut Rows<f32>) -> Result<()> {

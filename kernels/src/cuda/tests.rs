@@ -7,10 +7,11 @@ use std::io::Write;
 use super::card::Card;
 use super::compiler::{Compiler, Kernel};
 use super::driver::{ON_PAPER, Queue};
+use super::step::StepShape;
 use super::{Cuda, sources};
-use crate::Options;
 use crate::parallel::map_in_parallel;
 use crate::selftest::{Case, paths};
+use crate::{Backend, Heads, Limits, Options};
 
 /// Capability, SMs and shared memory of an A100, an L4, an H100 and an RTX 5090.
 pub const CARDS: [(usize, usize, usize); 4] =
@@ -26,6 +27,15 @@ pub fn card((capability, sms, shared_bytes): (usize, usize, usize)) -> Card {
         policy_window_bytes: 0,
         datasheet_gb_s: 1.0,
     }
+}
+
+fn compiler_or_skip() -> Option<Compiler> {
+    let found = Compiler::find(13_000, None);
+    if let Err(error) = &found {
+        assert!(std::env::var_os("WARPLINE_REQUIRE_NVRTC").is_none(), "{error}");
+        let _ = std::io::stderr().write_all(b"skipped: no NVRTC\n");
+    }
+    found.ok()
 }
 
 /// A backend whose calls to the driver do nothing.
@@ -48,25 +58,21 @@ fn planned(card: (usize, usize, usize)) -> Vec<Kernel> {
     kernels
 }
 
-/// Every kernel, in every weight format, for both cache types and for the widest heads. The other macros vary from one to the next.
+/// Every weight format, both cache types, the widest heads, and a tile that is scaled in two turns.
+const ESSENTIAL_MACROS: [&str; 9] =
+    ["FORMAT=", "FACTORS=", "FP8_", "FUSED=", "CLUSTER=8", "HEAD_SIZE=512", "GATED=1", "ROUTED=1", "TOKENS=200"];
+
+/// With every combination of those. The other macros vary from one to the next.
 #[test]
 fn every_kernel_compiles_for_every_card() {
-    let compiler = match Compiler::find(13_000, None) {
-        Ok(compiler) => compiler,
-        Err(error) if std::env::var_os("WARPLINE_REQUIRE_NVRTC").is_some() => panic!("{error}"),
-        Err(_) => return drop(std::io::stderr().write_all(b"skipped: no NVRTC\n")),
-    };
+    let Some(compiler) = compiler_or_skip() else { return };
     for card in CARDS {
         let target = self::card(card).target();
         let mut kernels = planned(card);
         let mut seen = BTreeSet::new();
         kernels.retain(|kernel| {
             let text = kernel.to_string();
-            let essence = |word: &&str| {
-                ["FORMAT=", "FACTORS=", "FP8_", "FUSED=", "CLUSTER=8", "HEAD_SIZE=512", "GATED=1", "ROUTED=1"]
-                    .iter()
-                    .any(|name| word.starts_with(name))
-            };
+            let essence = |word: &&str| ESSENTIAL_MACROS.iter().any(|name| word.starts_with(name));
             seen.insert((kernel.name, text.split(' ').filter(essence).collect::<String>()))
         });
         let names: BTreeSet<_> = kernels.iter().map(|kernel| kernel.name).collect();
@@ -78,6 +84,23 @@ fn every_kernel_compiles_for_every_card() {
             let (code, log) = outcome.unwrap_or_else(|error| panic!("{error}"));
             assert!(code.starts_with(b"\x7fELF") && !log.contains("Performance Loss"), "{target}: {log}");
         }
+    }
+}
+
+/// Short runs are not tiled, yet together they can be longer than any step that is prepared at its full length.
+#[test]
+fn a_step_of_more_tokens_than_picks_is_narrowed() {
+    let Some(_) = compiler_or_skip() else { return };
+    let mut cuda = on_paper((90, 132, 227 << 10), Options::default());
+    let heads = Heads { query: 2, kv: 1, size: 64 };
+    let limits = Limits { tokens: 32, sequences: 4, picks: 4, context_tokens: 16, vocabulary: 1, heads, drafts: false };
+    let mut step = cuda.new_step(&limits).unwrap();
+    let (mut all, mut picks) = (cuda.new_stream(32, 128).unwrap(), cuda.new_stream(4, 128).unwrap());
+    for (tokens, narrows) in [(4, false), (5, true)] {
+        step.pretend(StepShape { tokens, picks: 1, tasks: tokens, tiled: false, fused: false });
+        all.x.rewrite(tokens);
+        let keep = |cuda: &mut Cuda| cuda.keep_picks(&step, &all, None, &mut picks).map(|did| assert_eq!(did, narrows));
+        cuda.plan(keep).unwrap();
     }
 }
 

@@ -91,7 +91,7 @@ pub fn cases(real_shapes: bool) -> Vec<Case> {
         case(Kind::Random(int4(256)), Role::SwiGlu, 9728, 512, &[1, 40, 72, 160]),
         case(Kind::Blocks, Role::SwiGlu, 2100, 2000, AWKWARD_TOKENS),
         // Tiles that are scaled in two turns.
-        case(Kind::Blocks, Role::SwiGlu, 8192, 512, &[193, 224, 225, 256]),
+        case(Kind::Blocks, Role::SwiGlu, 8192, 512, &[193, 224, 225, 256, 500]),
         case(Kind::Mixed, Role::GeGlu, 100, 256, &[2, 33]),
         case(Kind::Random(None), Role::NormedResidual, 1100, 640, FEW_TOKENS),
         case(Kind::Random(None), Role::CappedLogits, 1001, 128, &[2, 33]),
