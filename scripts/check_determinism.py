@@ -1,10 +1,11 @@
+#!/usr/bin/env python3
 """Shows that `--deterministic` makes a request's tokens and log-probabilities independent of its company.
 
 Starts `BINARY serve MODEL --deterministic` twice. The first server has no prefix cache and runs each request of a
 pool alone. The second has a small cache and small prefill chunks, and gets random mixes of the pool at once. Every
 reply must equal the lone one bit for bit, and the mixes must have caused preemptions and prefix hits.
 
-    python3 scripts/check_determinism.py target/release/warpline HuggingFaceTB/SmolLM2-135M-Instruct --device cuda
+    scripts/check_determinism.py target/release/warpline HuggingFaceTB/SmolLM2-135M-Instruct --device cuda
 
 Flags that this script does not know go to the servers.
 """

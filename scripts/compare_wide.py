@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Compares warpline with float32 transformers on a few seeded layers of a real model's widths.
 
     python scripts/compare_wide.py target/release/warpline [--shape qwen3.8-27b] [WARPLINE FLAGS ...]

@@ -1,6 +1,7 @@
+#!/usr/bin/env python3
 """Shows how much of a growing chat is computed again at each turn, and times the first token.
 
-    python3 scripts/time_conversation.py target/release/warpline random:qwen3-4b
+    scripts/time_conversation.py target/release/warpline random:qwen3-4b
 
 The template is of Qwen's kind: a reply starts inside <think>, and past replies lose their reasoning, so each prompt
 parts from the last one just before that one's end. The model writes the reasoning, and the script the answers.

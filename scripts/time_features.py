@@ -1,8 +1,9 @@
+#!/usr/bin/env python3
 """Times what speculation gains and what a JSON schema costs, over HTTP.
 
-    python3 scripts/time_features.py speculation target/release/warpline HuggingFaceTB/SmolLM2-135M-Instruct
-    python3 scripts/time_features.py speculation target/release/warpline MODEL --drafter "draft --draft-model SMALLER"
-    python3 scripts/time_features.py schema target/release/warpline random:llama-3.1-8b
+    scripts/time_features.py speculation target/release/warpline HuggingFaceTB/SmolLM2-135M-Instruct
+    scripts/time_features.py speculation target/release/warpline MODEL --drafter "draft --draft-model SMALLER"
+    scripts/time_features.py schema target/release/warpline random:llama-3.1-8b
 
 Flags that this script does not know go to the servers.
 """
