@@ -179,9 +179,10 @@ template <int FIRST = 0, class Sums> INLINE void start_direct(Sums& sums, const 
 }
 
 // Adds a stage's products under their scales, and frees it. The other warpgroup has the tensor cores meanwhile.
-// The registers hold the products of 192 tokens beside their sums, so a wider tile takes two about equal turns.
+// The registers hold the products of 192 tokens beside their sums, so a wider tile takes two turns. If the first were
+// the longer, the compiler would spill registers, and the tile would take up to twice as long.
 template <int FIRST = 0, class Sums> INLINE void multiply_scaled(Sums& sums, Shared& shared, int slot, int panel) {
-  constexpr int END = FIRST > 0 || TOKENS <= 192 ? TOKENS : TOKENS <= 224 ? 96 : 128;
+  constexpr int END = FIRST > 0 || TOKENS <= 192 ? TOKENS : TOKENS < 256 ? 96 : 128;
   float products[(END - FIRST) / 2];
   start_direct<FIRST>(products, shared.stages[slot], panel);
   const float2 of_rows = *(const float2*)&shared.scales[slot][panel][0][threadIdx.x % 128 / 4];

@@ -58,9 +58,14 @@ fn planned(card: (usize, usize, usize)) -> Vec<Kernel> {
     kernels
 }
 
+fn spilled_bytes(log: &str) -> usize {
+    let (before, _) = log.split_once(" bytes spill stores").expect("ptxas reports its spills");
+    before.rsplit(' ').next().unwrap().parse().unwrap()
+}
+
 /// Every weight format, both cache types, the widest heads, and a tile that is scaled in two turns.
 const ESSENTIAL_MACROS: [&str; 9] =
-    ["FORMAT=", "FACTORS=", "FP8_", "FUSED=", "CLUSTER=8", "HEAD_SIZE=512", "GATED=1", "ROUTED=1", "TOKENS=200"];
+    ["FORMAT=", "FACTORS=", "FP8_", "FUSED=", "CLUSTER=8", "HEAD_SIZE=512", "GATED=1", "ROUTED=1", "TOKENS=232"];
 
 /// With every combination of those. The other macros vary from one to the next.
 #[test]
@@ -80,9 +85,11 @@ fn every_kernel_compiles_for_every_card() {
             |name: &&str| (card.0 == 90 || !name.ends_with("wgmma")) && (card.0 >= 89 || *name != "inputs_to_fp8");
         let wanted = sources::KERNELS.iter().map(|source| source.name).filter(suits);
         assert_eq!(names, wanted.collect(), "{target}");
-        for outcome in map_in_parallel(&kernels, usize::MAX, |kernel| compiler.run(kernel, &self::card(card))) {
+        let outcomes = map_in_parallel(&kernels, usize::MAX, |kernel| compiler.run(kernel, &self::card(card)));
+        for (kernel, outcome) in kernels.iter().zip(outcomes) {
             let (code, log) = outcome.unwrap_or_else(|error| panic!("{error}"));
             assert!(code.starts_with(b"\x7fELF") && !log.contains("Performance Loss"), "{target}: {log}");
+            assert!(kernel.name != "gemm_wgmma" || spilled_bytes(&log) <= 64, "{kernel} spills its sums: {log}");
         }
     }
 }
