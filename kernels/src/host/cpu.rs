@@ -14,6 +14,8 @@ use crate::{Activation, Blocks, DELTA_TAPS, KvDtype, PAGE_TOKENS, Picked, Pool, 
 const INPUT_BYTES_PER_PASS: usize = 640 << 10;
 /// Unless they are fewer than this: unpacking the matrix again costs more.
 const LEAST_PASS_TOKENS: usize = 96;
+/// Each piece of a block unpacks it again.
+const LEAST_PIECE_TOKENS: usize = 18;
 const GATE_TASK_VALUES: usize = 4096;
 
 pub struct Threaded {
@@ -62,17 +64,26 @@ impl Arithmetic for Threaded {
         let pass_tokens =
             (INPUT_BYTES_PER_PASS / (4 * matrix.stride)).max(LEAST_PASS_TOKENS).next_multiple_of(TILE_TOKENS);
         let mut out = Rows { width: rows, values: vec![0.0; rows * input.count()] };
+        let (blocks, threads) = (rows.div_ceil(BLOCK_ROWS), self.pool.threads());
         for (inputs, out) in inputs.chunks(pass_tokens * matrix.stride).zip(out.values.chunks_mut(pass_tokens * rows)) {
             let (mut first, mut rests) = (0, out.chunks_mut(rows).collect::<Vec<_>>());
             // Each task is a share of what is left. Memory streams best in long runs, and short ones even out the end.
-            let shares = self.pool.threads() * if rests.len() > TILE_TOKENS { 2 } else { 1 };
+            let tokens = rests.len();
+            let shares = threads * if tokens > TILE_TOKENS { 2 } else { 1 };
             let tasks = std::iter::from_fn(|| {
                 let count = (((rows - first).div_ceil(BLOCK_ROWS) / shares).max(1) * BLOCK_ROWS).min(rows - first);
                 let out = rests.iter_mut().filter_map(|rest| rest.split_off_mut(..count)).collect();
                 first += count;
                 (count > 0).then(|| Product { matrix, rows: first - count..first, inputs, out })
             });
-            self.pool.for_each(tasks, dispatch);
+            // The blocks that do not go round are shared out by tokens.
+            let spare = blocks % threads;
+            let piece_tokens = tokens.div_ceil(threads / spare.max(1)).max(LEAST_PIECE_TOKENS);
+            let pieces = tasks.flat_map(|task| {
+                let is_spare = task.rows.start / BLOCK_ROWS >= blocks - spare;
+                task.in_pieces(if is_spare { piece_tokens.next_multiple_of(TILE_TOKENS) } else { tokens })
+            });
+            self.pool.for_each(pieces, dispatch);
         }
         out
     }
@@ -263,6 +274,29 @@ impl Kernel for Recurrence<'_> {
             }
             Threaded::normalize(out, Some(&layer.norm.weights), layer.norm.epsilon);
             out.iter_mut().zip(layer.z(row, head)).for_each(|(out, &z)| *out *= z * sigmoid(z));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::numerics::random_weight;
+    use crate::{Dense, Values};
+
+    #[test]
+    fn blocks_that_are_shared_out_by_tokens_give_one_threads_bits() {
+        let (rows, width) = (2 * BLOCK_ROWS + 7, 40);
+        let values = Values::Random { seed: 1, deviation: 1.0, first_row: 0 };
+        let matrix = Packed::new(&Weights::Dense(Dense { values, rows, width, columns: 0..width, quant: None }), false);
+        for tokens in [1, LEAST_PIECE_TOKENS + 1, 41, 100] {
+            let values = (0..(tokens * width) as u64).map(|index| random_weight(2, index, 1.0)).collect();
+            let input = Rows { width, values };
+            let product = |threads| Threaded::new(threads).multiply(&matrix, rows, &input).values;
+            assert!(product(1).iter().all(|&value| value != 0.0));
+            for threads in [2, 4, 9] {
+                assert_eq!(product(threads), product(1), "{tokens} tokens on {threads} threads");
+            }
         }
     }
 }

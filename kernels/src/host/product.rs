@@ -27,7 +27,7 @@ pub struct Product<'a> {
     pub matrix: &'a Packed,
     /// From a multiple of [`BLOCK_ROWS`].
     pub rows: std::ops::Range<usize>,
-    /// `[tokens, stride]`.
+    /// `[tokens, stride]`, or more.
     pub inputs: &'a [f32],
     /// Those rows' results, for each token.
     pub out: Vec<&'a mut [f32]>,
@@ -41,6 +41,19 @@ impl Kernel for Product<'_> {
 }
 
 impl Product<'_> {
+    /// The same work, in pieces of up to so many `tokens`.
+    pub fn in_pieces(self, tokens: usize) -> impl Iterator<Item = Self> {
+        let mut rest = Some(self);
+        std::iter::from_fn(move || {
+            let mut piece = rest.take()?;
+            if piece.out.len() > tokens {
+                let inputs = &piece.inputs[tokens * piece.matrix.stride..];
+                rest = Some(Self { rows: piece.rows.clone(), inputs, out: piece.out.split_off(tokens), ..piece });
+            }
+            Some(piece)
+        })
+    }
+
     #[inline(always)]
     fn by_panels(self, isa: impl Isa) {
         let Self { matrix, rows, inputs, mut out } = self;
