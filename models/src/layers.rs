@@ -83,7 +83,7 @@ impl<B: Backend> Layers<B> {
     }
 
     /// Runs the blocks on the stream that `start` makes. Those after the last that keeps anything run for the picks alone
-    /// where they can, and not at all if nothing is `read`.
+    /// where they can. In a step without picks they run only if the whole stream may be `read`.
     pub fn run(
         &self,
         b: &mut B,
